@@ -1,0 +1,1 @@
+"""From an optimized graph to object code. Internal: nothing here is a stable interface."""

@@ -1,0 +1,73 @@
+"""Rough costs, which steer the choices between programs that are all correct.
+
+The unit is one cheap arithmetic instruction on one element.
+"""
+
+from collections.abc import Iterable
+
+from fusetrace.codegen.loops import Call, Compute, Load, Simple, Statement, Store, walk
+from fusetrace.ir.graph import Primitive
+from fusetrace.ir.sizes import Size, bounds_of
+
+SHORT_AXIS = 4  # an axis this short is unrolled, and a longer one vectorized
+UNROLL_LIMIT = 16  # the most copies of a statement that unrolling makes
+KERNEL_LIMIT = 600  # the most instructions in one kernel, since LLVM's time grows faster than they do
+TASK_WORK = 2**16  # a task this large is worth handing to another thread
+PARALLEL_WORK = 4 * TASK_WORK  # a kernel this large is worth waking the threads for
+
+_VARYING_SIZE = 1024  # stands in for a size that is not known yet
+_COSTS = {
+    name: cost
+    for cost, names in {
+        5: "divide sqrt sign",
+        20: "exp exp2 expm1 log log2 log1p tanh floor_divide remainder fmod",
+        30: "sin cos erf",
+        60: "power gcd cbrt hypot log10 tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erfc",
+    }.items()
+    for name in names.split()
+}
+
+
+def estimate(size: Size) -> int:
+    """A number to reason with in place of `size`."""
+    if isinstance(size, int):
+        return size
+    high = bounds_of(size)[1]
+    return _VARYING_SIZE if high == float("inf") else int(high)
+
+
+def is_short(size: Size) -> bool:
+    """Whether an axis of this size is unrolled."""
+    return isinstance(size, int) and size <= SHORT_AXIS
+
+
+def cost_of(primitive: Primitive) -> int:
+    """The cost of an elementwise primitive."""
+    return _COSTS.get(primitive.name, 1)
+
+
+def weight(body: Iterable[Statement]) -> int:
+    """About how many instructions `body` compiles to, before any unrolling."""
+    return sum(cost_of(s.primitive) if isinstance(s, Compute) else 1 for s, _ in walk(body))
+
+
+def work(body: Iterable[Statement]) -> int:
+    """The cost of running `body`."""
+    total = 0
+    for statement, path in walk(body):
+        cost = _run_cost(statement)
+        for loop in path:
+            cost *= estimate(loop.extent)
+        total += cost
+    return total
+
+
+def _run_cost(statement: Simple) -> int:
+    match statement:
+        case Compute():
+            return cost_of(statement.primitive) * max(1, statement.result.dtype.itemsize // 4)
+        case Load() | Store():
+            return max(1, statement.buffer.type.dtype.itemsize // 2)
+        case Call():
+            return statement.work
+    return 1

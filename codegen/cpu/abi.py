@@ -1,0 +1,42 @@
+"""How a compiled program is called, and how it calls its kernels.
+
+    status = program(context, frame)
+    status = kernel(frame, arguments, task, scratch)
+
+The frame is an array of words: the slots below, then a pointer for each input, output and constant.
+A straight run of launches is a table, which the runtime's `RUN_TABLE` walks. Its rows hold the
+words below, then the arguments. An argument is two words, a slot and an offset, and means their sum.
+"""
+
+from enum import IntEnum
+
+PROGRAM = "fusetrace_program"
+RUN_TABLE = "fusetrace_run_table"  # (context, frame, kernels, table, rows) -> status
+
+
+class Slot(IntEnum):
+    """The first words of a frame."""
+
+    ZERO = 0  # so that an argument can be a plain number
+    ARENA = 1
+    DETAIL = 2  # what a failed check reports
+    FIRST_BUFFER = 3
+
+
+class Row(IntEnum):
+    """The first words of a row of the launch table."""
+
+    LENGTH = 0
+    KERNEL = 1
+    TASK_WORK = 2
+    TASKS = 3  # an argument
+    ARGUMENTS = 5
+
+
+class Status(IntEnum):
+    """What a program returns. Check number `n` fails with `FIRST_CHECK + n`."""
+
+    OK = 0
+    INTERRUPTED = 1
+    NO_MEMORY = 2
+    FIRST_CHECK = 16

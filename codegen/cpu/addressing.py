@@ -1,0 +1,137 @@
+"""Indices as LLVM values, and the loads and stores of one or many lanes through them."""
+
+import collections
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fusetrace.codegen.cpu.conversions import from_memory, memory_type, to_memory
+from fusetrace.codegen.llvm import I64, Function, Type, Val
+from fusetrace.codegen.loops import Buffer, Counter, Indirect, Temp
+from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, bounds_of, stride_of, terms_of
+
+_LONGEST_SHUFFLED_STRIDE = 4
+
+
+class Lanes(NamedTuple):
+    """The iterations of a vector loop that run together."""
+
+    counter: Counter
+    count: int
+
+
+class Addressing:
+    """Knows the value of every symbol, and which earlier loads still hold."""
+
+    def __init__(self, f: Function, temps: Mapping[Temp, Val]) -> None:
+        self.f, self.temps = f, temps
+        self.symbols: dict[Symbol, Val] = {}
+        self.pointers: dict[Buffer, Val] = {}
+        self.lanes: Lanes | None = None
+        self._floors: dict[Buffer, int] = {}  # the innermost open loop that writes each buffer
+        self._versions: dict[Buffer, int] = collections.defaultdict(int)
+
+    @contextmanager
+    def writing(self, buffers: list[Buffer]) -> Iterator[None]:
+        """Around the body of a loop that writes `buffers`."""
+        outer = self._floors
+        self._floors = outer | dict.fromkeys(buffers, self.f.depth)
+        self.touch(*buffers)
+        yield
+        self._floors = outer
+
+    def touch(self, *buffers: Buffer) -> None:
+        """Forget what was loaded from `buffers`."""
+        for buffer in buffers:
+            self._versions[buffer] += 1
+
+    def value(self, size: Size, all_lanes: bool = False) -> Val:
+        """`size` in the first lane, or in each if it differs between them."""
+        return functools.reduce(operator.add, self._terms(size, all_lanes) or [self.f.constant(I64, 0)])
+
+    def pointer(self, buffer: Buffer, at: Size) -> Val:
+        """The address of an element in the first lane. Its slow-changing terms are added first."""
+        element = memory_type(buffer.type.dtype)
+        return functools.reduce(
+            lambda p, term: p.at(term, element), self._terms(at, False), self.pointers[buffer]
+        )
+
+    def stride(self, at: Size) -> Size | None:
+        """How far apart the lanes' elements are, or None if they are scattered."""
+        return stride_of(at, self.lanes.counter) if self.lanes and self.lanes.count > 1 else 0
+
+    def load(self, buffer: Buffer, at: Size) -> Val:
+        """The element in each lane; a scalar if all lanes read the same."""
+        stride, count = self.stride(at), self.lanes.count if self.lanes else 1
+        if stride == 0:
+            value = self._read(buffer, self.pointer(buffer, at), 1)
+        elif isinstance(stride, int) and abs(stride) <= _LONGEST_SHUFFLED_STRIDE:
+            lowest = min(0, (count - 1) * stride)
+            value = self._read(buffer, self.pointer(buffer, at + lowest), (count - 1) * abs(stride) + 1)
+            value = value if stride == 1 else value.shuffle([n * stride - lowest for n in range(count)])
+        else:
+            value = self.f.vector([self._read(buffer, p, 1) for p in self._lane_pointers(buffer, at)])
+        return from_memory(value, buffer.type.dtype)
+
+    def store(self, buffer: Buffer, at: Size, value: Val) -> None:
+        """Write the element in each lane."""
+        stride, count = self.stride(at), self.lanes.count if self.lanes else 1
+        value = to_memory(value, buffer.type.dtype)
+        if stride in (0, 1):
+            self.pointer(buffer, at).store(value.spread(count))
+        elif stride == -1:
+            self.pointer(buffer, at - (count - 1)).store(value.spread(count).shuffle(range(count)[::-1]))
+        else:
+            for n, pointer in enumerate(self._lane_pointers(buffer, at)):
+                pointer.store(value.lane(n))
+        self.touch(buffer)
+
+    def _read(self, buffer: Buffer, pointer: Val, count: int) -> Val:
+        type = Type(memory_type(buffer.type.dtype).name, count)
+        text = f"load {type}, {pointer}, align {type.bits // 8}"
+        return self.f.pure(
+            type, text, pointer, floor=self._floors.get(buffer, 0), version=self._versions[buffer]
+        )
+
+    def _lane_pointers(self, buffer: Buffer, at: Size) -> list[Val]:
+        assert self.lanes is not None
+        element, stride = memory_type(buffer.type.dtype), self.stride(at)
+        if stride is None:
+            offsets = self.value(at, all_lanes=True)
+            return [self.pointers[buffer].at(offsets.lane(n), element) for n in range(self.lanes.count)]
+        return [self.pointer(buffer, at).at(self.value(stride * n), element) for n in range(self.lanes.count)]
+
+    def _terms(self, size: Size, all_lanes: bool) -> list[Val]:
+        """The terms of `size`, summed by the loop that they change in; the constant comes last."""
+        terms = []
+        for factors, coefficient in terms_of(size).items():
+            if factors:
+                term = functools.reduce(operator.mul, [self._atom(atom, all_lanes) for atom in factors])
+                terms.append(term if coefficient == 1 else term * coefficient)
+        by_depth = itertools.groupby(sorted(terms, key=lambda term: term.depth), key=lambda term: term.depth)
+        sums = [functools.reduce(operator.add, group) for _, group in by_depth]
+        return sums + [self.f.constant(I64, c) for factors, c in terms_of(size).items() if not factors]
+
+    def _atom(self, atom: Atom, all_lanes: bool) -> Val:
+        if isinstance(atom, Indirect):
+            return self.temps[atom.temp]
+        if isinstance(atom, Binary):
+            return self._binary(atom, self.value(atom.a, all_lanes), self.value(atom.b, all_lanes))
+        assert isinstance(atom, Symbol)
+        if all_lanes and self.lanes and atom is self.lanes.counter and self.lanes.count > 1:
+            steps = ", ".join(f"i64 {n}" for n in range(self.lanes.count))
+            return self.symbols[atom] + Val(self.f, Type("i64", self.lanes.count), f"<{steps}>")
+        return self.symbols[atom]
+
+    def _binary(self, atom: Binary, a: Val, b: Val) -> Val:
+        if atom.operator == "min":
+            return a.intrinsic("smin", b)
+        if b.number is None:
+            b = b.intrinsic("smax", 1)  # a size of 0 must not trap where this is moved out of its loop
+        if bounds_of(atom.a)[0] >= 0:
+            return a.binary("udiv" if atom.operator == "//" else "urem", b)
+        quotient = a.binary("sdiv", b) - (a.binary("srem", b) < 0).resize(I64)
+        return quotient if atom.operator == "//" else a - quotient * b

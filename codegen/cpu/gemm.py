@@ -1,0 +1,204 @@
+"""The schedule of a large matrix product.
+
+A task packs a block of the right operand into panels that stay in its core's cache, and sweeps
+strips of rows of the left operand across them with a micro-kernel. The left operand is read where
+it lies if its rows are contiguous, and is packed once beforehand if not. Packing goes through the
+operands' index expressions, so views cost no further copy.
+"""
+
+import math
+from typing import NamedTuple
+
+from fusetrace.codegen.costs import PARALLEL_WORK, TASK_WORK, estimate
+from fusetrace.codegen.cpu.microkernel import Tile
+from fusetrace.codegen.loops import (
+    Address,
+    Body,
+    Buffer,
+    Call,
+    Counter,
+    Load,
+    Loop,
+    Statement,
+    Store,
+    counter,
+    enclose,
+    substitute_body,
+    substitute_index,
+    whole_loop,
+)
+from fusetrace.codegen.products import Product
+from fusetrace.codegen.target import Target
+from fusetrace.ir.graph import Constant
+from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, minimum, product, split_index, stride_of
+from fusetrace.ir.types import ArrayType
+
+_WANTED_TASKS = 16
+_NARROWEST_BLOCK = 256  # bytes; with fewer columns, reading the left operand again starts to show
+_TALL_BLOCK = 192  # rows; with fewer, packing the right operand again starts to show
+_PACKED_STRIPS = 8  # the strips of the left operand that are packed together, to use whole cache lines
+
+
+class Part(NamedTuple):
+    """A run of `length` positions from `start`, which is never longer than `limit`."""
+
+    start: Size
+    length: Size
+    limit: Size
+
+    def cut(self, name: str, size: int) -> tuple[Loop, "Part"]:
+        """The header of a loop over pieces of `size`, and the piece in each iteration."""
+        piece = counter(name, ceil_div(self.limit, size))
+        offset = piece.size * size if piece.limit != 1 else 0
+        length = size if self.length % size == 0 else minimum(size, self.length - offset)
+        return Loop(piece, ceil_div(self.length, size), ()), Part(self.start + offset, length, size)
+
+    def each(self, name: str) -> tuple[Loop, Size]:
+        """The header of a loop over the positions, and the position in each iteration."""
+        position = counter(name, self.limit)
+        return Loop(position, self.length, ()), self.start + position.size
+
+
+def tile_product(product: Product, target: Target) -> list[Body]:
+    """The phases that compute `product`."""
+    return _Tiling(product, target).phases()
+
+
+def _even(size: Size, most: int, multiple: int) -> int:
+    """The block size, at most about `most`, that cuts `size` into nearly equal multiples of `multiple`."""
+    blocks = math.ceil(estimate(size) / max(most, multiple))
+    return math.ceil(estimate(size) / blocks / multiple) * multiple
+
+
+class _Tiling:
+    def __init__(self, of: Product, target: Target) -> None:
+        self.of, self.dtype = of, of.result.dtype
+        self.m, self.n, self.k = (product(c.limit for c in side) for side in (of.rows, of.columns, of.summed))
+        self.tile = Tile.fitting(self.dtype, estimate(self.m), estimate(self.n), target)
+        self.batches = estimate(product(c.limit for c in of.batch))
+        self.work = self.batches * estimate(self.m * self.n * self.k) * self.dtype.itemsize // 4
+        self.height, self.width, self.depth = self.choose_blocks(target)
+
+    def choose_blocks(self, target: Target) -> tuple[int, int, int]:
+        """The rows, columns and summed terms of a block."""
+        room = target.cache_bytes // 2 // self.dtype.itemsize
+        narrowest = max(_NARROWEST_BLOCK // self.dtype.itemsize, self.tile.columns)
+        depth = _even(self.k, min(room // narrowest, 1024), 4)
+        wanted = math.ceil(min(_WANTED_TASKS, self.work // (4 * TASK_WORK) + 1) / self.batches)
+        width = _even(
+            self.n, min(room // depth, max(narrowest, estimate(self.n) // wanted)), self.tile.columns
+        )
+        wanted = math.ceil(wanted / math.ceil(estimate(self.n) / width))
+        least = _TALL_BLOCK if wanted <= _WANTED_TASKS // 4 else _TALL_BLOCK // 4
+        height = max(least, math.ceil(estimate(self.m) / wanted))
+        if depth < estimate(self.k):  # the block's sums then wait in cache too
+            height = min(height, room // 2 // width)
+        return _even(self.m, height, self.tile.rows), width, depth
+
+    def at(self, m: Size = 0, n: Size = 0, k: Size = 0) -> dict[Symbol, Size]:
+        """The values of the product's own counters at a row, column and term."""
+        values: dict[Symbol, Size] = {}
+        for side, position in ((self.of.rows, m), (self.of.columns, n), (self.of.summed, k)):
+            values |= zip(side, split_index(position, tuple(c.limit for c in side)))
+        return values
+
+    def read(self, operand: Load, m: Size = 0, n: Size = 0, k: Size = 0) -> Load:
+        return operand._replace(at=substitute_index(operand.at, self.at(m, n, k)))
+
+    def strides(self, operand: Load) -> list[Size | None]:
+        """The operand's strides along rows, columns and terms."""
+        sides = [counter("m", self.m), counter("n", self.n), counter("k_", self.k)]
+        address = flat_index(self.read(operand, *[c.size for c in sides]).at, operand.buffer.type.shape)
+        return [stride_of(address, c) for c in sides]
+
+    def tasks(self, headers: list[Loop], body: list[Statement] | Body) -> Body:
+        mode = "parallel" if self.work >= PARALLEL_WORK else "plain"
+        return enclose([header._replace(mode=mode) for header in headers], body)  # type: ignore[arg-type]
+
+    def phases(self) -> list[Body]:
+        row_stride, _, term_stride = self.strides(self.of.left)
+        if row_stride is not None and term_stride == 1:
+            return [self.multiply(None, row_stride)]
+        batch = tuple(c.limit for c in self.left_batch())
+        packed = Buffer(
+            ArrayType(self.dtype, (*batch, ceil_div(self.m, self.tile.rows), self.k, self.tile.rows))
+        )
+        return [self.pack_left(packed), self.multiply(packed, 1)]
+
+    def left_batch(self) -> list[Counter]:
+        return [c for c in self.of.batch if any(stride_of(p, c) != 0 for p in self.of.left.at)]
+
+    def packed_index(self, strip: Part, k: Size, row: Size) -> tuple[Size, ...]:
+        return (*[c.size for c in self.left_batch()], strip.start // self.tile.rows, k, row)
+
+    def pack_left(self, packed: Buffer) -> Body:
+        blocks, block = Part(0, self.m, self.m).cut("mb", _PACKED_STRIPS * self.tile.rows)
+        terms, k = Part(0, self.k, self.k).each("kk")
+        strips, strip = block.cut("strip", self.tile.rows)
+        rows, m = strip.each("mm")
+        load = self.read(self.of.left, m=m, k=k)
+        store = Store(packed, self.packed_index(strip, k, m - strip.start), load.result)
+        body = enclose([terms, strips, _in_one_step(rows, self.m)], [load, store])
+        return self.tasks([*map(whole_loop, self.left_batch()), blocks], body)
+
+    def pack_right(self, panels: Buffer, columns: Part, terms: Part) -> Body:
+        term_loop, k = terms.each("kk")
+        panel_loop, panel = columns.cut("panel", self.tile.columns)
+        lane_loop, n = panel.each("nn")
+        load = self.read(self.of.right, n=n, k=k)
+        at = (panel_loop.counter.size, k - terms.start, n - panel.start)
+        outer = [term_loop, panel_loop] if self.strides(self.of.right)[1] == 1 else [panel_loop, term_loop]
+        copy = enclose([*outer, _in_one_step(lane_loop, self.n)], [load, Store(panels, at, load.result)])
+        if self.n % self.tile.columns == 0:
+            return copy
+        # The lanes past the last column are never stored, but leftover denormals there would be slow.
+        clear = Store(panels, (panel_loop.extent - 1, *at[1:]), Constant(0, self.dtype))
+        return enclose([term_loop, whole_loop(lane_loop.counter)], [clear]) + copy
+
+    def multiply(self, packed: Buffer | None, row_stride: Size) -> Body:
+        tile = self.tile._replace(term_stride=self.tile.rows if packed else 1)
+        column_blocks, columns = Part(0, self.n, self.n).cut("nb", self.width)
+        row_blocks, rows = Part(0, self.m, self.m).cut("mb", self.height)
+        term_blocks, terms = Part(0, self.k, self.k).cut("kb", self.depth)
+        strips, strip = rows.cut("strip", tile.rows)
+        panel_loop, panel = columns.cut("panel", tile.columns)
+
+        # With one block of terms a strip is finished at once; otherwise the whole block's sums wait.
+        finished = strip if term_blocks.extent == 1 else rows
+        sums = Buffer(ArrayType(self.dtype, (finished.limit, self.width)), "local")
+        panels = Buffer(
+            ArrayType(self.dtype, (self.width // tile.columns, self.depth, tile.columns)), "local"
+        )
+        left = Address(self.of.left.buffer, self.read(self.of.left, m=strip.start, k=terms.start).at)
+        pointers = (
+            Address(sums, (strip.start - finished.start, panel.start - columns.start)),
+            Address(packed, self.packed_index(strip, terms.start, 0)) if packed else left,
+            Address(panels, (panel_loop.counter.size, 0, 0)),
+        )
+        work = tile.rows * tile.columns * self.depth * self.dtype.itemsize // 4
+        call = Call(tile, pointers, (self.width, row_stride, strip.length, terms.length, terms.start), work)
+
+        pack, sweep = self.pack_right(panels, columns, terms), enclose([panel_loop], [call])
+        epilogue = self.epilogue(sums, finished, columns)
+        if finished is strip:
+            body = pack + enclose([strips], sweep + epilogue)
+        else:
+            body = enclose([term_blocks._replace(role="serial")], pack + enclose([strips], sweep)) + epilogue
+        return self.tasks([*map(whole_loop, self.of.batch), row_blocks, column_blocks], body)
+
+    def epilogue(self, sums: Buffer, rows: Part, columns: Part) -> Body:
+        row_loop, m = rows.each("mm")
+        column_loop, n = columns.each("nn")
+        load = Load(self.of.result, sums, (m - rows.start, n - columns.start))
+        body = (load, *substitute_body(self.of.epilogue, self.at(m, n)))
+        return enclose([row_loop, _in_steps(column_loop, self.tile.columns, self.n)], body)
+
+
+def _in_one_step(loop: Loop, total: Size) -> Loop:
+    return _in_steps(loop, estimate(loop.counter.limit), total)
+
+
+def _in_steps(loop: Loop, width: int, total: Size) -> Loop:
+    """`loop` with its vector widths chosen, knowing that it is a piece of `total` cut at multiples."""
+    tail = total % width if isinstance(total, int) else 1
+    return loop._replace(widths=(width, tail) if tail else (width,))

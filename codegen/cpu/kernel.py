@@ -1,0 +1,200 @@
+"""Writes one scheduled function of the loop IR as an LLVM function."""
+
+from fusetrace.codegen.cpu.abi import Slot, Status
+from fusetrace.codegen.cpu.addressing import Addressing, Lanes
+from fusetrace.codegen.cpu.arithmetic import compute
+from fusetrace.codegen.cpu.conversions import register_type
+from fusetrace.codegen.cpu.microkernel import Tile
+from fusetrace.codegen.llvm import I32, I64, PTR, VOID, Module, Val, Variable
+from fusetrace.codegen.loops import (
+    Body,
+    Buffer,
+    Call,
+    Check,
+    Compute,
+    Load,
+    Loop,
+    Position,
+    Scalar,
+    Store,
+    Temp,
+    buffers_of,
+    substitute_body,
+)
+from fusetrace.codegen.memory import padded_bytes
+from fusetrace.codegen.program import Function
+from fusetrace.codegen.target import Target
+from fusetrace.ir.graph import Constant
+from fusetrace.ir.ops.reduction import identity
+from fusetrace.ir.sizes import Size, symbols_of
+
+_LARGEST_ON_STACK = 512
+
+
+def write_kernel(module: Module, function: Function, target: Target) -> int:
+    """Add `function` to `module`, and return the bytes of scratch memory that a task needs."""
+    return _Writer(module, function, target).write()
+
+
+class _Writer:
+    def __init__(self, module: Module, function: Function, target: Target) -> None:
+        self.function, self.target = function, target
+        self.f = module.function(function.name, I32, [PTR, PTR, I64, PTR])
+        self.temps: dict[Temp, Val] = {}
+        self.memory = Addressing(self.f, self.temps)
+        self.registers: dict[tuple[Buffer, Size], Val] = {}
+        # The open vector loop's reductions, which stay in registers with one total for each lane.
+        self.totals: dict[tuple[Buffer, Size], tuple[Store, Variable]] = {}
+        self.vector_loop: tuple[Loop, int] | None = None  # with the depth around it
+
+    def write(self) -> int:
+        frame, arguments, task, scratch = self.f.params
+
+        def argument(n: int) -> tuple[Val, Val]:
+            slot, offset = (arguments.at(2 * n + part, I64).load(I64) for part in (0, 1))
+            return frame.at(slot, I64), offset
+
+        for n, buffer in enumerate(self.function.buffers):
+            slot, offset = argument(n)
+            self.memory.pointers[buffer] = slot.load(PTR).at(offset)
+        for n, symbol in enumerate(self.function.sizes, len(self.function.buffers)):
+            slot, offset = argument(n)
+            self.memory.symbols[symbol] = slot.load(I64) + offset
+        scratch_bytes = self.place_locals(scratch)
+        parallel, body = self.function.split_tasks()
+        for loop in reversed(parallel):
+            extent = self.memory.value(loop.extent)
+            self.memory.symbols[loop.counter] = task if loop is parallel[0] else task.binary("urem", extent)
+            task = task.binary("udiv", extent)
+        self.body(body)
+        self.f.ret(self.f.constant(I32, Status.OK))
+        return scratch_bytes
+
+    def place_locals(self, scratch: Val) -> int:
+        used = 0
+        for buffer in (b for b in buffers_of(self.function.body) if b.space == "local"):
+            nbytes = buffer.type.nbytes
+            if isinstance(nbytes, int) and nbytes <= _LARGEST_ON_STACK:
+                self.memory.pointers[buffer] = self.f.stack(nbytes)
+            else:
+                self.memory.pointers[buffer] = scratch.at(used)
+                used += padded_bytes(buffer)
+        return used
+
+    def body(self, body: Body) -> None:
+        for s in body:
+            match s:
+                case Load():
+                    self.temps[s.result] = self.load(s.buffer, s.at[0])
+                case Position():
+                    self.temps[s.result] = self.memory.value(s.value, all_lanes=True)
+                case Compute():
+                    args = [self.scalar(x) for x in s.args]
+                    dtypes = s.args[-1].dtype, s.result.dtype
+                    self.temps[s.result] = compute(s.primitive, args, *dtypes, s.relaxed, self.target)
+                case Store():
+                    self.store(s, self.scalar(s.value))
+                case Check():
+                    self.check(s)
+                case Call():
+                    self.call(s)
+                case Loop():
+                    self.loop(s)
+
+    def scalar(self, x: Scalar) -> Val:
+        if isinstance(x, Constant):
+            return self.f.constant(register_type(x.dtype), x.array.item())
+        return self.temps[x]
+
+    def load(self, buffer: Buffer, at: Size) -> Val:
+        return self.registers[buffer, at] if buffer.space == "register" else self.memory.load(buffer, at)
+
+    def combine(self, s: Store, old: Val, value: Val) -> Val:
+        assert s.combine is not None
+        return compute(s.combine, [value, old], s.value.dtype, s.value.dtype, bool(s.over), self.target)
+
+    def store(self, s: Store, value: Val) -> None:
+        if self.vector_loop and self.vector_loop[0].counter in s.over - symbols_of(s.at[0]):
+            self.add_to_total(s, value)
+            return
+        if s.combine:
+            value = self.combine(s, self.load(s.buffer, s.at[0]), value)
+        if s.buffer.space == "register":
+            self.registers[s.buffer, s.at[0]] = value
+        else:
+            self.memory.store(s.buffer, s.at[0], value)
+
+    def neutral(self, s: Store) -> Val:
+        assert s.combine is not None
+        dtype = s.value.dtype
+        is_float_sum = s.combine.name == "add" and dtype.kind == "f"  # LLVM can drop an added -0.0
+        return self.scalar(Constant(-0.0 if is_float_sum else identity(s.combine.name, dtype), dtype))
+
+    def add_to_total(self, s: Store, value: Val) -> None:
+        assert self.vector_loop and self.memory.lanes
+        (loop, depth), count = self.vector_loop, self.memory.lanes.count
+        widest = loop.widths[0]
+        if (key := (s.buffer, s.at[0])) not in self.totals:
+            self.totals[key] = s, self.f.variable(self.neutral(s).spread(widest), depth)
+        total = self.totals[key][1]
+        value = value.spread(count)
+        if count < widest:
+            value = value.shuffle([min(n, count) for n in range(widest)], value.like(self.neutral(s)))
+        total.set(self.combine(s, total.get(), value))
+
+    def fold_lanes(self, s: Store, total: Val) -> Val:
+        """Combine the lanes as a tree."""
+        while (count := total.type.lanes) > 1:
+            half = 1 << ((count - 1).bit_length() - 1)
+            upper = total.shuffle([min(n, count) for n in range(half, 2 * half)], total.like(self.neutral(s)))
+            total = self.combine(s, total.shuffle(range(half)), upper)
+        return total
+
+    def check(self, s: Check) -> None:
+        with self.f.when(~self.scalar(s.ok)):
+            self.f.params[0].at(Slot.DETAIL, I64).store(self.scalar(s.detail))
+            self.f.ret(self.memory.value(s.number + Status.FIRST_CHECK.value).resize(I32))
+
+    def call(self, s: Call) -> None:
+        assert isinstance(s.routine, Tile)
+        pointers = [self.memory.pointer(p.buffer, p.at[0]) for p in s.pointers]
+        self.f.call(s.routine.define(self.f.module), VOID, *pointers, *map(self.memory.value, s.sizes))
+        self.memory.touch(s.pointers[0].buffer)
+
+    def loop(self, loop: Loop) -> None:
+        if loop.mode == "unrolled":
+            assert isinstance(loop.extent, int)
+            for n in range(loop.extent):
+                self.body(substitute_body(loop.body, {loop.counter: n}))
+        elif loop.mode == "vector":
+            self.vector(loop)
+        else:
+            self.steps(loop, 0, loop.extent, 1)
+
+    def steps(self, loop: Loop, start: Size, stop: Size, width: int) -> None:
+        """Run the iterations from `start` to `stop`, `width` at a time."""
+        first = self.memory.value(start)
+        if stop - start == width:
+            self.memory.symbols[loop.counter] = first
+            self.body(loop.body)
+        elif stop != start:
+            with (
+                self.f.count(first, self.memory.value(stop), width) as i,
+                self.memory.writing(buffers_of(loop.body, True)),
+            ):
+                self.memory.symbols[loop.counter] = i
+                self.body(loop.body)
+
+    def vector(self, loop: Loop) -> None:
+        self.vector_loop = loop, self.f.depth
+        start: Size = 0
+        for width in loop.widths:
+            self.memory.lanes = Lanes(loop.counter, width)
+            is_last = width == loop.widths[-1]
+            stop = loop.extent if is_last else loop.extent - loop.extent % width
+            self.steps(loop, start, stop, width)
+            start = stop
+        self.vector_loop = self.memory.lanes = None
+        for s, total in self.totals.values():
+            self.store(s, self.fold_lanes(s, total.get()))
+        self.totals.clear()

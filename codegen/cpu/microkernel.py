@@ -1,0 +1,95 @@
+"""The innermost loop of a matrix product, which keeps a tile of sums in vector registers."""
+
+from typing import NamedTuple
+
+from fusetrace.codegen.cpu.conversions import register_type
+from fusetrace.codegen.llvm import I64, PTR, VOID, Module, Type, Val
+from fusetrace.codegen.target import Target
+from fusetrace.ir.types import DTYPE_NAMES, DType
+
+_MOST_ROWS = 8  # each needs a pointer in an integer register
+_UNROLL = 4
+
+
+class Tile(NamedTuple):
+    """The routine `tile(sums, left, panel, sums_stride, row_stride, rows, terms, resumes)`.
+
+    It multiplies `rows` rows of the left operand by a packed panel, and stores a whole tile of sums,
+    or adds to it if `resumes` is not 0. Rows past the last repeat it, so an edge needs no other code.
+    """
+
+    dtype: DType
+    rows: int
+    vectors: int
+    lanes: int
+    term_stride: int = 1
+
+    @property
+    def columns(self) -> int:
+        """The width of the tile, and of a panel."""
+        return self.vectors * self.lanes
+
+    @classmethod
+    def fitting(cls, dtype: DType, m: int, n: int, target: Target) -> "Tile":
+        """The tile that covers an `m` by `n` result in the least time."""
+        lanes = target.vector_bytes // dtype.itemsize
+
+        def time(tile: Tile) -> float:
+            # Eight sums keep two FMA units busy, and loads are not quite free.
+            step = max(tile.rows * tile.vectors, 8) + (tile.rows + tile.vectors) / 4
+            return -(-m // tile.rows) * -(-n // tile.columns) * step
+
+        spare = 1 if target.has_fma else 2
+        widths = range(1, target.vector_registers // 8 + 1)
+        tiles = [
+            cls(dtype, min((target.vector_registers - spare) // v - 1, _MOST_ROWS), v, lanes) for v in widths
+        ]
+        return min(tiles, key=time)
+
+    def __str__(self) -> str:
+        return f"tile_{DTYPE_NAMES[self.dtype]}_{self.rows}x{self.columns}_{self.term_stride}"
+
+    def define(self, module: Module) -> str:
+        """Add this routine to `module` unless it is there, and return its name."""
+        if str(self) not in module.functions:
+            f = module.function(str(self), VOID, [PTR] * 3 + [I64] * 5)
+            self._write(*f.params)
+            f.ret()
+        return str(self)
+
+    def _write(self, sums: Val, left: Val, panel: Val, *sizes: Val) -> None:
+        sums_stride, row_stride, rows, terms, resumes = sizes
+        f, element = sums.f, register_type(self.dtype)
+        vector = Type(element.name, self.lanes)
+        starts = [left.at((rows - 1).intrinsic("smin", r) * row_stride, element) for r in range(self.rows)]
+        totals = [[f.variable(f.constant(vector, 0)) for _ in range(self.vectors)] for _ in starts]
+
+        def add_term(k: Val, offset: int) -> None:
+            packed = panel.at(k * self.columns, element).at(offset * self.columns, element)
+            rights = [packed.at(v * self.lanes, element).load(vector) for v in range(self.vectors)]
+            for start, row in zip(starts, totals):
+                factor = (
+                    start.at(k * self.term_stride, element)
+                    .at(offset * self.term_stride, element)
+                    .load(element)
+                )
+                for right, total in zip(rights, row):
+                    total.set(right.fma(factor, total.get()))
+
+        unrolled = terms & -_UNROLL
+        with f.count(0, unrolled, _UNROLL) as k:
+            for offset in range(_UNROLL):
+                add_term(k, offset)
+        with f.count(unrolled, terms) as k:
+            add_term(k, 0)
+
+        places = [
+            (sums.at(sums_stride * r, element).at(v * self.lanes, element), total)
+            for r, row in enumerate(totals)
+            for v, total in enumerate(row)
+        ]
+        with f.when(resumes.ne(0)):
+            for place, total in places:
+                total.set(total.get() + place.load(vector))
+        for place, total in places:
+            place.store(total.get())

@@ -1,0 +1,182 @@
+"""Merges loop nests that share their outer loops, so that their data meets in cache or in registers.
+
+Each nest in turn joins a recent loop over the same counter, and then does the same inside that
+loop. Whether it may (`_obstacle`) is kept apart from whether it should (`_drawback`).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fusetrace.codegen.costs import KERNEL_LIMIT, PARALLEL_WORK, estimate, weight, work
+from fusetrace.codegen.dependence import STATUS, Footprint, same_iteration
+from fusetrace.codegen.loops import Body, Buffer, Counter, Loop, Role, enclose, whole_loop
+from fusetrace.codegen.nests import Nest
+from fusetrace.codegen.products import Product
+from fusetrace.ir.graph import Op
+
+_LOOK_BACK = 24  # how many recent loops a nest considers, which keeps fusion linear
+_ROW_WORK = 2**22  # a row with more work than this has left the cache before it is read again
+_ENOUGH_ROWS = 16
+_ROLES: Sequence[Role] = ("free", "reduce", "serial")
+
+
+@dataclass
+class Group:
+    """What becomes one kernel, with the reason why it did not join an earlier one."""
+
+    code: Body | Product
+    ops: list[Op]
+    reason: str
+
+
+@dataclass(eq=False)
+class _Node:
+    """A loop over `counter` around `items`; with no counter, a straight body or a product."""
+
+    footprint: Footprint
+    weight: int
+    work: int
+    ops: list[Op]
+    content: Nest | Product | None = None
+    counter: Counter | None = None
+    role: Role = "free"
+    items: list["_Node"] = field(default_factory=list)
+    reason: str = ""
+
+    def absorb(self, other: "_Node") -> None:
+        self.footprint.add(other.footprint)
+        self.weight += other.weight
+        self.work += other.work
+        self.ops += other.ops
+
+    def body(self) -> Body:
+        if isinstance(self.content, Nest):
+            return self.content.body
+        assert self.counter is not None
+        inner = tuple(statement for item in self.items for statement in item.body())
+        return (Loop(self.counter, self.counter.limit, inner, self.role),)
+
+
+def fuse(steps: Sequence[Nest | Product], arguments: set[Buffer]) -> list[Group]:
+    """The kernels that do `steps`. Writes to `arguments` stay on their side of every check."""
+    items: list[_Node] = []
+    for step in steps:
+        if isinstance(step, Product):
+            footprint = Footprint([step.left, step.right, *step.epilogue])
+            items.append(
+                _Node(footprint, 0, PARALLEL_WORK, list(step.ops), step, reason="a product starts one")
+            )
+        else:
+            _place(items, step, _leaf(step, arguments), 0)
+    return _pack(items)
+
+
+def _leaf(nest: Nest, arguments: set[Buffer]) -> _Node:
+    footprint = Footprint(nest.body)
+    if not arguments.isdisjoint(footprint.writes):
+        footprint.reads[STATUS] = {()}
+    total = work(enclose([whole_loop(c) for c in nest.counters], nest.body))
+    return _Node(footprint, weight(nest.body), total, list(nest.ops), nest)
+
+
+def _place(items: list[_Node], nest: Nest, leaf: _Node, depth: int) -> None:
+    """Add `nest`, whose first `depth` loops are already open, to the body `items`."""
+    if depth == len(nest.counters):
+        items.append(leaf)
+        return
+    reason = ""
+    for position in range(len(items) - 1, max(len(items) - _LOOK_BACK, 0) - 1, -1):
+        host = items[position]
+        if not host.footprint.shares_with(leaf.footprint):
+            continue
+        refusal = _obstacle(host, nest, leaf, depth) or _drawback(host, nest, leaf, depth)
+        if not (refusal := refusal or _make_adjacent(items, position, leaf)):
+            _join(host, nest, leaf, depth)
+            return
+        reason = reason or refusal
+    reason = reason or "it shares no array with a recent kernel"
+    items.append(_Node(Footprint(), 0, 0, [], counter=nest.counters[depth], reason=reason))
+    _join(items[-1], nest, leaf, depth)
+
+
+def _join(host: _Node, nest: Nest, leaf: _Node, depth: int) -> None:
+    host.absorb(leaf)
+    if isinstance(host.content, Product):
+        epilogue = host.content.as_epilogue(nest)
+        assert epilogue is not None
+        host.content.epilogue += epilogue.body
+    else:
+        host.role = max(host.role, nest.role(nest.counters[depth]), key=_ROLES.index)
+        _place(host.items, nest, leaf, depth + 1)
+
+
+def _obstacle(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
+    """Why joining `host` would be wrong, or ""."""
+    if isinstance(host.content, Product):
+        epilogue = host.content.as_epilogue(nest)
+        if epilogue is None:
+            return "it is not elementwise on the product's result"
+        return "" if host.content.can_take(epilogue) else "it needs more of the product than one element"
+    if host.counter is not nest.counters[depth]:
+        return "its loops differ"
+    shared = nest.counters[: depth + 1]
+    if host.footprint.conflict(leaf.footprint, lambda a, b: same_iteration(a, b, shared)):
+        return "it needs the loop before it to have finished"
+    return ""
+
+
+def _drawback(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
+    """Why joining `host` would be slower, or ""."""
+    if host.weight + leaf.weight > KERNEL_LIMIT:
+        return "the kernel would be too large"
+    if host.counter is None:
+        return ""
+    if (host.role == "serial") != (nest.role(host.counter) == "serial"):
+        return "a loop that must run in order would hold back one that need not"
+    rows = estimate(host.counter.limit)
+    if (
+        depth == 0
+        and rows < _ENOUGH_ROWS
+        and leaf.work > rows * _ROW_WORK
+        and not _joins_fully(host, nest, leaf)
+    ):
+        return "its rows are too few to share among threads, and too long to stay in cache"
+    return ""
+
+
+def _joins_fully(host: _Node, nest: Nest, leaf: _Node) -> bool:
+    for depth in range(1, len(nest.counters)):
+        host = host.items[-1]
+        if _obstacle(host, nest, leaf, depth):
+            return False
+    return True
+
+
+def _make_adjacent(items: list[_Node], position: int, leaf: _Node) -> str:
+    """Move what `leaf` needs in front of `items[position]`. Returns why that cannot be, or ""."""
+    host, *later = items[position:]
+    needed: list[_Node] = []
+    for item in reversed(later):
+        if any(item.footprint.depends_on(user.footprint) for user in (leaf, *needed)):
+            if item.footprint.depends_on(host.footprint):
+                return "another kernel must run in between"
+            needed.insert(0, item)
+    items[position:] = [*needed, host, *[item for item in later if item not in needed]]
+    return ""
+
+
+def _pack(items: Sequence[_Node]) -> list[Group]:
+    """A group for each item, except that neighbours too small for threads run as one."""
+    groups: list[Group] = []
+    room = time = 0
+    for item in items:
+        code = item.content if isinstance(item.content, Product) else item.body()
+        if item.weight <= room and item.work < time:
+            assert isinstance(groups[-1].code, tuple) and isinstance(code, tuple)
+            groups[-1].code += code
+            groups[-1].ops += item.ops
+        else:
+            groups.append(Group(code, list(item.ops), item.reason or "it has no loop to share"))
+            room, time = KERNEL_LIMIT, PARALLEL_WORK
+        room, time = room - item.weight, time - item.work
+    return groups

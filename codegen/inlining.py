@@ -1,0 +1,179 @@
+"""Decides which values get a buffer. Every other value is computed where it is read."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fusetrace.codegen.costs import KERNEL_LIMIT, cost_of, estimate, is_short
+from fusetrace.codegen.products import is_tiled
+from fusetrace.ir.graph import Op, Operand, is_literal
+from fusetrace.ir.ops.contraction import contract
+from fusetrace.ir.ops.elementwise import Elementwise
+from fusetrace.ir.ops.indexing import gather, scatter, slice_, update
+from fusetrace.ir.ops.movement import broadcast, iota, reshape, transpose
+from fusetrace.ir.ops.reduction import reduce
+from fusetrace.ir.sizes import Shape, Size, product
+
+VIEWS = (broadcast, reshape, transpose, slice_)
+IN_PLACE = (update, scatter)
+
+_STORE_COST, _RELOAD_COST = 8, 4
+_LARGE_BYTES = 2**15  # reading a smaller array again costs no traffic worth counting
+_HUGE_BYTES = 2**20  # a larger temporary leaves the cache
+
+
+class Reader(NamedTuple):
+    """One way in which a loop nest reads a value. Equal readers share one computation."""
+
+    nest: int  # the position of the operation that the nest belongs to
+    route: int  # identifies the views between the value and the nest
+    needs_memory: bool = False
+
+
+Readers = dict[Reader, float]  # with the number of elements that each reads
+
+
+def summed_size(op: Op) -> Size:
+    """How many terms make one element of a reduction or contraction."""
+    if op.primitive is reduce:
+        return product(op.operands[0].shape[axis] for axis in op.params["axes"])
+    sizes = op.params["labels"].sizes(*op.operands)
+    return product(sizes[label] for label in op.params["labels"].summed)
+
+
+def can_inline(op: Op) -> bool:
+    """Whether one element of the result can be computed alone, without a loop."""
+    if op.primitive in (reduce, contract):
+        return is_short(summed_size(op))
+    return isinstance(op.primitive, Elementwise) or op.primitive in (*VIEWS, gather, iota)
+
+
+def overwrites(ops: Sequence[Op], kept: set[Operand]) -> dict[Operand, int]:
+    """The values whose last use is a write to them, which can reuse their memory, with its position."""
+    last_use = {x: position for position, op in enumerate(ops) for x in op.operands}
+    targets = ((op.operands[0], position) for position, op in enumerate(ops) if op.primitive in IN_PLACE)
+    return {x: position for x, position in targets if last_use[x] == position and x not in kept}
+
+
+def choose_stored(ops: Sequence[Op], outputs: set[Operand], overwritten: dict[Operand, int]) -> set[Op]:
+    """The operations that get a loop nest. Walks backwards, so that all readers of a value are known."""
+    return _Chooser(ops, outputs, overwritten).choose()
+
+
+class _Chooser:
+    def __init__(self, ops: Sequence[Op], outputs: set[Operand], overwritten: dict[Operand, int]) -> None:
+        self.ops, self.overwritten = ops, overwritten
+        self.forced = outputs | {op.operands[0] for op in ops if op.primitive in IN_PLACE}
+        self.producers = {x: op for op in ops for x in op.results}
+        self.costs = _recomputation_costs(ops)
+        self.readers: dict[Operand, Readers] = collections.defaultdict(dict)
+        self.nest_weights: collections.Counter[int] = collections.Counter()
+
+    def choose(self) -> set[Op]:
+        stored = set()
+        for position in reversed(range(len(self.ops))):
+            op = self.ops[position]
+            readers = self.readers.pop(op.result, {}) if can_inline(op) else {}
+            if not readers or self.must_store(op, readers) or self.pays_to_store(op, readers):
+                stored.add(op)
+                readers = {Reader(position, 0): sum(estimate(x.type.size) for x in op.results)}
+            for reader, count in readers.items():
+                self.nest_weights[reader.nest] += cost_of(op.primitive)
+                for operand, next_reader, next_count in _operand_readers(op, reader, count):
+                    self.readers[operand][next_reader] = next_count
+        return stored
+
+    def must_store(self, op: Op, readers: Readers) -> bool:
+        last_read = max(reader.nest for reader in readers)
+        return (
+            op.result in self.forced
+            or any(self.overwritten.get(x, last_read) < last_read for x in op.operands)
+            or (any(reader.needs_memory for reader in readers) and not self.keeps_strides(op))
+        )
+
+    def keeps_strides(self, op: Op) -> bool:
+        """Whether the result is its operand's memory, read with other strides."""
+        if op.primitive not in VIEWS or is_literal(op.operands[0]):
+            return False
+        inner = self.producers.get(op.operands[0])
+        merges_axes = op.primitive is reshape and _rank(op.result.shape) < _rank(op.operands[0].shape)
+        return not (merges_axes and inner and inner.primitive in VIEWS)
+
+    def pays_to_store(self, op: Op, readers: Readers) -> bool:
+        if op.primitive in VIEWS or op.primitive is iota:
+            return False
+        nests = {reader.nest for reader in readers}
+        if any(self.nest_weights[nest] > KERNEL_LIMIT // 3 for nest in nests):
+            return True
+        size = estimate(op.result.type.size)
+        # A scalar is computed once in each nest, outside the loops.
+        repeats = len(nests) if size <= 1 else sum(readers.values()) / size
+        budget = _STORE_COST + _RELOAD_COST * repeats
+        if len(nests) < len(readers) and estimate(op.result.type.nbytes) > _HUGE_BYTES:
+            budget *= 2  # shifted reads keep fusion from holding the temporary in cache
+        return (repeats - 1) * self.costs[op.result] > budget
+
+
+def _operand_readers(op: Op, reader: Reader, count: float) -> Iterator[tuple[Operand, Reader, float]]:
+    """How reading `count` elements of the result reads each operand."""
+    if isinstance(op.primitive, Elementwise):
+        yield from ((x, reader, count) for x in op.operands)
+        return
+    if op.primitive is contract and is_tiled(op):
+        yield from ((x, Reader(reader.nest, n, True), count) for n, x in enumerate(op.operands))
+        return
+    for n, x in enumerate(op.operands):
+        if n > 0 or op.primitive not in IN_PLACE:
+            route = hash((reader.route, op.primitive, n, *op.params.values()))
+            yield x, reader._replace(route=route), count * _reads_per_element(op, n)
+
+
+def _reads_per_element(op: Op, n: int) -> float:
+    """The elements of operand `n` computed for each of the result. Repeats along short axes are free."""
+    x = op.operands[n]
+    if op.primitive is broadcast:
+        return 1 / _unrolled([size for a, size in enumerate(op.result.shape) if a not in op.params["axes"]])
+    if op.primitive is contract:
+        labels = op.params["labels"]
+        others = [size for label, size in labels.sizes(*op.operands).items() if label not in labels[n]]
+        return estimate(summed_size(op)) / _unrolled(others)
+    if op.primitive in VIEWS or (op.primitive is gather and n == 0):
+        return 1
+    return estimate(x.type.size) / max(1, sum(estimate(result.type.size) for result in op.results))
+
+
+def _unrolled(sizes: Sequence[Size]) -> int:
+    return max(1, math.prod(estimate(size) for size in sizes if is_short(size)))
+
+
+def _rank(shape: Shape) -> int:
+    return sum(size != 1 for size in shape)
+
+
+def _recomputation_costs(ops: Sequence[Op]) -> dict[Operand, int]:
+    """What one element of each value costs, if shared and costly operands turn out to be stored."""
+    users = collections.Counter(x for op in ops for x in set(op.operands))
+    costs: dict[Operand, int] = {}
+    seen_as: dict[Operand, tuple[int, frozenset[Operand]]] = {}  # arithmetic, and the large arrays read
+
+    def as_operand(x: Operand) -> tuple[int, frozenset[Operand]]:
+        large = estimate(x.type.nbytes) > _LARGE_BYTES
+        return seen_as.get(x) or (int(not is_literal(x)), frozenset([x] if large else []))
+
+    for op in filter(can_inline, ops):
+        parts = [as_operand(x) for x in set(op.operands)]
+        arithmetic = sum(part[0] for part in parts) + (0 if op.primitive in VIEWS else cost_of(op.primitive))
+        if op.primitive in (reduce, contract):
+            arithmetic *= estimate(summed_size(op))
+        arrays = frozenset().union(*[part[1] for part in parts])
+        if op.primitive is broadcast and not is_short(_stretch(op)):
+            arithmetic, arrays = min(arithmetic, 1), frozenset()
+        costs[op.result] = cost = arithmetic + (_RELOAD_COST - 1) * len(arrays)
+        if cost <= (KERNEL_LIMIT if users[op.result] == 1 else _STORE_COST + _RELOAD_COST):
+            seen_as[op.result] = arithmetic, arrays
+    return costs
+
+
+def _stretch(op: Op) -> Size:
+    return product(size for axis, size in enumerate(op.result.shape) if axis not in op.params["axes"])

@@ -1,0 +1,273 @@
+"""The loop IR: nests of loops around scalar statements, which index buffers by polynomials.
+
+Statements are plain tuples, so equal bodies compare and hash as equal. A temporary is read only
+by later statements of the body that sets it, or of loops within that body.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from fusetrace.ir.graph import Constant, Primitive
+from fusetrace.ir.sizes import (
+    Atom,
+    Bounds,
+    Shape,
+    Size,
+    Symbol,
+    bounds_of,
+    ceil_div,
+    minimum,
+    substitute,
+    symbols_of,
+)
+from fusetrace.ir.types import ArrayType, DType
+
+Index: TypeAlias = Shape
+Values: TypeAlias = Mapping[Symbol, Size]
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """A C-ordered array. A `local` one is private to a thread, and a `register` has no address."""
+
+    type: ArrayType
+    space: Literal["memory", "local", "register"] = "memory"
+
+
+@dataclass(eq=False, slots=True)
+class Temp:
+    """A scalar temporary. In a vector loop it holds one value for each lane."""
+
+    dtype: DType
+
+
+Scalar: TypeAlias = Temp | Constant
+
+
+class Counter(Symbol):
+    """A loop's variable, which stays below `limit`. Make one with `counter`."""
+
+    def __init__(self, name: str, limit: Size) -> None:
+        super().__init__(name, 0, bounds_of(limit)[1] - 1)
+        self.limit = limit
+
+
+_counters: weakref.WeakValueDictionary[tuple[str, Size], Counter] = weakref.WeakValueDictionary()
+
+
+def counter(name: str, limit: Size) -> Counter:
+    """The one counter with this name and limit. Loops that could fuse thus already share theirs."""
+    return _counters.get((name, limit)) or _counters.setdefault((name, limit), Counter(name, limit))
+
+
+class Indirect(Atom):
+    """A temporary used as an index. It may differ between iterations of the loops over `symbols`."""
+
+    def __init__(self, temp: Temp, symbols: frozenset[Symbol], bounds: Bounds) -> None:
+        self.temp, self.symbols, self.bounds = temp, symbols, bounds
+        self.order = id(temp)
+
+    def substitute(self, values: Values) -> Size:
+        return Indirect(self.temp, _substitute_all(self.symbols, values), self.bounds).size
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Indirect) and (self.temp, self.symbols) == (other.temp, other.symbols)
+
+    def __hash__(self) -> int:
+        return self.order
+
+
+class Load(NamedTuple):
+    """`result = buffer[at]`."""
+
+    result: Temp
+    buffer: Buffer
+    at: Index
+
+
+class Position(NamedTuple):
+    """`result = value`, as an int64."""
+
+    result: Temp
+    value: Size
+
+
+class Compute(NamedTuple):
+    """An elementwise primitive. A `relaxed` multiplication and addition may become one FMA."""
+
+    result: Temp
+    primitive: Primitive
+    args: tuple[Scalar, ...]
+    relaxed: bool = False
+
+
+class Store(NamedTuple):
+    """`buffer[at] = value`, or with `combine`, `buffer[at] = combine(buffer[at], value)`.
+
+    A reduction names the counters that it runs `over`, and the element takes the value `start`
+    before the outermost of their loops.
+    """
+
+    buffer: Buffer
+    at: Index
+    value: Scalar
+    combine: Primitive | None = None
+    over: frozenset[Symbol] = frozenset()
+    start: Constant | None = None
+
+
+class Check(NamedTuple):
+    """Unless `ok`, stop the program and report `detail` for the check with this `number`."""
+
+    ok: Scalar
+    detail: Scalar
+    number: Size
+
+
+class Address(NamedTuple):
+    """A pointer to `buffer[at]`."""
+
+    buffer: Buffer
+    at: Index
+
+
+class Call(NamedTuple):
+    """A routine of the target, which writes through its first pointer and reads through the rest."""
+
+    routine: Hashable
+    pointers: tuple[Address, ...]
+    sizes: Shape
+    work: int
+
+
+Role: TypeAlias = Literal["free", "reduce", "serial"]
+
+
+class Loop(NamedTuple):
+    """`for counter in range(extent)`.
+
+    The `role` says how iterations depend on each other: not at all, only through reductions, or in
+    any way. The `mode` says how they run. A vector loop takes as many steps of each of its `widths`
+    as fit, in turn. Parallel loops come outermost, and each of their joint iterations is a task.
+    """
+
+    counter: Counter
+    extent: Size
+    body: Body
+    role: Role = "free"
+    mode: Literal["plain", "unrolled", "vector", "parallel"] = "plain"
+    widths: tuple[int, ...] = ()
+
+
+Simple: TypeAlias = Load | Position | Compute | Store | Check | Call
+Statement: TypeAlias = Simple | Loop
+Body: TypeAlias = tuple[Statement, ...]
+Path: TypeAlias = tuple[Loop, ...]
+
+
+def walk(body: Iterable[Statement], path: Path = ()) -> Iterator[tuple[Simple, Path]]:
+    """Every simple statement, with the loops around it from the outside in."""
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from walk(statement.body, (*path, statement))
+        else:
+            yield statement, path
+
+
+def accesses(statement: Simple) -> Sequence[tuple[Buffer, Index, bool]]:
+    """Where `statement` touches memory, and whether it writes there."""
+    if isinstance(statement, Load | Store):
+        return [(statement.buffer, statement.at, isinstance(statement, Store))]
+    if isinstance(statement, Call):
+        return [(*pointer, n == 0) for n, pointer in enumerate(statement.pointers)]
+    return ()
+
+
+def buffers_of(body: Iterable[Statement], written: bool = False) -> list[Buffer]:
+    """The buffers that `body` touches, or only those that it writes, in order of first use."""
+    touched = (access for statement, _ in walk(body) for access in accesses(statement))
+    return list(dict.fromkeys(buffer for buffer, _, writes in touched if writes or not written))
+
+
+def rewrite(body: Iterable[Statement], change: Callable[[Simple], Statement]) -> Body:
+    """`body` with every simple statement changed."""
+    return tuple(s._replace(body=rewrite(s.body, change)) if isinstance(s, Loop) else change(s) for s in body)
+
+
+def readdress(body: Iterable[Statement], move: Callable[[Buffer, Index], tuple[Buffer, Index]]) -> Body:
+    """`body` with every access moved."""
+
+    def change(statement: Simple) -> Simple:
+        if isinstance(statement, Load | Store):
+            buffer, at = move(statement.buffer, statement.at)
+            return statement._replace(buffer=buffer, at=at)
+        if isinstance(statement, Call):
+            return statement._replace(pointers=tuple(Address(*move(*p)) for p in statement.pointers))
+        return statement
+
+    return rewrite(body, change)
+
+
+def substitute_index(index: Index, values: Values) -> Index:
+    """`index` with symbols replaced."""
+    return tuple([substitute(position, values) for position in index])
+
+
+def substitute_body(body: Iterable[Statement], values: Values) -> Body:
+    """`body` with free symbols replaced, all at once."""
+
+    def change(s: Statement) -> Statement:
+        match s:
+            case Load():
+                return Load(s.result, s.buffer, substitute_index(s.at, values))
+            case Store():
+                return s._replace(at=substitute_index(s.at, values), over=_substitute_all(s.over, values))
+            case Position():
+                return Position(s.result, substitute(s.value, values))
+            case Call():
+                pointers = tuple(Address(p.buffer, substitute_index(p.at, values)) for p in s.pointers)
+                return s._replace(pointers=pointers, sizes=substitute_index(s.sizes, values))
+            case Loop():
+                return s._replace(extent=substitute(s.extent, values), body=substitute_body(s.body, values))
+        return s
+
+    return tuple(map(change, body))
+
+
+def enclose(headers: Sequence[Loop], body: Iterable[Statement]) -> Body:
+    """`body` inside loops like `headers`, of which the first is outermost."""
+    result = tuple(body)
+    for header in reversed(headers):
+        result = (header._replace(body=result),)
+    return result
+
+
+def whole_loop(over: Counter) -> Loop:
+    """The header of a loop that takes `over` through all its values."""
+    return Loop(over, over.limit, ())
+
+
+def strip(loop: Loop, chunk: int) -> tuple[Loop, Loop]:
+    """The header of a loop over chunks, and the loop over one chunk, that together are `loop`."""
+    name = loop.counter.name
+    outer = counter(f"{name}0", ceil_div(loop.counter.limit, chunk))
+    inner = counter(f"{name}1", chunk)
+    extent = chunk if loop.extent % chunk == 0 else minimum(chunk, loop.extent - outer.size * chunk)
+    body = substitute_body(loop.body, {loop.counter: outer.size * chunk + inner.size})
+    header = Loop(outer, ceil_div(loop.extent, chunk), (), loop.role)
+    return header, loop._replace(counter=inner, extent=extent, body=body)
+
+
+def index_symbols(index: Index) -> frozenset[Symbol]:
+    """The symbols that `index` depends on."""
+    return frozenset().union(*map(symbols_of, index))
+
+
+def _substitute_all(symbols: frozenset[Symbol], values: Values) -> frozenset[Symbol]:
+    if symbols.isdisjoint(values):
+        return symbols
+    return index_symbols(tuple(symbol.substitute(values) for symbol in symbols))

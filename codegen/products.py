@@ -1,0 +1,67 @@
+"""Matrix products that are large enough to run in register tiles, and what can join them."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusetrace.codegen.costs import SHORT_AXIS, estimate
+from fusetrace.codegen.dependence import Footprint
+from fusetrace.codegen.loops import Body, Counter, Load, Store, Temp
+from fusetrace.codegen.nests import Nest
+from fusetrace.ir.graph import Op
+from fusetrace.ir.sizes import Size, Symbol, product
+from fusetrace.ir.types import FLOAT32, FLOAT64
+
+_LEAST_TILED = 2048  # multiply-adds; a smaller product does not repay packing
+
+
+@dataclass(eq=False)
+class Product:
+    """`result = sum(left * right)` over `summed`, then `epilogue`, for every batch, row and column."""
+
+    batch: tuple[Counter, ...]
+    rows: tuple[Counter, ...]
+    columns: tuple[Counter, ...]
+    summed: tuple[Counter, ...]
+    left: Load
+    right: Load
+    result: Temp
+    epilogue: Body
+    ops: Sequence[Op]
+
+    def as_epilogue(self, nest: Nest) -> Nest | None:
+        """`nest` over this product's counters, if it maps what the product writes, element by element."""
+        counters = self.batch + self.rows + self.columns
+        if product(c.limit for c in nest.counters) != product(c.limit for c in counters):
+            return None
+        if any(nest.role(c) != "free" for c in nest.counters):
+            return None
+        written = {s.buffer: s.at for s in self.epilogue if isinstance(s, Store)}
+        mine = {c.size: c for c in counters}
+        theirs = {c.size: c for c in nest.counters}
+        for load in (s for s in nest.body if isinstance(s, Load) and s.buffer in written):
+            pairs = [(theirs.get(a), mine.get(b)) for a, b in zip(load.at, written[load.buffer])]  # type: ignore[arg-type]
+            values: dict[Symbol, Size] = {a: b.size for a, b in pairs if a and b and a.limit == b.limit}
+            if len(set(values.values())) == len(nest.counters) == len(counters):
+                return nest.renamed(counters, values)
+        return None
+
+    def can_take(self, epilogue: Nest) -> bool:
+        """Whether `epilogue` may run on each tile as soon as it is done."""
+        footprint = Footprint(epilogue.body)
+        if Footprint([self.left, self.right]).depends_on(footprint):
+            return False
+        return Footprint(self.epilogue).conflict(footprint, operator.eq) is None
+
+
+def is_tiled(op: Op) -> bool:
+    """Whether a contraction becomes a `Product`. Small, thin and integer ones are ordinary loops."""
+    labels = op.params["labels"]
+    sizes = labels.sizes(*op.operands)
+    rows = [label for label in labels.out if label not in labels.right]
+    columns = [label for label in labels.out if label not in labels.left]
+    sides = [math.prod(estimate(sizes[label]) for label in side) for side in (rows, columns, labels.summed)]
+    return (
+        op.result.dtype in (FLOAT32, FLOAT64) and min(sides) > SHORT_AXIS and math.prod(sides) >= _LEAST_TILED
+    )

@@ -1,0 +1,121 @@
+"""Gives reductions their starting values, and keeps long sums of floats accurate."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from fusetrace.codegen.costs import estimate
+from fusetrace.codegen.loops import (
+    Body,
+    Buffer,
+    Load,
+    Loop,
+    Path,
+    Statement,
+    Store,
+    Temp,
+    enclose,
+    index_symbols,
+    rewrite,
+    strip,
+    walk,
+)
+from fusetrace.ir.ops.elementwise import add
+from fusetrace.ir.sizes import flat_index
+from fusetrace.ir.types import ArrayType
+
+# The most terms that are added one after another. A longer sum is a tree of such runs, which is
+# about as accurate as pairwise summation and nearly as fast as a plain loop.
+_RUN = 32
+
+
+def start_reductions(body: Body) -> Body:
+    """`body` with each reduction's start stored before the outermost loop that it runs over."""
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Loop):
+            started = dict(_reductions(statement))
+            for store, path in started.items():
+                assert store.start is not None
+                result += enclose(_kept(store, path), [Store(store.buffer, store.at, store.start)])
+            inner = rewrite(statement.body, lambda s: s._replace(start=None) if s in started else s)  # type: ignore[call-arg]  # noqa: B023
+            statement = statement._replace(body=start_reductions(inner))
+        result.append(statement)
+    return tuple(result)
+
+
+def cascade(body: Body) -> Body:
+    """`body` with every long sum of floats split into runs."""
+    return _each_loop(_each_loop(body, _split_vector_sum), _split_sum)
+
+
+def _each_loop(body: Body, change: Callable[[Loop], Loop | None]) -> Body:
+    """Change each loop for as long as `change` offers something, and then the loops inside it."""
+    result = []
+    for statement in body:
+        if isinstance(statement, Loop):
+            while changed := change(statement):
+                statement = changed
+            statement = statement._replace(body=_each_loop(statement.body, change))
+        result.append(statement)
+    return tuple(result)
+
+
+def _reductions(loop: Loop) -> Iterator[tuple[Store, Path]]:
+    """The reductions over `loop` that have not started yet."""
+    for statement, path in walk([loop]):
+        if isinstance(statement, Store) and statement.start and loop.counter in statement.over:
+            yield statement, path
+
+
+def _float_sums(loop: Loop) -> dict[Store, Path]:
+    """The sums over `loop` that may be regrouped, which a running total may not."""
+    sums = {s: path for s, path in _reductions(loop) if s.combine is add and s.value.dtype.kind == "f"}
+    read = {s.buffer for s, _ in walk(loop.body) if isinstance(s, Load)} if sums else set()
+    return {store: path for store, path in sums.items() if store.buffer not in read}
+
+
+def _kept(store: Store, path: Path) -> list[Loop]:
+    """The loops of `path` that choose which element `store` adds to."""
+    used = index_symbols(store.at) - store.over
+    return [loop._replace(role="free") for loop in path if loop.counter in used]
+
+
+def _split_vector_sum(loop: Loop) -> Loop | None:
+    """A vector loop sums each lane by itself, so a run is as many steps."""
+    if (
+        loop.mode != "vector"
+        or estimate(loop.counter.limit) <= _RUN * loop.widths[0]
+        or not _float_sums(loop)
+    ):
+        return None
+    header, chunk = strip(loop, _RUN * loop.widths[0])
+    return header._replace(body=(chunk,))
+
+
+def _split_sum(loop: Loop) -> Loop | None:
+    """Sum each chunk of `loop` into a local buffer, and add that to the total."""
+    sums = _float_sums(loop) if loop.mode == "plain" else {}
+    inner = max((_terms(store, path[1:]) for store, path in sums.items()), default=0)
+    if inner * estimate(loop.counter.limit) <= _RUN:
+        return None
+    header, chunk = strip(loop, max(1, _RUN // inner))
+    parts: dict[Statement, Store] = {}
+    merges: list[Statement] = []
+    for store, path in _float_sums(header._replace(body=(chunk,))).items():
+        kept = _kept(store, path[1:])
+        shape = tuple(loop.counter.limit for loop in kept)
+        part = Buffer(ArrayType(store.value.dtype, shape), "local")
+        at = (flat_index(tuple(loop.counter.size for loop in kept), shape),)
+        inside = store.over & {loop.counter for loop in path[1:]}
+        parts[store] = store._replace(buffer=part, at=at, over=inside)
+        value = Temp(store.value.dtype)
+        merges += enclose(
+            kept, [Load(value, part, at), store._replace(value=value, over=store.over - inside)]
+        )
+    return header._replace(body=(*rewrite([chunk], lambda s: parts.get(s, s)), *merges))
+
+
+def _terms(store: Store, path: Path) -> int:
+    """How many additions to its element `store` makes within `path`."""
+    loops = [loop for loop in path if loop.counter in store.over and loop.mode == "plain"]
+    return math.prod(estimate(loop.counter.limit) for loop in loops)

@@ -1,0 +1,72 @@
+"""`lower`: every stage of the compiler for one call, without running it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusetrace._jit import compiler_of
+from fusetrace.codegen import machine
+from fusetrace.codegen.cpu.module import Emitted, emit
+from fusetrace.codegen.printer import format_program
+from fusetrace.codegen.program import Program, plan
+from fusetrace.codegen.target import host
+from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.graph import Graph
+from fusetrace.ir.passes import optimize
+from fusetrace.ir.printer import format_graph
+
+
+class Lowered:
+    """What `lower` returns. Each stage is worked out when it is first asked for. `str()` is the traced IR."""
+
+    def __init__(self, graph: Graph, written: Sequence[int]) -> None:
+        self._traced, self._written = graph, written
+
+    @functools.cached_property
+    def _optimized(self) -> Graph:
+        return optimize(self._traced)
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return plan(self._optimized, self._written, host())
+
+    @functools.cached_property
+    def _emitted(self) -> Emitted:
+        return emit(self._program, host())
+
+    def dump(self, stage: str = "traced") -> str:
+        """The program as text, at the stage "traced", "optimized", "loops", "llvm" or "asm"."""
+        stages: dict[str, Callable[[], str]] = {
+            "traced": lambda: format_graph(self._traced),
+            "optimized": lambda: format_graph(self._optimized),
+            "loops": lambda: format_program(self._program),
+            "llvm": lambda: self._emitted.text,
+            "asm": lambda: machine.assembly(self._emitted.text, host()),
+        }
+        if stage not in stages:
+            raise InvalidValueError(f"unknown stage {stage!r}: the stages are {', '.join(map(repr, stages))}")
+        return stages[stage]()
+
+    @property
+    def num_kernels(self) -> int:
+        """How many fused kernels the program runs."""
+        return len(self._program.kernels)
+
+    @property
+    def peak_bytes(self) -> int:
+        """The memory that the program plans for besides its arguments and results, on one thread."""
+        return self._program.arena_bytes + self._emitted.scratch_bytes
+
+    def __str__(self) -> str:
+        return self.dump()
+
+
+def lower(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Lowered:
+    """Trace `fun(*args, **kwargs)` in order to look at it. `fun` may be jitted or not; no argument changes.
+
+    >>> import numpy as np
+    >>> lower(lambda x: np.exp(x - x.max()).sum(), np.ones(100_000)).num_kernels
+    2
+    """
+    traced = compiler_of(fun).trace(args, kwargs)
+    return Lowered(traced.graph, traced.written)

@@ -1,0 +1,1 @@
+"""The typed SSA graph that every other stage reads or writes. Internal."""

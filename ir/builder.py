@@ -1,0 +1,62 @@
+"""Building a graph, one type-checked operation at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusetrace.ir.errors import Source
+from fusetrace.ir.graph import Graph, Op, Operand, Params, Primitive, Value
+from fusetrace.ir.types import ArrayType
+
+
+class Builder:
+    """Collects operations. A pass is a subclass that overrides `apply`."""
+
+    def __init__(self) -> None:
+        self.params: list[Value] = []
+        self.ops: list[Op] = []
+        self.producers: dict[Operand, Op] = {}
+        self.source: Source | None = None
+
+    def param(self, type: ArrayType, name: str = "") -> Value:
+        """Add a parameter."""
+        self.params.append(Value(type, name))
+        return self.params[-1]
+
+    def apply(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Sequence[Operand]:
+        """Add an operation and return all of its results."""
+        inferred = primitive.infer(*operands, **params)
+        results = (Value(inferred),) if primitive.single_result else tuple(map(Value, inferred))
+        op = Op(primitive, tuple(operands), params, results, self.source)
+        self.ops.append(op)
+        for result in results:
+            self.producers[result] = op
+        return results
+
+    def emit(self, primitive: Primitive, *operands: Operand, **params: Any) -> Operand:
+        """Add an operation that has one result."""
+        return self.apply(primitive, operands, params)[0]
+
+    def made_by(self, operand: Operand, primitive: Primitive) -> Op | None:
+        """The operation that made `operand`, if it is a `primitive`."""
+        op = self.producers.get(operand)
+        return op if op is not None and op.primitive is primitive else None
+
+    def inline(self, graph: Graph, arguments: Sequence[Operand]) -> list[Operand]:
+        """Replay `graph` on `arguments`, keeping its source lines, and return its outputs."""
+        outer_source = self.source
+        env: dict[Operand, Operand] = dict(zip(graph.params, arguments, strict=True))
+        for op in graph.ops:
+            self.source = op.source
+            results = self.apply(op.primitive, [env.get(x, x) for x in op.operands], op.params)
+            env.update(zip(op.results, results, strict=True))
+        self.source = outer_source
+        return [env.get(x, x) for x in graph.outputs]
+
+    def finish(self, name: str, outputs: Sequence[Operand]) -> Graph:
+        """The graph built so far."""
+        return Graph(name, tuple(self.params), tuple(self.ops), tuple(outputs))
+
+    def rebuild(self, graph: Graph) -> Graph:
+        """`graph`, with every operation passed through this builder."""
+        arguments = [self.param(param.type, param.name) for param in graph.params]
+        return self.finish(graph.name, self.inline(graph, arguments))

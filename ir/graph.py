@@ -1,0 +1,153 @@
+"""Values, operations and graphs. Nothing here changes after it is made."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from fusetrace.ir.errors import InternalError, Source
+from fusetrace.ir.sizes import Shape
+from fusetrace.ir.types import Array, ArrayType, DType
+
+if TYPE_CHECKING:
+    from fusetrace.ir.builder import Builder
+
+
+class Operand:
+    """What an operation reads: a `Value` or a `Constant`. Operands compare by identity."""
+
+    __slots__ = ("dtype", "shape", "type")
+
+    def __init__(self, type: ArrayType) -> None:
+        self.type = type
+        self.dtype: DType = type.dtype
+        self.shape: Shape = type.shape
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for operands that are known to hold the same bits."""
+        return self
+
+
+class Value(Operand):
+    """A parameter of a graph, or the result of one operation."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, type: ArrayType, name: str = "") -> None:
+        super().__init__(type)
+        self.name = name
+
+
+class Constant(Operand):
+    """An array known when compiling. A scalar becomes part of the code; the rest go by pointer."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Any, dtype: DType | None = None) -> None:
+        self.array: Array = np.require(array, dtype, "CAE")
+        super().__init__(ArrayType(self.array.dtype, self.array.shape))
+
+    @property
+    def key(self) -> Hashable:
+        return self if self.shape else (self.dtype, self.array.tobytes())
+
+
+def is_literal(operand: Operand) -> bool:
+    """Whether `operand` is a scalar constant."""
+    return isinstance(operand, Constant) and not operand.shape
+
+
+Params: TypeAlias = Mapping[str, Any]
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+class Primitive:
+    """A kind of operation, with all of its rules. Making one registers it in `PRIMITIVES`.
+
+    The rules take the operation's parameters as keywords. They speak of one result; a primitive
+    with any other number sets `single_result = False`, and its rules return sequences.
+    """
+
+    single_result: ClassVar[bool] = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        PRIMITIVES[name] = self
+
+    def infer(self, *args: Any, **params: Any) -> Any:
+        """The type of the result, given the operands. Rejects ill-typed ones through `require`."""
+        raise NotImplementedError
+
+    def evaluate(self, *args: Any, **params: Any) -> Any:
+        """The result, given NumPy arrays. It may be a view, and must not write to them."""
+        raise NotImplementedError
+
+    def simplify(self, b: Builder, *args: Any, **params: Any) -> Any:
+        """A cheaper operand with the same bits, emitted into `b`, or None."""
+        return None
+
+    def has_effect(self, params: Params) -> bool:
+        """Whether the operation must run even if nothing reads its results."""
+        return False
+
+    def require(self, condition: bool, rule: str) -> None:
+        """Reject an ill-typed operation."""
+        if not condition:
+            raise InternalError(f"ill-typed {self.name}: {rule}")
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """One use of a primitive. A parameter that is a `Graph` is a nested region."""
+
+    primitive: Primitive
+    operands: tuple[Operand, ...]
+    params: Params
+    results: tuple[Value, ...]
+    source: Source | None
+
+    @property
+    def result(self) -> Value:
+        """The only result."""
+        (result,) = self.results
+        return result
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether this must run even if nothing reads its results."""
+        return self.primitive.has_effect(self.params)
+
+    @property
+    def regions(self) -> list[Graph]:
+        """The graphs nested in this operation."""
+        return [param for param in self.params.values() if isinstance(param, Graph)]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A closed function: its operations read only its parameters, constants and earlier results."""
+
+    name: str
+    params: Sequence[Value]
+    ops: Sequence[Op]
+    outputs: Sequence[Operand]
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, those in nested regions included."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+    def constants(self) -> list[Constant]:
+        """The constants that go by pointer, in order of first use."""
+        operands = [x for op in self.walk() for x in op.operands]
+        operands += [x for op in self.walk() for region in op.regions for x in region.outputs]
+        return [x for x in dict.fromkeys([*operands, *self.outputs]) if isinstance(x, Constant) and x.shape]

@@ -1,0 +1,40 @@
+"""Errors that only show when the program runs."""
+
+from typing import Any
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.errors import COUNTERPARTS, Error, Source
+from fusetrace.ir.graph import Constant, Operand, Params, Primitive
+from fusetrace.ir.types import BOOL, INT64, Array, ArrayType
+
+_ERRORS = {builtin.__name__: ours for builtin, ours in COUNTERPARTS.items()}
+
+
+class Check(Primitive):
+    """Raise the built-in named `error` unless `ok`. The `{}` in `message` stands for `detail`."""
+
+    single_result = False
+
+    def infer(self, ok: Operand, detail: Operand, error: str, message: str) -> list[ArrayType]:
+        self.require(ok.type == (BOOL, ()) and detail.type == (INT64, ()), "takes a bool and an int64")
+        self.require(error in _ERRORS, "unknown error")
+        return []
+
+    def evaluate(self, ok: Array, detail: Array, **params: Any) -> list[Array]:
+        if not ok:
+            raise failure(params, int(detail), None)
+        return []
+
+    def simplify(self, b: Builder, ok: Operand, detail: Operand, **params: Any) -> list[Operand] | None:
+        return [] if isinstance(ok, Constant) and ok.array else None
+
+    def has_effect(self, params: Params) -> bool:
+        return True
+
+
+def failure(params: Params, detail: int, source: Source | None) -> Error:
+    """The error of a check that failed."""
+    return _ERRORS[params["error"]](params["message"].replace("{}", str(detail)), source)
+
+
+check = Check("check")

@@ -1,0 +1,68 @@
+"""The product of two arrays, summed over shared axes: every matrix product is one of these."""
+
+import string
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusetrace.ir.graph import Operand, Primitive
+from fusetrace.ir.sizes import Size, product
+from fusetrace.ir.types import Array, ArrayType
+
+
+class Labels(NamedTuple):
+    """A label for each axis of both operands and of the result, as in `einsum`.
+
+    A label occurs at most once in each, and in at least two of the three.
+    """
+
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+    out: tuple[int, ...]
+
+    @property
+    def summed(self) -> tuple[int, ...]:
+        """The labels that the result lacks."""
+        return tuple(label for label in self.left if label not in self.out)
+
+    def sizes(self, x: Operand | Array, y: Operand | Array) -> dict[int, Size]:
+        """The size of each label."""
+        return dict(zip(self.left + self.right, (*x.shape, *y.shape)))
+
+    def __repr__(self) -> str:
+        letters = dict(zip(dict.fromkeys(self.left + self.right), string.ascii_letters))
+        left, right, out = ("".join(letters.get(label, f"<{label}>") for label in part) for part in self)
+        return f"'{left},{right}->{out}'"
+
+
+class Contract(Primitive):
+    """`einsum(labels, x, y)`. The sum may run in any order and use fused multiply-adds."""
+
+    def infer(self, x: Operand, y: Operand, labels: Labels) -> ArrayType:
+        every = labels.left + labels.right + labels.out
+        self.require(x.dtype == y.dtype, "operands must have one dtype")
+        self.require(all(len(set(part)) == len(part) for part in labels), "a label is repeated")
+        self.require(all(every.count(label) >= 2 for label in every), "a label occurs only once")
+        sizes = labels.sizes(x, y)
+        left, right, out = (tuple(sizes.get(label, -1) for label in part) for part in labels)
+        self.require((left, right) == (x.shape, y.shape), "the sizes of a label must agree")
+        return ArrayType(x.dtype, out)
+
+    def evaluate(self, x: Array, y: Array, labels: Labels) -> Any:
+        sizes: dict[int, Any] = labels.sizes(x, y)
+        batch = [label for label in labels.out if label in labels.left and label in labels.right]
+        rows = [label for label in labels.out if label not in labels.right]
+        columns = [label for label in labels.out if label not in labels.left]
+
+        def as_matrices(array: Array, has: tuple[int, ...], *groups: Any) -> Array:
+            shape: Any = [product(sizes[label] for label in group) for group in groups]
+            return array.transpose([has.index(label) for group in groups for label in group]).reshape(shape)
+
+        left = as_matrices(x, labels.left, batch, rows, labels.summed)
+        right = as_matrices(y, labels.right, batch, labels.summed, columns)
+        order = batch + rows + columns
+        result = (left @ right).reshape([sizes[label] for label in order])
+        return result.transpose([order.index(label) for label in labels.out])
+
+
+contract = Contract("contract")

@@ -1,0 +1,48 @@
+"""Constant folding, each primitive's own identities, and common subexpressions, in one sweep."""
+
+from collections.abc import Hashable, Sequence
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.graph import Constant, Graph, Operand, Params, Primitive
+from fusetrace.ir.interpreter import evaluate
+from fusetrace.ir.ops import movement
+from fusetrace.ir.sizes import bounds_of
+
+
+def simplify(graph: Graph) -> Graph:
+    """A graph with the same results. What it makes unused is left for `remove_dead_code`."""
+    return Simplifier().rebuild(graph)
+
+
+class Simplifier(Builder):
+    """A builder that adds an operation only if it has no cheaper way to the same results."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: dict[Hashable, Sequence[Operand]] = {}
+
+    def apply(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Sequence[Operand]:
+        key = (primitive, *[x.key for x in operands], *params.items())
+        if key not in self.seen:
+            self.seen[key] = self._cheapest(primitive, operands, params)
+        return self.seen[key]
+
+    def _cheapest(
+        self, primitive: Primitive, operands: Sequence[Operand], params: Params
+    ) -> Sequence[Operand]:
+        if folded := _fold(primitive, operands, params):
+            return [folded]
+        simpler = primitive.simplify(self, *operands, **params)
+        if simpler is None:
+            return super().apply(primitive, operands, params)
+        return [simpler] if primitive.single_result else list(simpler)
+
+
+def _fold(primitive: Primitive, operands: Sequence[Operand], params: Params) -> Constant | None:
+    """The result, if the operands are constants and it takes no more memory than they do."""
+    arrays = [x.array for x in operands if isinstance(x, Constant)]
+    if len(arrays) < len(operands) or not primitive.single_result or primitive is movement.broadcast:
+        return None
+    if bounds_of(primitive.infer(*operands, **params).size)[1] > sum(array.size for array in arrays):
+        return None
+    return Constant(evaluate(primitive, arrays, params)[0])

@@ -1,0 +1,73 @@
+"""The text form of a graph."""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from fusetrace.ir.graph import Constant, Graph, Op, Operand, Value
+from fusetrace.ir.types import DTYPE_NAMES, Array
+
+
+def format_graph(graph: Graph, sources: bool = True) -> str:
+    """`graph` as text. Without `sources` it has no names or lines, and so identifies the program."""
+    return "\n".join(_Printer(sources).graph(graph, f"func {graph.name if sources else ''}", ""))
+
+
+def format_scalar(scalar: Array) -> str:
+    """A scalar with its type, exact to the bit whatever NumPy's print options are."""
+    value = scalar.item()
+    text = repr(value) if value == value else f"nan(0x{scalar.view(f'u{scalar.itemsize}').item():x})"
+    if scalar.dtype.kind == "f" and np.isfinite(scalar):
+        shortest = float(np.format_float_scientific(scalar[()], unique=True))
+        text = repr(shortest)
+    return f"{text}:{DTYPE_NAMES[scalar.dtype]}"
+
+
+class _Printer:
+    def __init__(self, sources: bool) -> None:
+        self.sources = sources
+        self.names: dict[Operand, str] = {}
+        self.taken: set[str] = set()
+
+    def graph(self, graph: Graph, title: str, indent: str) -> Iterator[str]:
+        yield f"{indent}{title}({', '.join(map(self.define, graph.params))}) {{"
+        for op in graph.ops:
+            yield from self.op(op, indent + "  ")
+        yield f"{indent}  return {', '.join(map(self.use, graph.outputs))}".rstrip()
+        yield f"{indent}}}"
+
+    def op(self, op: Op, indent: str) -> Iterator[str]:
+        regions = {name: param for name, param in op.params.items() if isinstance(param, Graph)}
+        arguments = [self.use(x) for x in op.operands]
+        arguments += [f"{name}={_format_param(p)}" for name, p in op.params.items() if name not in regions]
+        results = ", ".join(map(self.define, op.results))
+        line = f"{indent}{results}{' = ' if results else ''}{op.primitive.name}({', '.join(arguments)})"
+        if self.sources and op.source:
+            line = f"{line:<72}  # {os.path.basename(op.source.file)}:{op.source.line}"
+        yield line
+        for name, region in regions.items():
+            yield from self.graph(region, name, indent + "  ")
+
+    def define(self, value: Value) -> str:
+        name = value.name if self.sources else ""
+        if not name or name in self.taken:
+            name += f"{'.' if name else ''}{len(self.names)}"
+        self.taken.add(name)
+        self.names[value] = f"%{name}"
+        return f"%{name}: {value.type}"
+
+    def use(self, operand: Operand) -> str:
+        if not isinstance(operand, Constant):
+            return self.names.get(operand, "%undefined")
+        if not operand.shape:
+            return format_scalar(operand.array)
+        return self.names.setdefault(operand, f"const{len(self.names)}:{operand.type}")
+
+
+def _format_param(param: object) -> str:
+    if isinstance(param, np.dtype):
+        return DTYPE_NAMES[param]
+    if type(param) is tuple:
+        return f"[{', '.join(map(_format_param, param))}]"
+    return repr(param)

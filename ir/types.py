@@ -1,0 +1,51 @@
+"""The types of IR values."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from fusetrace.ir.sizes import Shape, Size, product
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = npt.NDArray[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+UINT8: DType = np.dtype(np.uint8)
+UINT64: DType = np.dtype(np.uint64)
+FLOAT16: DType = np.dtype(np.float16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+DTYPE_NAMES: dict[DType, str] = {
+    BOOL: "bool",
+    **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    **{np.dtype(f"f{size}"): f"f{8 * size}" for size in (2, 4, 8)},
+}
+
+
+class ArrayType(NamedTuple):
+    """An element type and a shape. Values have no layout: that is the back end's choice."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        """The number of elements."""
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        """The bytes that the elements take."""
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{DTYPE_NAMES[self.dtype]}[{','.join(map(str, self.shape))}]"

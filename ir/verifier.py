@@ -1,0 +1,39 @@
+"""Checks that a graph is well formed."""
+
+from fusetrace.ir.errors import InternalError
+from fusetrace.ir.graph import Constant, Graph, Operand, Value
+from fusetrace.ir.sizes import bounds_of
+from fusetrace.ir.types import DTYPE_NAMES
+
+
+def verify(graph: Graph) -> None:
+    """Raise `InternalError` unless every value is defined once, before its uses, with its right type."""
+    defined: set[Operand] = set()
+
+    def define(value: Value) -> None:
+        if value in defined:
+            raise InternalError(f"{graph.name}: a value is defined twice")
+        if value.dtype not in DTYPE_NAMES or any(bounds_of(size)[1] < 0 for size in value.shape):
+            raise InternalError(f"{graph.name}: {value.type!r} is not a type")
+        defined.add(value)
+
+    def use(operand: Operand, user: str) -> None:
+        if operand not in defined and not isinstance(operand, Constant):
+            raise InternalError(f"{graph.name}: {user} reads a value that is not defined before it")
+
+    for param in graph.params:
+        define(param)
+    for op in graph.ops:
+        for operand in op.operands:
+            use(operand, op.primitive.name)
+        for region in op.regions:
+            verify(region)
+        inferred = op.primitive.infer(*op.operands, **op.params)
+        if [x.type for x in op.results] != ([inferred] if op.primitive.single_result else list(inferred)):
+            raise InternalError(
+                f"{graph.name}: {op.primitive.name} has a result of the wrong type", op.source
+            )
+        for result in op.results:
+            define(result)
+    for output in graph.outputs:
+        use(output, "the return")

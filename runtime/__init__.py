@@ -1,0 +1,1 @@
+"""Loading and calling compiled code. Internal: nothing here is a stable interface."""

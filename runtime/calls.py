@@ -1,0 +1,187 @@
+"""The Python side of the call path: it lays out plans, and serves the calls that native code passes back."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.types import INT64, Array, ArrayType
+from fusetrace.runtime.entry import Leaf, Plan, Result
+from fusetrace.runtime.executable import Executable
+from fusetrace.runtime.guards import FIRST_ROW, KINDS, NUMBERED, Guard
+from fusetrace.runtime.support import NO_FIT, support
+
+_OVERLAP_EFFORT = 10_000  # NumPy's exact test is exponential at worst
+
+
+@dataclass
+class Signature:
+    """How a Python call maps to a program's inputs, and its results to what the call returns.
+
+    `guards` start at row `FIRST_ROW`. `leaves` are the registers that hold the inputs, and `scalars`
+    the positions of those that are not ndarrays. `finish` takes the results, then the `exposed` registers.
+    """
+
+    guards: Sequence[Guard]
+    leaves: Sequence[int]
+    scalars: frozenset[int]
+    scalar_results: frozenset[int]
+    finish: Callable[..., Any] | None
+    exposed: Sequence[int] = ()
+
+
+class CallPlan:
+    """A plan for the native entry point, with every object that its words point to."""
+
+    def __init__(self, executable: Executable, signature: Signature) -> None:
+        self.executable, self.signature = executable, signature
+        self._kept: list[object] = []
+        self.words = np.zeros(Plan.SIZE, INT64)
+        self.words[: Plan.FAILED_ROW] = (
+            executable.address,
+            executable.arena_bytes,
+            executable.scratch_bytes,
+            executable.is_long,
+        )
+        self.run = _Unguarded(executable, signature.scalars)
+        self.words[Plan.IRREGULAR] = id(self.run)
+        self.words[Plan.FAIL] = self._object(executable.fail)
+        self.words[Plan.FINISH] = self._object(signature.finish) if signature.finish else 0
+        self._list(Plan.GUARDS, [(0, 0, 0)] * FIRST_ROW + [self._guard(*guard) for guard in signature.guards])
+        self._list(Plan.LEAVES, itertools.starmap(self._leaf, enumerate(executable.inputs)))
+        self._list(Plan.WRITTEN, executable.written)
+        self._list(Plan.RESULTS, itertools.starmap(self._result, enumerate(executable.results)))
+        self._list(Plan.CONSTANTS, [array.ctypes.data for array in executable.constants])
+        self._list(Plan.EXPOSED, signature.exposed)
+
+    @property
+    def failed_row(self) -> int:
+        """The guard that refused the latest call; one past the last if its arrays overlapped."""
+        return int(self.words[Plan.FAILED_ROW])
+
+    def _object(self, obj: object) -> int:
+        self._kept.append(obj)
+        return id(obj)
+
+    def _address(self, words: Iterable[Any]) -> int:
+        self._kept.append(array := np.array(list(words), INT64))
+        return array.ctypes.data
+
+    def _list(self, field: Plan, records: Iterable[Any]) -> None:
+        records = list(records)
+        self.words[field : field + 2] = self._address(records), len(records)
+
+    def _guard(self, kind: str, source: int, argument: Any) -> tuple[int, int, int]:
+        if kind == "array":
+            argument = _model(argument)
+        return KINDS[kind], source, argument if kind in NUMBERED else self._object(argument)
+
+    def _leaf(self, n: int, type: ArrayType) -> list[Any]:
+        words = {
+            Leaf.REGISTER: self.signature.leaves[n],
+            Leaf.BYTES: -1 if n in self.signature.scalars else type.nbytes,
+        }
+        return [words[field] for field in sorted(words)]
+
+    def _result(self, n: int, type: ArrayType) -> list[Any]:
+        words = {
+            Result.DTYPE: self._object(type.dtype),
+            Result.NDIM: type.ndim,
+            Result.SHAPE: self._address(type.shape),
+            Result.BYTES: type.nbytes,
+            Result.IS_SCALAR: n in self.signature.scalar_results,
+        }
+        return [words[field] for field in sorted(words)]
+
+
+class Dispatch:
+    """Plans behind one native function. `call(args, kwargs)` runs the first that fits, or else `miss`."""
+
+    def __init__(self, miss: Callable[..., Any] | None = None, plans: Iterable[CallPlan] = ()) -> None:
+        self._entries = [(plan.words, plan) for plan in plans]
+        self._hits = np.zeros(1, INT64)
+        self.call = support().entry_point((self._entries, miss, self._hits))
+
+    @property
+    def plans(self) -> list[CallPlan]:
+        """The plans, newest first."""
+        return [plan for _, plan in self._entries]
+
+    @property
+    def hits(self) -> int:
+        """How many calls a plan has served."""
+        return int(self._hits[0])
+
+    def add(self, plan: CallPlan, most: int) -> None:
+        """Put `plan` first, and keep at most `most`."""
+        self._entries[:] = [(plan.words, plan), *self._entries[: most - 1]]
+
+    def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What the first plan that fits gives, or `NO_FIT`."""
+        return self.call(args, kwargs, True)
+
+
+class _Unguarded:
+    """Runs a program on its leaves, by way of copies of those that are strided, unaligned or byte-swapped."""
+
+    def __init__(self, executable: Executable, scalars: frozenset[int]) -> None:
+        self.executable, self.scalars = executable, scalars
+
+    @functools.cached_property
+    def flat(self) -> Dispatch:
+        guards = [Guard("item", 0, n) for n in range(len(self.executable.inputs))]
+        leaves = range(FIRST_ROW, FIRST_ROW + len(guards))
+        signature = Signature(guards, leaves, self.scalars, frozenset(), lambda *results: results)
+        return Dispatch(plans=[CallPlan(self.executable, signature)])
+
+    def __call__(self, *leaves: Any) -> Any:
+        written = self.executable.written
+        if find_overlap(leaves, written):
+            return NO_FIT
+        plain = [
+            x if n in self.scalars else np.require(x, x.dtype.newbyteorder("="), "CAE")
+            for n, x in enumerate(leaves)
+        ]
+        try:
+            return self.flat.attempt(tuple(plain), {})
+        finally:
+            for n in written:
+                if plain[n] is not leaves[n]:
+                    np.copyto(leaves[n], plain[n])
+
+
+def find_overlap(leaves: Sequence[Any], written: Iterable[int]) -> tuple[int, int] | None:
+    """A written leaf and one that shares memory with it, which is itself if its own elements overlap."""
+    for n in written:
+        if _overlaps_itself(leaves[n]):
+            return n, n
+        for other, leaf in enumerate(leaves):
+            if other != n and isinstance(leaf, np.ndarray) and _share_memory(leaves[n], leaf):
+                return n, other
+    return None
+
+
+def _share_memory(a: Array, b: Array) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, _OVERLAP_EFFORT))  # type: ignore[call-arg,arg-type,unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _overlaps_itself(array: Array) -> bool:
+    reach = array.itemsize
+    for stride, size in sorted(
+        (abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1 and array.size
+    ):
+        if stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _model(type: ArrayType) -> Array:
+    """An array of `type` that takes no memory."""
+    return np.broadcast_to(np.zeros((), type.dtype), type.shape)  # type: ignore[arg-type]

@@ -1,0 +1,312 @@
+"""The native entry point: it finds the trace that fits a call, allocates its results and runs it.
+
+One function serves every compiled program, by reading a plan: an array of words that
+`runtime.calls` lays out. Whatever is unusual goes back to Python.
+"""
+
+from enum import IntEnum
+
+from fusetrace.codegen.cpu.abi import Slot, Status
+from fusetrace.codegen.llvm import I1, I32, I64, PTR, VOID, Function, Module, Val
+from fusetrace.runtime import cpython
+from fusetrace.runtime.cpython import NativeArray, NativeDType, call_object, release, retain, tuple_item
+from fusetrace.runtime.free_list import GIVE, LEAST_KEPT, TAKE
+from fusetrace.runtime.guards import FIRST_ROW, RUN_GUARDS
+from fusetrace.runtime.pool import POLL_WORK, Context
+from fusetrace.runtime.words import Words
+
+ENTRY = "fusetrace_entry"  # a METH_FASTCALL function of (args, kwargs); its self is (plans, miss, hits)
+STATE = "fusetrace_state"
+
+
+class State(IntEnum):
+    """The words of `STATE`, which Python sets."""
+
+    THREADS = 0
+    TRACES = 1  # while any thread is tracing, a call asks Python first, unless it has a third argument
+    MAIN_THREAD = 2
+    MEMORY_HANDLER = 3
+    NDARRAY = 4
+    NO_FIT = 5  # the object that a plan gives back when a call does not fit it
+    SIZE = 6
+
+
+class Plan(IntEnum):
+    """The words of a plan. A list is its address and then its length."""
+
+    PROGRAM = 0
+    ARENA_BYTES = 1
+    SCRATCH_BYTES = 2
+    IS_LONG = 3
+    FAILED_ROW = 4  # the guard that last refused a call
+    IRREGULAR = 5  # a Python function of the leaves, for those that the program cannot take as they are
+    FAIL = 6  # a Python function of a status and its detail, which raises
+    FINISH = 7  # a Python function of the results and exposed objects; if null, the one result is all
+    GUARDS = 8
+    LEAVES = 10
+    WRITTEN = 12  # positions among the leaves
+    RESULTS = 14
+    CONSTANTS = 16
+    EXPOSED = 18  # registers
+    SIZE = 20
+
+
+class Leaf(IntEnum):
+    """The words of an input."""
+
+    REGISTER = 0
+    BYTES = 1  # -1 for a scalar
+    SIZE = 2
+
+
+class Result(IntEnum):
+    """The words of a result."""
+
+    DTYPE = 0
+    NDIM = 1
+    SHAPE = 2
+    BYTES = 3
+    IS_SCALAR = 4
+    SIZE = 5
+
+
+def define_entry(module: Module) -> None:
+    """Add `ENTRY` and `STATE` to `module`."""
+    module.define(STATE, f"global [{State.SIZE} x i64] zeroinitializer")
+    _poll(module.function("poll_signals", I32, [PTR]))
+    _bind_leaves(module.function("bind_leaves", I1, [PTR, PTR, PTR]))
+    _new_array(module.function("new_array", PTR, [PTR]))
+    _execute(module.function("execute", I32, [PTR, PTR]))
+    _compute(module.function("compute", PTR, [PTR, PTR]))
+    _finish(module.function("finish", PTR, [PTR, PTR, PTR]))
+    _attempt(module.function("attempt", PTR, [PTR, PTR]))
+    _entry(module.function(ENTRY, PTR, [PTR, PTR, I64], exported=True))
+
+
+def _state(f: Function) -> Words:
+    return Words(f.symbol(STATE))
+
+
+def _record(plan: Words, field: Plan, n: Val, size: int = 1) -> Words:
+    return Words(plan.get(field, PTR).at(n * size, I64))
+
+
+def _length(plan: Words, field: Plan) -> Val:
+    return plan.get(field + 1)
+
+
+def _words_on_stack(count: Val) -> Words:
+    return Words(count.f.do(PTR, f"alloca i64, {count}"))
+
+
+def _entry(f: Function) -> None:
+    owner, call, count = f.params
+    plans, miss, hits = (tuple_item(owner, n).load(PTR) for n in range(3))
+    no_fit = _state(f).get(State.NO_FIT, PTR)
+    n = f.variable(f.constant(I64, 0))
+    with f.when(_state(f).get(State.TRACES).eq(0) | (count > 2)), f.forever():
+        f.leave_if(n.get() >= plans.at(cpython.LENGTH).load(I64))
+        # Another thread may drop the plan from the list while it runs.
+        plan = retain(f.call("PyList_GetItem", PTR, plans, n.get()))
+        result = f.call("attempt", PTR, NativeArray(tuple_item(plan, 0).load(PTR)).data, call)
+        release(plan)
+        with f.when(result.ne(no_fit)):
+            counter = NativeArray(hits).data
+            counter.store(counter.load(I64) + 1)
+            f.ret(result)
+        release(result)
+        n.set(n.get() + 1)
+    with f.when(count > 2):
+        f.ret(retain(no_fit))
+    f.ret(f.call("PyObject_Vectorcall", PTR, miss, call, 2, f.constant(PTR, 0)))
+
+
+def _attempt(f: Function) -> None:
+    """The call's result, or `NO_FIT`, or null with an exception set."""
+    plan, call = map(Words, f.params)
+    rows, no_fit = _length(plan, Plan.GUARDS), _state(f).get(State.NO_FIT, PTR)
+    registers = _words_on_stack(rows)
+    for n in range(FIRST_ROW):
+        registers.set(n, call.get(n))
+    passed = f.call(RUN_GUARDS, I64, plan.get(Plan.GUARDS, PTR), rows, registers.address)
+    plan.set(Plan.FAILED_ROW, passed)
+    result = f.variable(f.constant(PTR, 0))
+    with f.when(passed.eq(rows)):
+        result.set(f.call("compute", PTR, plan.address, registers.address))
+        with f.when(result.get().ne(0) & result.get().ne(no_fit)):
+            result.set(f.call("finish", PTR, plan.address, registers.address, result.get()))
+    with f.when(passed.ne(rows)), f.when(f.call("PyErr_Occurred", PTR).eq(0)):
+        result.set(retain(no_fit))
+    with f.count(FIRST_ROW, passed) as n, f.when((held := registers.get(n, PTR)).ne(0)):
+        release(held)
+    f.ret(result.get())
+
+
+def _bind_leaves(f: Function) -> None:
+    """Point the frame at the leaves. False if one is not plain, or a written one may overlap another."""
+    plan, registers, frame = map(Words, f.params)
+    plain_flags, no = cpython.C_CONTIGUOUS | cpython.ALIGNED, f.constant(I1, 0)
+    leaves = _length(plan, Plan.LEAVES)
+    with f.count(0, leaves) as n:
+        leaf = _record(plan, Plan.LEAVES, n, Leaf.SIZE)
+        obj = registers.get(leaf.get(Leaf.REGISTER), PTR)
+        frame.set(n, obj.at(cpython.SCALAR_VALUE))
+        with f.when(leaf.get(Leaf.BYTES) >= 0):
+            array = NativeArray(obj)
+            with f.when((array.flags & plain_flags).ne(plain_flags) | NativeDType(array.dtype).is_swapped):
+                f.ret(no)
+            frame.set(n, array.data)
+
+    def extent(n: Val) -> tuple[Val, Val]:
+        start = frame.get(n)
+        return start, start + _record(plan, Plan.LEAVES, n, Leaf.SIZE).get(Leaf.BYTES)
+
+    with f.count(0, _length(plan, Plan.WRITTEN)) as w:
+        start, end = extent(written := _record(plan, Plan.WRITTEN, w).get(0))
+        with f.count(0, leaves) as n:
+            other_start, other_end = extent(n)
+            with f.when(
+                (start.intrinsic("smax", other_start) < end.intrinsic("smin", other_end)) & n.ne(written),
+                rarely=True,
+            ):
+                f.ret(no)
+    f.ret(~no)
+
+
+def _compute(f: Function) -> None:
+    """A tuple of the result arrays, or `NO_FIT`, or null."""
+    plan, registers = map(Words, f.params)
+    leaves, results, constants = (
+        _length(plan, field) for field in (Plan.LEAVES, Plan.RESULTS, Plan.CONSTANTS)
+    )
+    frame = _words_on_stack(leaves + results + constants + Slot.FIRST_BUFFER)
+    buffers = Words(frame.at(Slot.FIRST_BUFFER))
+    with f.when(~f.call("bind_leaves", I1, plan.address, registers.address, buffers.address), rarely=True):
+        objects = _words_on_stack(leaves)
+        with f.count(0, leaves) as n:
+            objects.set(n, registers.get(_record(plan, Plan.LEAVES, n, Leaf.SIZE).get(Leaf.REGISTER)))
+        f.ret(
+            f.call(
+                "PyObject_Vectorcall",
+                PTR,
+                plan.get(Plan.IRREGULAR, PTR),
+                objects.address,
+                leaves,
+                f.constant(PTR, 0),
+            )
+        )
+
+    arrays = f.call("PyTuple_New", PTR, results)
+
+    def give_up_if(condition: Val) -> None:
+        with f.when(condition, rarely=True):
+            release(arrays)
+            f.ret(f.constant(PTR, 0))
+
+    give_up_if(arrays.eq(0))
+    with f.count(0, results) as n:
+        array = f.call("new_array", PTR, _record(plan, Plan.RESULTS, n, Result.SIZE).address)
+        give_up_if(array.eq(0))
+        tuple_item(arrays, n).store(array)
+        buffers.set(leaves + n, NativeArray(array).data)
+    with f.count(0, constants) as n:
+        buffers.set(leaves + results + n, _record(plan, Plan.CONSTANTS, n).get(0))
+    status = f.call("execute", I32, plan.address, frame.address)
+    with f.when(status.ne(Status.OK) & status.ne(Status.INTERRUPTED), rarely=True):
+        numbers = [
+            f.call("PyLong_FromLongLong", PTR, x) for x in (status.resize(I64), frame.get(Slot.DETAIL))
+        ]
+        with f.when(numbers[0].ne(0) & numbers[1].ne(0)):
+            release(call_object(plan.get(Plan.FAIL, PTR), *numbers))
+        for number in numbers:
+            release(number)
+    give_up_if(status.ne(Status.OK))
+    f.ret(arrays)
+
+
+def _new_array(f: Function) -> None:
+    result, null = Words(f.params[0]), f.constant(PTR, 0)
+    usual_handler = f.variable(null)
+    with f.when(result.get(Result.BYTES) >= LEAST_KEPT):
+        usual_handler.set(f.call("PyDataMem_SetHandler", PTR, _state(f).get(State.MEMORY_HANDLER, PTR)))
+        with f.when(usual_handler.get().eq(0)):
+            f.ret(null)
+    kind = _state(f).get(State.NDARRAY, PTR), retain(result.get(Result.DTYPE, PTR))
+    shape = result.get(Result.NDIM).resize(I32), result.get(Result.SHAPE, PTR)
+    array = f.call("PyArray_NewFromDescr", PTR, *kind, *shape, null, null, f.constant(I32, 0), null)
+    with f.when(usual_handler.get().ne(0)):
+        release(f.call("PyDataMem_SetHandler", PTR, usual_handler.get()))
+        release(usual_handler.get())
+    f.ret(array)
+
+
+def _execute(f: Function) -> None:
+    """Run the program in an arena, without the GIL if it is long."""
+    plan, frame = map(Words, f.params)
+    state, null = _state(f), f.constant(PTR, 0)
+    threads, scratch_bytes, arena_bytes = (
+        state.get(State.THREADS),
+        plan.get(Plan.SCRATCH_BYTES),
+        plan.get(Plan.ARENA_BYTES),
+    )
+    arena = f.variable(null)
+    with f.when((needed := arena_bytes + threads * scratch_bytes).ne(0)):
+        arena.set(f.call(TAKE, PTR, null, needed))
+        with f.when(arena.get().eq(0)):
+            frame.set(Slot.DETAIL, needed)
+            f.ret(f.constant(I32, Status.NO_MEMORY))
+    frame.set(Slot.ZERO, 0)
+    frame.set(Slot.ARENA, arena.get())
+    context = Words(f.stack(8 * Context.SIZE))
+    for field, value in enumerate([threads, arena.get().at(arena_bytes), scratch_bytes, POLL_WORK, null]):
+        context.set(field, value)
+    is_long = plan.get(Plan.IS_LONG).ne(0)
+    with f.when(is_long):
+        with f.when(f.call("PyThread_get_thread_ident", I64).eq(state.get(State.MAIN_THREAD))):
+            context.set(Context.POLL, f.symbol("poll_signals"))
+        context.set(Context.CALLER, f.call("PyEval_SaveThread", PTR))
+    status = f.call(plan.get(Plan.PROGRAM, PTR), I32, context.address, frame.address)
+    with f.when(is_long):
+        f.call("PyEval_RestoreThread", VOID, context.get(Context.CALLER, PTR))
+    f.call(GIVE, VOID, null, arena.get(), 0)
+    f.ret(status)
+
+
+def _poll(f: Function) -> None:
+    context = Words(f.params[0])
+    f.call("PyEval_RestoreThread", VOID, context.get(Context.CALLER, PTR))
+    raised = f.call("PyErr_CheckSignals", I32).ne(0)
+    context.set(Context.CALLER, f.call("PyEval_SaveThread", PTR))
+    f.ret(raised.select(Status.INTERRUPTED, f.constant(I32, Status.OK)))
+
+
+def _finish(f: Function) -> None:
+    """What the call returns, given a tuple of the result arrays, whose reference this takes."""
+    plan, registers, arrays = Words(f.params[0]), Words(f.params[1]), f.params[2]
+    results, exposed = _length(plan, Plan.RESULTS), _length(plan, Plan.EXPOSED)
+    objects, complete = _words_on_stack(results + exposed), f.variable(f.constant(I1, 1))
+    with f.count(0, results) as n:
+        objects.set(n, retain(tuple_item(arrays, n).load(PTR)))
+        with f.when(_record(plan, Plan.RESULTS, n, Result.SIZE).get(Result.IS_SCALAR).ne(0)):
+            objects.set(n, scalar := f.call("PyArray_Return", PTR, objects.get(n, PTR)))
+            complete.set(complete.get() & scalar.ne(0))
+    release(arrays)
+    with f.when(plan.get(Plan.FINISH).eq(0)):
+        f.ret(objects.get(0, PTR))
+    with f.count(0, exposed) as n:
+        objects.set(results + n, registers.get(_record(plan, Plan.EXPOSED, n).get(0)))
+    result = f.variable(null := f.constant(PTR, 0))
+    with f.when(complete.get()):
+        result.set(
+            f.call(
+                "PyObject_Vectorcall",
+                PTR,
+                plan.get(Plan.FINISH, PTR),
+                objects.address,
+                results + exposed,
+                null,
+            )
+        )
+    with f.count(0, results) as n:
+        release(objects.get(n, PTR))
+    f.ret(result.get())

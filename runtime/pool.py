@@ -1,0 +1,243 @@
+"""Native code that walks a launch table, and the thread pool that it runs tasks on.
+
+It needs only pthreads. Each thread starts on its own range of the tasks, so that it meets the same
+data from one kernel to the next, and then helps with the others' ranges. The caller works too, and
+waits only for workers that have joined in, so a sleeping or descheduled one never holds it up.
+"""
+
+from enum import IntEnum
+
+from fusetrace.codegen.cpu.abi import RUN_TABLE, Row, Status
+from fusetrace.codegen.llvm import I32, I64, PTR, VOID, Function, Module, Val
+from fusetrace.codegen.target import Target
+from fusetrace.runtime.words import Words
+
+RESET_POOL = "fusetrace_reset_pool"  # before first use, and in the child of a fork
+MOST_THREADS = 256
+POLL_WORK = 2**29  # the work between two calls of the context's poll function
+
+_SPINS = 4096  # some tens of microseconds, which bridges the gap between two calls from Python
+_SPINS_PER_YIELD = 512
+_LINE = 16  # words; what different threads write is kept this far apart
+
+
+class Context(IntEnum):
+    """What a caller gives a program."""
+
+    THREADS = 0
+    SCRATCH = 1  # SCRATCH_BYTES for each thread
+    SCRATCH_BYTES = 2
+    BUDGET = 3  # the work left until the next poll
+    POLL = 4  # null, or a function of the context that returns a status
+    CALLER = 5  # for the poll function's own use
+    SIZE = 6
+
+
+class _Pool(IntEnum):
+    EPOCH = 0  # odd while a job is open
+    KERNEL = 1
+    FRAME = 2
+    ARGUMENTS = 3
+    SCRATCH = 4
+    SCRATCH_BYTES = 5
+    WIDTH = 6  # the threads that share this job
+    STATUS = 7
+    INSIDE = _LINE
+    BUSY = 2 * _LINE
+    STARTED = 2 * _LINE + 1
+    ALLOWED = 3 * _LINE
+    SLEEPERS = 3 * _LINE + 1
+    MUTEX = 4 * _LINE
+    WORK_ARRIVED = 5 * _LINE
+    MORE_ALLOWED = 6 * _LINE
+    RANGES = 7 * _LINE  # for each thread, its next task and the end of its range
+
+
+_POOL_BYTES = 8 * (_Pool.RANGES + _LINE * MOST_THREADS)
+
+
+def define_pool(module: Module, target: Target) -> None:
+    """Add `RUN_TABLE` and `RESET_POOL` to `module`."""
+    module.define("pool", f"internal global [{_POOL_BYTES} x i8] zeroinitializer, align 128")
+    _reset(module.function(RESET_POOL, VOID, [], exported=True))
+    _relax(module.function("relax", VOID, [I64]), target)
+    _charge(module.function("charge", I32, [PTR, I64]))
+    _drain(module.function("drain", VOID, [I64, PTR, I64]))
+    _worker(module.function("worker", PTR, [PTR]))
+    _hire(module.function("hire", VOID, [I64]))
+    _share(module.function("share", I32, [PTR, PTR, PTR, PTR, I64, I64]))
+    _run_table(module.function(RUN_TABLE, I32, [PTR, PTR, PTR, PTR, I64], exported=True))
+
+
+def _pool(f: Function) -> Words:
+    return Words(f.symbol("pool"))
+
+
+def _pthread(f: Function, name: str, *fields: _Pool) -> None:
+    f.call(f"pthread_{name}", I32, *map(_pool(f).at, fields))
+
+
+def _wake(f: Function, condition: _Pool) -> None:
+    _pthread(f, "mutex_lock", _Pool.MUTEX)
+    _pthread(f, "mutex_unlock", _Pool.MUTEX)  # whoever was about to wait is now waiting
+    _pthread(f, "cond_broadcast", condition)
+
+
+def _reset(f: Function) -> None:
+    pool, null = _pool(f), f.constant(PTR, 0)
+    f.call("memset", PTR, pool.address, f.constant(I32, 0), _POOL_BYTES)
+    f.call("pthread_mutex_init", I32, pool.at(_Pool.MUTEX), null)
+    for condition in (_Pool.WORK_ARRIVED, _Pool.MORE_ALLOWED):
+        f.call("pthread_cond_init", I32, pool.at(condition), null)
+    f.ret()
+
+
+def _relax(f: Function, target: Target) -> None:
+    """One turn of a spin. Now and then it offers the core to a thread with real work."""
+    if target.is_x86:
+        f.call("llvm.x86.sse2.pause", VOID)
+    else:
+        f.call("llvm.aarch64.isb", VOID, f.constant(I32, 15))
+    with f.when((f.params[0] & (_SPINS_PER_YIELD - 1)).eq(_SPINS_PER_YIELD - 1)):
+        f.call("sched_yield", I32)
+    f.ret()
+
+
+def _charge(f: Function) -> None:
+    """Count finished work, and poll when enough has gone by."""
+    context, work = Words(f.params[0]), f.params[1]
+    context.set(Context.BUDGET, left := context.get(Context.BUDGET) - work)
+    poll = context.get(Context.POLL, PTR)
+    with f.when((left < 0) & poll.ne(0)):
+        context.set(Context.BUDGET, POLL_WORK)
+        f.ret(f.call(poll, I32, context.address))
+    f.ret(f.constant(I32, Status.OK))
+
+
+def _drain(f: Function) -> None:
+    """Run tasks until none is left. Only the calling thread has a context."""
+    thread, context, work = f.params
+    pool = _pool(f)
+    width = pool.get(_Pool.WIDTH)
+    kernel, frame, arguments = (
+        pool.get(field, PTR) for field in (_Pool.KERNEL, _Pool.FRAME, _Pool.ARGUMENTS)
+    )
+    scratch = pool.get(_Pool.SCRATCH, PTR).at(thread * pool.get(_Pool.SCRATCH_BYTES))
+    with f.count(0, width) as n, f.forever():
+        tasks = Words(pool.at((thread + n).binary("urem", width) * _LINE + _Pool.RANGES))
+        end = tasks.get(1)
+        f.leave_if((tasks.observe(0) >= end) | pool.observe(_Pool.STATUS).ne(0))
+        f.leave_if((task := tasks.exchange(0, 1, "add")) >= end)
+        f.call(kernel, I32, frame, arguments, task, scratch)
+        with f.when(context.ne(0)), f.when((status := f.call("charge", I32, context, work)).ne(0)):
+            pool.publish(_Pool.STATUS, status.resize(I64))
+    f.ret()
+
+
+def _worker(f: Function) -> None:
+    pool, thread = _pool(f), f.params[0].cast("ptrtoint", I64)
+    done, spins = f.variable(f.constant(I64, 0)), f.variable(f.constant(I64, 0))
+    with f.forever():
+        epoch = pool.observe(_Pool.EPOCH)
+        with f.when((epoch & 1).ne(0) & epoch.ne(done.get())):
+            pool.exchange(_Pool.INSIDE, 1, "add")
+            with f.when(pool.observe(_Pool.EPOCH).eq(epoch)), f.when(thread < pool.get(_Pool.WIDTH)):
+                f.call("drain", VOID, thread, f.constant(PTR, 0), 0)
+            pool.exchange(_Pool.INSIDE, 1, "sub")
+            done.set(epoch)
+            spins.set(0)
+        f.call("relax", VOID, spins.get())
+        spins.set(spins.get() + 1)
+        with f.when((spins.get() > _SPINS) | (thread >= pool.observe(_Pool.ALLOWED))):
+            _sleep(f, thread, epoch)
+            spins.set(0)
+
+
+def _sleep(f: Function, thread: Val, epoch: Val) -> None:
+    pool = _pool(f)
+    _pthread(f, "mutex_lock", _Pool.MUTEX)
+    pool.exchange(_Pool.SLEEPERS, 1, "add")
+    with f.forever():
+        f.leave_if(pool.observe(_Pool.EPOCH).ne(epoch))
+        _pthread(f, "cond_wait", _Pool.WORK_ARRIVED, _Pool.MUTEX)
+    pool.exchange(_Pool.SLEEPERS, 1, "sub")
+    with f.forever():
+        f.leave_if(thread < pool.observe(_Pool.ALLOWED))
+        _pthread(f, "cond_wait", _Pool.MORE_ALLOWED, _Pool.MUTEX)
+    _pthread(f, "mutex_unlock", _Pool.MUTEX)
+
+
+def _hire(f: Function) -> None:
+    """Let this many threads work, starting those that are missing. If one cannot start, the rest do its part."""
+    pool, (threads,) = _pool(f), f.params
+    pool.publish(_Pool.ALLOWED, threads)
+    _wake(f, _Pool.MORE_ALLOWED)
+    handle = f.stack(8)
+    with f.count(pool.get(_Pool.STARTED) + 1, threads) as thread:
+        failed = f.call(
+            "pthread_create",
+            I32,
+            handle,
+            f.constant(PTR, 0),
+            f.symbol("worker"),
+            thread.cast("inttoptr", PTR),
+        )
+        with f.when(failed.ne(0)):
+            f.ret()
+        f.call("pthread_detach", I32, handle.load(PTR))
+        pool.set(_Pool.STARTED, thread)
+    f.ret()
+
+
+def _share(f: Function) -> None:
+    """Run the tasks of one launch on the pool, which the caller has claimed."""
+    pool, context = _pool(f), Words(f.params[0])
+    kernel, frame, arguments, tasks, work = f.params[1:]
+    threads = context.get(Context.THREADS)
+    with f.when(threads.ne(pool.get(_Pool.ALLOWED))):
+        f.call("hire", VOID, threads)
+    width = threads.intrinsic("smin", tasks)
+    job = kernel, frame, arguments, context.get(Context.SCRATCH), context.get(Context.SCRATCH_BYTES), width, 0
+    for field, value in enumerate(job, _Pool.KERNEL):
+        pool.set(field, value)
+    with f.count(0, width) as thread:
+        for end in (0, 1):
+            pool.set(thread * _LINE + (_Pool.RANGES + end), ((thread + end) * tasks).binary("udiv", width))
+    pool.exchange(_Pool.EPOCH, 1, "add")
+    with f.when(pool.observe(_Pool.SLEEPERS).ne(0)):
+        _wake(f, _Pool.WORK_ARRIVED)
+    f.call("drain", VOID, 0, context.address, work)
+    pool.exchange(_Pool.EPOCH, 1, "add")
+    spins = f.variable(f.constant(I64, 0))
+    with f.forever():
+        f.leave_if(pool.observe(_Pool.INSIDE).eq(0))
+        f.call("relax", VOID, spins.get())
+        spins.set(spins.get() + 1)
+    status = pool.get(_Pool.STATUS).resize(I32)
+    pool.publish(_Pool.BUSY, 0)
+    f.ret(status)
+
+
+def _run_table(f: Function) -> None:
+    context, frame, kernels = map(Words, f.params[:3])
+    cursor = f.variable(f.params[3])
+
+    def stop_unless_ok(status: Val) -> None:
+        with f.when(status.ne(Status.OK), rarely=True):
+            f.ret(status)
+
+    with f.count(0, f.params[4]):
+        row = Words(cursor.get())
+        cursor.set(row.at(row.get(Row.LENGTH)))
+        kernel, work = kernels.get(row.get(Row.KERNEL), PTR), row.get(Row.TASK_WORK)
+        launch = kernel, frame.address, row.at(Row.ARGUMENTS)
+        tasks = f.variable(frame.get(row.get(Row.TASKS)) + row.get(Row.TASKS + 1))
+        # While another caller has the pool, the cores are taken anyway, and this one works alone.
+        with f.when((tasks.get() > 1) & (context.get(Context.THREADS) > 1)):  # noqa: SIM117
+            with f.when(_pool(f).exchange(_Pool.BUSY, 1).eq(0)):
+                stop_unless_ok(f.call("share", I32, context.address, *launch, tasks.get(), work))
+                tasks.set(0)
+        with f.count(0, tasks.get()) as task:
+            stop_unless_ok(f.call(kernel, I32, *launch[1:], task, context.get(Context.SCRATCH, PTR)))
+            stop_unless_ok(f.call("charge", I32, context.address, work))
+    f.ret(f.constant(I32, Status.OK))

@@ -1,0 +1,146 @@
+"""The runtime's own native code, compiled once for each machine and loaded once in each process."""
+
+import ctypes
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fusetrace.codegen import machine, target
+from fusetrace.codegen.cpu.abi import RUN_TABLE
+from fusetrace.codegen.llvm import Module
+from fusetrace.runtime import cache
+from fusetrace.runtime.cpython import NUMPY_API
+from fusetrace.runtime.entry import ENTRY, STATE, State, define_entry
+from fusetrace.runtime.free_list import HANDLER, define_free_list
+from fusetrace.runtime.guards import define_guards
+from fusetrace.runtime.loader import Library
+from fusetrace.runtime.pool import MOST_THREADS, RESET_POOL, define_pool
+
+NO_FIT = object()
+_METH_FASTCALL = 0x80
+_loaded: dict[None, "Support"] = {}
+_traces: list[None] = []
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = [
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    ]  # noqa: RUF012
+
+
+def _python_api(name: str, result: Any, *params: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *params)((name, ctypes.pythonapi))
+
+
+class Support:
+    """The loaded library. It is never unloaded, since workers and results outlive the interpreter."""
+
+    def __init__(self) -> None:
+        self.library = Library(
+            _object_code(), [ENTRY, STATE, HANDLER, RUN_TABLE, RESET_POOL], _numpy_functions()
+        )
+        self.state = (ctypes.c_int64 * State.SIZE).from_address(self.library[STATE])
+        self._entry = _MethodDef(b"call", self.library[ENTRY], _METH_FASTCALL, None)
+        self._new_function = _python_api(
+            "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        )
+        self._handler_name = b"mem_handler"
+        new_capsule = _python_api(
+            "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+        )
+        self._handler = new_capsule(self.library[HANDLER], self._handler_name, None)
+        self.state[State.MEMORY_HANDLER] = id(self._handler)
+        self.state[State.NDARRAY] = id(np.ndarray)
+        self.state[State.NO_FIT] = id(NO_FIT)
+        self.state[State.THREADS] = _default_threads()
+        self.state[State.TRACES] = len(_traces)
+        self._start()
+        os.register_at_fork(after_in_child=self._start)
+        _python_api("Py_IncRef", None, ctypes.py_object)(self)
+
+    def _start(self) -> None:
+        ctypes.PYFUNCTYPE(None)(self.library[RESET_POOL])()
+        self.state[State.MAIN_THREAD] = threading.main_thread().ident
+
+    def entry_point(self, owner: tuple[object, ...]) -> Callable[..., Any]:
+        """A built-in function that runs the native entry point for `owner`."""
+        function: Callable[..., Any] = self._new_function(ctypes.addressof(self._entry), owner, None)
+        return function
+
+
+def support() -> Support:
+    """The process's one `Support`. If two threads race to make it, one is kept."""
+    return _loaded.get(None) or _loaded.setdefault(None, Support())
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """While this lasts, every call goes by way of Python, which knows if it is part of a trace."""
+
+    def announce() -> None:
+        for loaded in _loaded.values():
+            loaded.state[State.TRACES] = len(_traces)
+
+    _traces.append(None)
+    announce()
+    try:
+        yield
+    finally:
+        _traces.pop()
+        announce()
+
+
+def set_num_threads(count: int) -> None:
+    """Let compiled programs use up to `count` threads from now on."""
+    support().state[State.THREADS] = min(count, MOST_THREADS)
+
+
+def _default_threads() -> int:
+    text = os.environ.get("FUSETRACE_NUM_THREADS", "").strip()
+    if text.isdecimal() and int(text) > 0:
+        return min(int(text), MOST_THREADS)
+    if text:
+        warnings.warn(
+            f"FUSETRACE_NUM_THREADS={text!r} is not a positive integer, and is ignored", stacklevel=2
+        )
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(usable, _cpu_quota() or usable, MOST_THREADS)
+
+
+def _cpu_quota() -> int | None:
+    """The CPUs that a container's limit pays for. More threads than that would be throttled."""
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):
+        return None
+    return -(-quota // period)
+
+
+def _object_code() -> bytes:
+    host = target.host()
+    name = cache.key("support", host)
+    if (code := cache.read(name)) is None:
+        module = Module()
+        define_pool(module, host)
+        define_free_list(module)
+        define_guards(module)
+        define_entry(module)
+        cache.write(name, code := machine.object_code(str(module), host))
+    return code
+
+
+def _numpy_functions() -> dict[str, int]:
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+    address = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        capsule, None
+    )
+    return {name: ctypes.c_uint64.from_address(address + 8 * n).value for name, n in NUMPY_API.items()}

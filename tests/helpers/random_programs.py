@@ -1,0 +1,248 @@
+"""Writes random NumPy programs whose results are exact, so that any difference from NumPy is a fault.
+
+Each line is run on NumPy as it is written, which gives the next line its shapes and drops those that
+NumPy refuses. Sums and products, which may be reordered, only ever see small whole numbers.
+"""
+
+import numpy as np
+from oracle import DTYPES, plainly, sample
+
+SIZES = [0, 1, 1, 2, 3, 3, 4, 5, 7, 8, 13, 33, 67]
+LARGE_SIZES = [1, 2, 3, 6, 17, 40, 129, 300, 517]
+UNARY = [
+    "-{}",
+    "abs({})",
+    "np.sign({})",
+    "np.floor({})",
+    "np.square({})",
+    "np.sqrt({})",
+    "~{}",
+    "np.isnan({})",
+    "{}.copy()",
+]
+BINARY = [
+    "{} + {}",
+    "{} - {}",
+    "{} * {}",
+    "{} / ({} + 0)",
+    "{} // ({} + 0)",
+    "{} % {}",
+    "{} < {}",
+    "{} == {}",
+    "{} & {}",
+]
+BINARY += ["{} ^ {}", "{} >> {}", "np.maximum({}, {})", "np.minimum({}, {})", "np.logical_or({}, {})"]
+
+
+class Writer:
+    def __init__(self, random, large=False):
+        self.random, self.most = random, 400_000 if large else 6000
+        self.sizes = [random.choice(LARGE_SIZES if large else SIZES) for _ in range(3)]
+        self.dtypes = [random.choice(DTYPES), random.choice([np.float32, np.float64])]
+        self.arguments = [self.argument() for _ in range(random.randint(1, 3))]
+        self.values = {f"a{n}": make() for n, make in enumerate(self.arguments)}
+        self.lines = []
+
+    def argument(self):
+        r = self.random
+        shape = [r.choice(self.sizes) for _ in range(r.choice([0, 1, 2, 2, 2, 3]))]
+        shape = shape if np.prod(shape) <= self.most else shape[1:]
+        dtype, seed, layout = r.choice(self.dtypes), r.randrange(100), r.choice(["C", "C", "C", "F", "steps"])
+        if layout == "steps" and shape:
+            return lambda: sample(*shape[:-1], 2 * shape[-1], dtype=dtype, seed=seed)[..., ::-2]
+        return lambda: np.array(sample(*shape, dtype=dtype, seed=seed), order="F" if layout == "F" else "C")
+
+    def source(self, length):
+        kinds = [
+            self.unary,
+            self.binary,
+            self.binary,
+            self.cast,
+            self.where,
+            self.view,
+            self.view,
+            self.reduce,
+        ]
+        kinds += [self.reduce, self.product, self.join, self.gather, self.assign, self.assign, self.make]
+        for _ in range(6 * length):
+            if len(self.lines) < length:
+                self.run(self.random.choice(kinds)())
+        results = self.random.sample(sorted(self.values), min(2, len(self.values))) + list(self.values)[-1:]
+        body = [*self.lines, f"return {', '.join(results)}"]
+        header = f"def program({', '.join(f'a{n}' for n in range(len(self.arguments)))}):"
+        return "\n    ".join([header, *body])
+
+    def run(self, line):
+        if line is None:
+            return
+        name = f"v{len(self.lines)}"
+        line = line if " = " in line or "= " in line.replace("== ", "") else f"{name} = {line}"
+        scope = {"np": np, **self.values}
+        try:
+            plainly(exec, line, scope)
+        except (TypeError, ValueError, IndexError, OverflowError):
+            return
+        if np.size(scope.get(name, 0)) <= self.most:
+            self.lines.append(line)
+            self.values = {key: scope[key] for key in [*self.values, name] if key in scope}
+
+    def pick(self, exact=False):
+        names = list(self.values)
+        name = self.random.choice(names + names[-2:] * 2)
+        x = self.values[name]
+        limit = 2 if x.dtype == np.float16 else 30
+        if (
+            exact
+            and x.dtype.kind == "f"
+            and not plainly(lambda: ((x == np.rint(x)) & (abs(x) <= limit)).all())
+        ):
+            return f"({name} > 1).astype('{x.dtype}')", x
+        return name, x
+
+    def operand(self):
+        return self.pick()[0] if self.random.random() < 0.8 else self.random.choice(["2", "3", "0.5", "True"])
+
+    def axis(self, x):
+        return self.random.randrange(-x.ndim, x.ndim) if x.ndim else None
+
+    def index(self, shape):
+        def entry(size):
+            r = self.random
+            return r.choice(
+                [
+                    ":",
+                    ":",
+                    "1:",
+                    ":-1",
+                    "::-1",
+                    "::2",
+                    "1::3",
+                    f"{r.randint(-size, size)}:",
+                    f"{r.randint(-size, size)}",
+                ]
+            )
+
+        entries = [entry(size) for size in shape[: self.random.randint(1, 3)]]
+        return ", ".join(entries + self.random.choice([[], [], ["None"], ["..."]])) or "..."
+
+    def unary(self):
+        return self.random.choice(UNARY).format(self.pick()[0])
+
+    def binary(self):
+        (a, x), b = self.pick(), self.operand()
+        return (
+            self.random.choice(BINARY).format(a, b)
+            if x.size * np.size(self.values.get(b, 1)) < 50_000_000 or x.shape == np.shape(self.values[b])
+            else None
+        )
+
+    def cast(self):
+        (name, x), dtype = self.pick(), np.dtype(self.random.choice(self.dtypes))
+        in_range = x.dtype.kind != "f" or dtype.kind in "bf" or plainly(lambda: ((x >= 0) & (x < 100)).all())
+        return f"{name}.astype('{dtype}')" if in_range else None
+
+    def where(self):
+        name = self.pick()[0]
+        return self.random.choice(
+            [f"np.where({name} > 0, {name}, {self.operand()})", f"np.clip({name}, 1, 3)"]
+        )
+
+    def view(self):
+        name, x = self.pick()
+        order = self.random.sample(range(x.ndim), x.ndim)
+        shape = [x.shape[axis] for axis in order]
+        merged = f"{name}.reshape({[*shape[2:], int(np.prod(shape[:2]))]})"
+        sliced = f"{name}[{self.index(x.shape)}]"
+        return self.random.choice(
+            [
+                sliced,
+                sliced,
+                f"{name}.T",
+                f"{name}.transpose({order})",
+                f"{name}.reshape({shape})",
+                merged,
+                f"{name}.ravel()",
+            ]
+        )
+
+    def reduce(self):
+        name, x = self.pick(exact=True)
+        function = self.random.choice(["sum", "sum", "sum", "max", "min", "argmax", "any", "cumsum"])
+        axis = self.random.choice([self.axis(x), self.axis(x), None, (0, -1) if function == "sum" else None])
+        if x.dtype == np.float16 and x.size > 500:
+            return None
+        return f"{name}.{function}(axis={axis}{', keepdims=True' if function != 'cumsum' and self.random.random() < 0.5 else ''})"
+
+    def product(self):
+        (a, x), (b, y) = self.pick(exact=True), self.pick(exact=True)
+        if max(x.shape, default=0) > 10_000 or x.size * y.size > 200 * self.most * max(x.shape, default=0):
+            return None
+        forms = [
+            "{} @ {}",
+            "{}.T @ {}",
+            "{} @ {}.T",
+            "np.einsum('...i,...i->...', {}, {})",
+            "np.tensordot({}, {}, (0, 0))",
+        ]
+        return self.random.choice(forms).format(a, b) if np.result_type(x, y) != np.float16 else None
+
+    def join(self):
+        (a, x), b = self.pick(), self.pick()[0]
+        mode = self.random.choice(["constant", "edge", "wrap", "reflect"])
+        forms = [f"np.concatenate([{a}, {b}], {self.axis(x)})", f"np.stack([{a}, {b}], {self.axis(x) or 0})"]
+        return self.random.choice(
+            forms + ([f"np.pad({a}, (1, 2), '{mode}')", f"np.roll({a}, 2, {self.axis(x)})"] if x.ndim else [])
+        )
+
+    def positions(self, x):
+        axis = self.random.randrange(x.ndim)
+        name, chooser = self.pick()
+        traced = f"({name} > 0) * {x.shape[axis] // 2} - ({name} > 2)"
+        fixed = str([self.random.randrange(-x.shape[axis], x.shape[axis] or 1) for _ in range(3)])
+        return ":, " * axis + (
+            traced if chooser.size * x.size < 10 * self.most and self.random.random() < 0.7 else fixed
+        )
+
+    def gather(self):
+        name, x = self.pick()
+        return f"{name}[{self.positions(x)}]" if x.ndim else None
+
+    def assign(self):
+        name, x = self.pick()
+        if not x.ndim:
+            return None
+        index = self.positions(x) if self.random.random() < 0.2 else self.index(x.shape)
+        value = self.random.choice(
+            [
+                self.operand(),
+                f"{name}[{self.index(x.shape)}]",
+                f"{name}[{index}] * 2",
+                f"{name}[{index}][::-1]",
+            ]
+        )
+        if x.dtype.kind in "iu" and (
+            value == "0.5" or np.asarray(self.values.get(value, 0)).dtype.kind == "f"
+        ):
+            return None
+        if self.random.random() < 0.5 and "=" not in index:
+            return f"{name}[{index}] {self.random.choice('+-*')}= {value}"
+        return (
+            f"{name}[{index}] = np.copy({value})"
+            if name in value and x.ndim == 1
+            else f"{name}[{index}] = {value}"
+        )
+
+    def make(self):
+        name, x = self.pick()
+        return self.random.choice(
+            [f"np.zeros({x.shape})", f"np.ones_like({name})", f"np.arange({self.random.choice(self.sizes)})"]
+        )
+
+
+def random_program(random, large=False):
+    """A function's source, the function, and a function for each argument that makes it anew."""
+    writer = Writer(random, large)
+    source = writer.source(random.randint(1, 12))
+    scope = {"np": np, "__name__": "random_program"}
+    exec(source, scope)
+    return source, scope["program"], writer.arguments

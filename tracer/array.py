@@ -1,0 +1,174 @@
+"""The traced array: a view of a storage. `tracer.numpy.methods` gives it the face of an ndarray."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from fusetrace.ir.errors import TracingError
+from fusetrace.ir.graph import Operand
+from fusetrace.ir.sizes import Shape, strides_of
+from fusetrace.ir.types import Array, ArrayType, DType
+from fusetrace.tracer.concrete import NoValueError, evaluate
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import Storage, active, current
+from fusetrace.tracer.views import Picked, Transposed, View, extend
+
+# What the array stands for: an ndarray, a NumPy scalar, or a Python number, which promotes weakly.
+Form: TypeAlias = Literal["array", "scalar", "python"]
+PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float}
+
+
+class Tracer:
+    """Stands in for an array while a function is traced.
+
+    It is not an ndarray subclass, because C code would read its buffer behind our back.
+    """
+
+    __slots__ = ("_last_read", "array_type", "form", "storage", "views", "writeable")
+
+    def __init__(self, storage: Storage, form: Form = "array", writeable: bool = True) -> None:
+        self.storage, self.form, self.writeable = storage, form, writeable
+        self.views: tuple[View, ...] = ()
+        self.array_type: ArrayType = storage.type
+        self._last_read: tuple[Operand | None, Operand | None] = None, None
+
+    @property
+    def shape(self) -> Shape:
+        """As for an ndarray."""
+        return self.array_type.shape
+
+    @property
+    def dtype(self) -> DType:
+        """As for an ndarray."""
+        return self.array_type.dtype
+
+    @property
+    def ndim(self) -> int:
+        """As for an ndarray."""
+        return len(self.array_type.shape)
+
+    @property
+    def is_real(self) -> bool:
+        """Whether this is still a plain array underneath, that NumPy itself can work on."""
+        owner = self.storage.trace
+        if self.storage.real is None or self.storage.doubt or (owner.is_open and owner is not active()):
+            return False
+        return not any(isinstance(view, Picked) for view in self.views)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether NumPy's version would have descending strides, so that results from it are in C order."""
+        strides = self.storage.strides
+        if isinstance(strides, tuple):
+            steps = [abs(step) for step, size in zip(strides, self.storage.type.shape) if step and size != 1]
+            strides = steps == sorted(steps, reverse=True)
+        return self.ndim < 2 or (strides and not any(isinstance(view, Transposed) for view in self.views))
+
+    def through(self, view: View | None, writeable: bool = True) -> Tracer:
+        """A view of this array. A scalar has no memory to share, so its view is of a copy."""
+        storage = self.storage if self.form == "array" else Storage(current(), self.read())
+        result = Tracer(storage, "array", writeable and (self.writeable or self.form != "array"))
+        if view is None:
+            result.views, result.array_type = self.views, self.array_type
+        else:
+            result.views, result.array_type = extend(self.views, view), view.result(self.array_type)
+        return result
+
+    def read(self) -> Operand:
+        """What this array holds now."""
+        trace = current()
+        if self.is_real:
+            return trace.snapshot(self.as_real())
+        whole = trace.read(self.storage)
+        if self.views and self._last_read[0] is not whole:
+            part = functools.reduce(lambda x, view: view.read(trace, x), self.views, whole)
+            self._last_read = (whole if whole in trace.producers or whole in trace.origins else None), part
+        return (self._last_read[1] if self.views else None) or whole
+
+    def write(self, new: Operand) -> None:
+        """Replace what this array holds, for all who share its memory."""
+        if self.form != "array":
+            raise TypeError(f"'{self.__class__.__name__}' object does not support item assignment")
+        if not self.writeable:
+            raise ValueError("assignment destination is read-only")
+        trace = current()
+        levels: list[tuple[ArrayType, Callable[[], Operand]]] = []
+        type, old = self.storage.type, functools.cache(functools.partial(trace.read, self.storage))
+        for view in self.views:
+            levels.append((type, old))
+            type, old = view.result(type), functools.cache(lambda view=view, old=old: view.read(trace, old()))
+        for view, (type, before) in zip(reversed(self.views), reversed(levels)):
+            new = view.write(trace, type, before, new)
+        trace.write(self.storage, new)
+
+    def as_real(self) -> Array:
+        """The plain array that this is, given that it `is_real`."""
+        assert self.storage.real is not None
+        array = functools.reduce(lambda x, view: view.of(x), self.views, self.storage.real.view())
+        if not self.writeable:
+            array.flags.writeable = False
+        return array
+
+    def lend(self) -> Array:
+        """`as_real`, for code that may keep it. While it does, no traced value can be written here."""
+        array = as_strided(self.as_real())  # all views of this keep its base alive
+        alive = [escape for escape in self.storage.escapes if escape() is not None]
+        self.storage.escapes = (*alive, weakref.ref(array.base))
+        return array
+
+    def layout(self) -> Array | None:
+        """An array with the strides that NumPy would give this one, if they are known. It has no data."""
+        type, strides = self.storage.type, self.storage.strides
+        if strides is False:
+            return None
+        steps: Any = [type.dtype.itemsize * n for n in strides_of(type.shape)] if strides is True else strides
+        shape: Any = type.shape
+        return functools.reduce(
+            lambda x, view: view.of(x), self.views, as_strided(np.empty(1, type.dtype), shape, steps)
+        )
+
+    def value(self, need: str, advice: str = "") -> Array:
+        """The contents, for the use that `need` describes, or an error that says why there are none."""
+        if self.is_real:
+            return self.as_real()
+        try:
+            array = evaluate(current(), self.read()).view()
+        except NoValueError as missing:
+            message = f"{need} needs the value of a traced {self.array_type}, which comes from {missing}"
+            raise TracingError(
+                f"{message} and is not known while tracing. {advice}".strip(), user_source()
+            ) from None
+        array.flags.writeable = False
+        return array
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Lets the user's `isinstance` checks see what the plain function would."""
+        if self.form == "array":
+            return np.ndarray
+        return PYTHON_TYPES[self.dtype.kind] if self.form == "python" else self.dtype.type
+
+
+def new(value: Operand, ordered: bool = True, form: Form | None = None) -> Tracer:
+    """An array with memory of its own. Unless told otherwise, one with no axes is a NumPy scalar."""
+    storage = Storage(current(), value, ordered or len(value.shape) < 2)
+    return Tracer(storage, form or ("array" if value.shape else "scalar"))
+
+
+def wrap_real(array: Array) -> Tracer:
+    """An array that was just made, in a form that traced values can index and be written into."""
+    return Tracer(Storage(current(), array, array.strides), "array", array.flags.writeable)
+
+
+def entangle(a: Storage, b: Storage) -> None:
+    """Record that NumPy may or may not let `a` and `b` share memory. A write to one spoils the other."""
+    source = user_source()
+    for other in (a, *[twin for twin, _ in a.twins]):
+        other.twins += ((b, source),)
+        b.twins += ((other, source),)

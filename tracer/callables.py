@@ -1,0 +1,199 @@
+"""Functions, and the scopes that they read, seen as containers, so that one walk covers them too."""
+
+import collections
+import dis
+import functools
+import threading
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from fusetrace.tracer.containers import Entries, Kind
+
+
+class Names(NamedTuple):
+    """The names in a function's code, and in that of the functions defined inside it."""
+
+    globals: tuple[str, ...]
+    attributes: frozenset[str]  # with its strings, which `getattr` may be given
+    loads: collections.Counter[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    """What `code` may reach by name."""
+    instructions = list(dis.get_instructions(code))
+    named = [
+        i.argval
+        for i in instructions
+        if i.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")) and "IMPORT" not in i.opname
+    ]
+    attributes = {i.argval for i in instructions if i.opname.endswith(("_ATTR", "_METHOD"))}
+    attributes |= {constant for constant in code.co_consts if isinstance(constant, str)}
+    reads = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+    loads = collections.Counter(i.argval for i in instructions if i.opname in reads)
+    for inner in (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
+        named, attributes, loads = (
+            [*named, *inner.globals],
+            attributes | inner.attributes,
+            loads + inner.loads,
+        )
+    return Names(tuple(dict.fromkeys(named)), frozenset(attributes), loads)
+
+
+class Attributes(Kind):
+    """An immutable object that is made from some of its attributes. Its `extra` is the object itself."""
+
+    is_mutable = False
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+    def entries(self, obj: Any) -> Entries:
+        return {name: getattr(obj, name) for name in self.names}
+
+    def extra(self, obj: Any) -> Any:
+        return obj
+
+    def make(self, cls: Any, extra: Any, entries: Entries) -> Any:
+        if cls is BuiltinMethodType:
+            return getattr(entries["__self__"], entries["__name__"])
+        if cls is functools.partial:
+            return cls(entries["func"], *entries["args"], **entries["keywords"])
+        return cls(*entries.values())
+
+    def label(self, key: Any) -> str:
+        return "" if key.startswith("__") else f".{key}"
+
+
+class Functions(Attributes):
+    """Plain functions. The walk adds the `__globals__` entry, for the user's own."""
+
+    def entries(self, obj: Any) -> Entries:
+        return {name: value for name, value in super().entries(obj).items() if value}
+
+    def make(self, cls: Any, extra: Any, entries: Entries) -> Any:
+        parts = {name: entries.get(name, getattr(extra, name)) for name in (*self.names, "__globals__")}
+        copy = FunctionType(
+            extra.__code__, parts.pop("__globals__"), extra.__name__, None, parts.pop("__closure__")
+        )
+        for name, value in parts.items():
+            setattr(copy, name, value)
+        copy.__qualname__, copy.__module__, copy.__doc__ = extra.__qualname__, extra.__module__, extra.__doc__
+        return copy
+
+
+class Cells(Kind):
+    """The cells of closures."""
+
+    def entries(self, obj: Any) -> Entries:
+        try:
+            return {"cell_contents": obj.cell_contents}
+        except ValueError:
+            return {}
+
+    def empty(self, cls: Any, extra: Any) -> Any:
+        return CellType()
+
+    def put(self, obj: Any, key: Any, value: Any) -> None:
+        obj.cell_contents = value
+
+    def label(self, key: Any) -> str:
+        return ""
+
+
+class Namespaces(Kind):
+    """The globals of a module. A copy has them all, though the walk follows only those that are named."""
+
+    def entries(self, obj: Any) -> Entries:
+        return dict(obj)
+
+    def extra(self, obj: Any) -> Any:
+        return obj
+
+    def empty(self, cls: Any, extra: Any) -> Any:
+        return dict(extra)
+
+    def label(self, key: Any) -> str:
+        return str(key)
+
+
+class Modules(Attributes):
+    """Modules, whose one entry is their namespace."""
+
+    def make(self, cls: Any, extra: Any, entries: Entries) -> Any:
+        module = _ModuleStandIn()
+        module.__dict__ = entries["__dict__"]
+        return module
+
+
+class _ModuleStandIn:
+    __class__ = ModuleType  # type: ignore[assignment]
+
+
+class Classes(Kind):
+    """A class cannot be copied, so while it is traced, an attribute is replaced for the tracing thread alone."""
+
+    def entries(self, obj: Any) -> Entries:
+        return {name: x.chosen() if isinstance(x, Override) else x for name, x in vars(obj).items()}
+
+    def put(self, obj: Any, key: Any, value: Any) -> None:
+        type.__setattr__(obj, key, value)
+
+    def remove(self, obj: Any, key: Any) -> None:
+        type.__delattr__(obj, key)
+
+    def label(self, key: Any) -> str:
+        return f".{key}"
+
+
+class Override:
+    """A class attribute that is another object for some threads."""
+
+    _lock = threading.Lock()
+
+    def __init__(self, owner: type, name: str) -> None:
+        self.owner, self.name, self.original = owner, name, vars(owner)[name]
+        self.by_thread: dict[int, Any] = {}
+
+    @staticmethod
+    def install(owner: type, name: str, value: Any) -> "Override":
+        """Make `owner.name` be `value` for this thread, until `withdraw`."""
+        with Override._lock:
+            override = vars(owner)[name]
+            if not isinstance(override, Override):
+                override = (_DataOverride if isinstance(override, property) else Override)(owner, name)
+                type.__setattr__(owner, name, override)
+            override.by_thread[threading.get_ident()] = value
+            return override
+
+    def withdraw(self) -> None:
+        """End this thread's replacement."""
+        with Override._lock:
+            self.by_thread.pop(threading.get_ident(), None)
+            if not self.by_thread:
+                type.__setattr__(self.owner, self.name, self.original)
+
+    def chosen(self) -> Any:
+        """The attribute, as this thread sees it."""
+        return self.by_thread.get(threading.get_ident(), self.original)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        value = self.chosen()
+        return value.__get__(instance, owner) if hasattr(type(value), "__get__") else value
+
+
+class _DataOverride(Override):
+    def __set__(self, instance: object, value: object) -> None:
+        self.chosen().__set__(instance, value)
+
+
+FUNCTIONS = Functions("__closure__", "__defaults__", "__kwdefaults__", "__dict__")
+CELLS, NAMESPACES, MODULES, CLASSES = Cells(), Namespaces(), Modules("__dict__"), Classes()
+WRAPPERS: dict[type, Attributes] = {
+    MethodType: Attributes("__func__", "__self__"),
+    BuiltinMethodType: Attributes("__self__", "__name__"),
+    functools.partial: Attributes("func", "args", "keywords"),
+    staticmethod: Attributes("__func__"),
+    classmethod: Attributes("__func__"),
+    property: Attributes("fget", "fset", "fdel"),
+}

@@ -1,0 +1,358 @@
+"""One walk over all that a call can reach: its arguments, and what its functions name.
+
+Each array becomes a parameter and everything else a guard. NumPy never dispatches `W[traced]` for a
+real `W`, so the function that is traced is a copy in which the arrays are replaced. Only what leads
+to an array is copied.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import gc
+import reprlib
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from types import BuiltinMethodType, CellType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.errors import InvalidTypeError
+from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.callables import (
+    CELLS,
+    CLASSES,
+    FUNCTIONS,
+    MODULES,
+    NAMESPACES,
+    WRAPPERS,
+    Override,
+    names_in,
+)
+from fusetrace.tracer.containers import (
+    DICTS,
+    INSTANCES,
+    LISTS,
+    TUPLES,
+    Kind,
+    Registered,
+    is_users,
+    kind_of,
+    slots_of,
+)
+from fusetrace.tracer.creation import MAKERS, stand_in
+from fusetrace.tracer.inputs import Inputs, Place, import_array, is_foreign_array, why_untraceable
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.statics import KEYED
+
+_ATOMS = (type(None), bool, int, float, str, bytes)
+_NEVER_CALLED_IMPLICITLY = ("__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__")
+_MISSING: Any = object()
+
+
+class Role(enum.Enum):
+    """How an object was reached, which decides what its floats and arrays become."""
+
+    ARGUMENT = enum.auto()  # floats are traced
+    ATTRIBUTE = enum.auto()  # of an argument: floats are static
+    CAPTURED = enum.auto()  # floats are static, and tracing may read the arrays
+
+
+@dataclass(eq=False)
+class Held:
+    """An object that the walk has met."""
+
+    place: Place
+    role: Role
+    name: str  # the nearest variable or attribute that leads to it
+    kind: Kind | None = None
+    entries: dict[Any, Held] = field(default_factory=dict)
+    contents: dict[Any, Any] = field(default_factory=dict)  # what the traced function finds in it
+    holders: list[Held] = field(default_factory=list)
+    rows: range = range(0)  # the guards on it and on all that it holds
+    is_replaced: bool = False
+    stand_in: Any = _MISSING
+
+    @property
+    def seen(self) -> Any:
+        """What the traced function has in its place."""
+        return self.place.obj if self.stand_in is _MISSING else self.stand_in
+
+
+class Captures:
+    """The walk. It can go on in the middle of a trace, when that meets a function that it had not seen."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, self.guards = inputs, inputs.guards
+        self.held: dict[int, Held] = {}  # by the id of the object, and of its stand-in
+        self.loads: collections.Counter[str] = collections.Counter()
+        self.generators: list[Place] = []
+        self.overrides: list[Override] = []
+        self._attributes: set[str] = set()
+        self._scopes: list[tuple[Held, Place]] = []  # modules and classes, with their dicts
+
+    def capture(self, obj: object, path: str) -> Any:
+        """What the trace should use in place of `obj`, which is the same object in every call."""
+        held = self.held.get(id(obj)) or self.visit(self.guards.root(obj, path), Role.CAPTURED, path)
+        return self.replace([held])[0]
+
+    def visit(self, place: Place, role: Role, name: str = "") -> Held:
+        """Guard on the object at `place` and on all that it reaches."""
+        obj, guards = place.obj, self.guards
+        if known := self.held.get(id(obj)):
+            if obj is known.place.obj:
+                guards.test(
+                    place, "same", known.place.register, f"is no longer the same object as {known.place.path}"
+                )
+            return known
+        held = Held(place, role, name)
+        start = len(guards.rows)
+        if isinstance(obj, Tracer):
+            guards.test(place, "is", obj, "changed")
+        elif (tracer := self._as_input(place, role)) is not None:
+            self._substitute(held, tracer)
+            self.held[id(tracer)] = self.held.get(id(tracer), held)
+        elif kind := self._kind(obj):
+            held.kind = kind
+            if kind is not TUPLES:
+                self.held[id(obj)] = held
+            self._open(held, kind)
+        else:
+            self._keep(held)
+        held.rows = range(start, len(guards.rows))
+        return held
+
+    def replace(self, roots: Iterable[Held]) -> list[Any]:
+        """The stand-ins for `roots`, once the scopes are searched for every attribute that some code names."""
+        searched = None
+        while searched != (searched := (len(self._attributes), len(self._scopes))):
+            for scope, table in list(self._scopes):
+                self._look_up(scope, table, [name for name in table.obj if name in self._attributes])
+        for held in list(self.held.values()):
+            if held.kind is CLASSES or (held.kind is NAMESPACES and held.stand_in is not _MISSING):
+                self._refresh(held)
+        return [self._stand_in(held) for held in roots]
+
+    def _as_input(self, place: Place, role: Role) -> Tracer | None:
+        obj = place.obj
+        if type(obj) is float:
+            return self.inputs.add(place, True) if role is Role.ARGUMENT else None
+        if not isinstance(obj, np.ndarray | np.generic):
+            if role is Role.CAPTURED or not is_foreign_array(obj):
+                return None
+            self.guards.same_type(place)
+            place = self.guards.apply(place, import_array)
+        if not (reason := why_untraceable(place.obj)):
+            return self.inputs.add(place, role is Role.CAPTURED)
+        if role is Role.ARGUMENT and not isinstance(obj, str | bytes):
+            raise InvalidTypeError(f"the argument `{place.path}` {reason}", user_source())
+        return None
+
+    def _kind(self, obj: Any) -> Kind | None:
+        cls = type(obj)
+        if cls is FunctionType:
+            return FUNCTIONS if obj.__closure__ or is_users(obj.__globals__.get("__name__")) else None
+        if cls is BuiltinMethodType and (obj.__self__ is None or isinstance(obj.__self__, ModuleType | type)):
+            return None
+        if issubclass(cls, type):
+            return CLASSES if is_users(obj.__module__) and not issubclass(obj, enum.Enum) else None
+        if issubclass(cls, ModuleType):
+            return MODULES if is_users(obj.__name__) else None
+        return CELLS if cls is CellType else WRAPPERS.get(cls) or kind_of(obj)
+
+    def _keep(self, held: Held) -> None:
+        """Guard on a static value."""
+        place, obj = held.place, held.place.obj
+        failure = (
+            f"is no longer {reprlib.repr(obj) if type(obj) in _ATOMS else 'the same ' + type(obj).__name__}"
+        )
+        if type(obj) in (int, float, str, bytes) or isinstance(obj, KEYED):
+            self.guards.same_value(place, failure)
+        elif isinstance(obj, Hashable):
+            self.guards.test(place, "equal", obj, failure)
+        elif held.role is Role.ARGUMENT:
+            message = f"the argument `{place.path}` is a {type(obj).__name__}, which is no array or container, and cannot be"
+            raise InvalidTypeError(
+                f"{message} hashed as a static value. Give its class to ft.tree.register.", user_source()
+            )
+        else:
+            self.guards.test(place, "is", obj, failure)
+        if id(obj) in MAKERS:
+            self._substitute(held, stand_in(obj))
+        if type(obj).__module__.startswith("numpy.random") and hasattr(obj, "random"):
+            self.generators.append(place)
+
+    def _open(self, held: Held, kind: Kind) -> None:
+        place, obj = held.place, held.place.obj
+        if kind is CLASSES:
+            self._open_class(held)
+            return
+        self.guards.same_type(place)
+        held.contents = kind.entries(obj)
+        if kind is FUNCTIONS:
+            self._open_function(held)
+        elif kind is MODULES:
+            self.guards.test(place, "is", obj, "is another module")
+            namespace = self._link(held, "__dict__", self._namespace(vars(obj)))
+            self._scopes.append((namespace, namespace.place))
+        else:
+            role = Role.ATTRIBUTE if kind is INSTANCES and held.role is Role.ARGUMENT else held.role
+            for key, child in self._children(held, kind):
+                self._link(held, key, self.visit(child, role, key if kind is INSTANCES else held.name))
+        if kind in (TUPLES, LISTS, DICTS, INSTANCES) or isinstance(kind, Registered):
+            self._visit_class(type(obj))
+
+    def _children(self, held: Held, kind: Kind) -> Iterable[tuple[Any, Place]]:
+        """Guard on the keys of a container, and step to each entry."""
+        guards, place, entries = self.guards, held.place, held.contents
+        steps: dict[Any, tuple[Place, str, Any]] = {}
+        if isinstance(kind, Registered):
+            guards.same_value(guards.apply(place, kind.extra), "has other static data")
+        if kind in (TUPLES, LISTS):
+            items = place if isinstance(place.obj, tuple | list) else guards.apply(place, list)
+            guards.test(items, "length", len(entries), f"no longer has {len(entries)} items")
+            steps = {key: (items, "item", n) for n, key in enumerate(entries)}
+        elif (
+            kind is DICTS
+            or isinstance(kind, Registered)
+            or (kind is INSTANCES and not slots_of(type(place.obj)))
+        ):
+            table = (
+                place
+                if type(place.obj) is dict
+                else guards.apply(
+                    place, vars if kind is INSTANCES and hasattr(place.obj, "__dict__") else kind.entries
+                )
+            )
+            guards.test(
+                table, "keys", tuple(entries), f"has other {'attributes' if kind is INSTANCES else 'keys'}"
+            )
+            steps = {key: (table, "lookup", key) for key in entries}
+        for key, child in entries.items():
+            yield (
+                key,
+                guards.step(*steps.get(key, (place, "attribute", key)), child, place.path + kind.label(key)),
+            )
+
+    def _open_function(self, held: Held) -> None:
+        place, function, guards = held.place, held.place.obj, self.guards
+        is_own = is_users(function.__globals__.get("__name__"))
+        for name in (
+            ("__code__", "__globals__")
+            if place.register > 1 and guards.rows[place.register][0] != "object"
+            else ("__code__",)
+        ):
+            part = guards.step(place, "attribute", name, getattr(function, name))
+            guards.test(part, "is", part.obj, "is another function")
+        for key, part in held.contents.items():
+            if key == "__closure__":
+                self._link(held, key, self._closure(guards.step(place, "attribute", key, part), function))
+            elif is_own:
+                path = f"{function.__name__}.{key}"
+                self._link(
+                    held,
+                    key,
+                    self.visit(guards.step(place, "attribute", key, part, path), Role.CAPTURED, held.name),
+                )
+        if is_own:
+            names = names_in(function.__code__)
+            self._attributes |= names.attributes
+            self.loads += names.loads
+            namespace = self._link(held, "__globals__", self._namespace(function.__globals__))
+            self._look_up(namespace, namespace.place, names.globals)
+
+    def _closure(self, place: Place, function: FunctionType) -> Held:
+        closure = Held(place, Role.CAPTURED, "", TUPLES)
+        for n, (name, cell) in enumerate(zip(function.__code__.co_freevars, place.obj)):
+            self._link(
+                closure, n, self.visit(self.guards.step(place, "item", n, cell, name), Role.CAPTURED, name)
+            )
+        return closure
+
+    def _namespace(self, table: dict[str, Any]) -> Held:
+        if id(table) not in self.held:
+            self.held[id(table)] = Held(
+                self.guards.root(table, ""), Role.CAPTURED, "", NAMESPACES, contents=dict(table)
+            )
+        return self.held[id(table)]
+
+    def _visit_class(self, cls: type) -> None:
+        if id(cls) not in self.held and self._kind(cls):
+            self.held[id(cls)] = held = Held(self.guards.root(cls, cls.__name__), Role.CAPTURED, "", CLASSES)
+            self._search_class(held)
+
+    def _open_class(self, held: Held) -> None:
+        """A class that the code names, and so may call."""
+        self.guards.test(held.place, "is", held.place.obj, "is another class")
+        self._attributes |= {"__init__", "__post_init__"}
+        self._search_class(held)
+
+    def _search_class(self, held: Held) -> None:
+        cls = held.place.obj
+        (table,) = gc.get_referents(vars(cls))  # the dict behind the read-only proxy
+        held.contents = CLASSES.entries(cls)
+        self._scopes.append((held, self.guards.root(table, cls.__name__)))
+        special = {
+            name for name, x in held.contents.items() if name.startswith("__") and isinstance(x, FunctionType)
+        }
+        self._attributes |= special.difference(_NEVER_CALLED_IMPLICITLY)
+        for base in cls.__bases__:
+            self._visit_class(base)
+
+    def _look_up(self, scope: Held, table: Place, names: Iterable[str]) -> None:
+        assert scope.kind is not None
+        for name in names:
+            if name in scope.entries:
+                continue
+            obj = scope.contents.get(name, name)  # the guard too gives the name if there is no entry
+            scope.entries[name] = Held(table, Role.CAPTURED, name)  # for a function that names itself
+            place = self.guards.step(table, "lookup", name, obj, table.path + scope.kind.label(name))
+            self._link(scope, name, self.visit(place, Role.CAPTURED, name))
+
+    def _link(self, holder: Held, key: Any, held: Held) -> Held:
+        holder.entries[key] = held
+        held.holders.append(holder)
+        if held.is_replaced:
+            self._mark(holder)
+        return held
+
+    def _substitute(self, held: Held, replacement: object) -> None:
+        held.stand_in, held.is_replaced = replacement, True
+
+    def _mark(self, held: Held) -> None:
+        """Whatever leads to something replaced must be copied. A class is changed in place instead."""
+        stack = [held]
+        while stack:
+            if not (held := stack.pop()).is_replaced and held.kind is not CLASSES:
+                held.is_replaced = True
+                stack += held.holders
+
+    def _stand_in(self, held: Held) -> Any:
+        kind, obj = held.kind, held.place.obj
+        if kind is None or not held.is_replaced or held.stand_in is not _MISSING:
+            return held.seen
+        if kind.is_mutable:  # made before its entries, which may lead back to it
+            held.stand_in = kind.empty(type(obj), kind.extra(obj))
+        entries = {
+            key: self._stand_in(child)
+            for key, child in held.entries.items()
+            if child.is_replaced or kind is not NAMESPACES
+        }
+        if kind.is_mutable:
+            kind.fill(held.stand_in, entries)
+        elif held.stand_in is _MISSING:
+            held.stand_in = kind.make(type(obj), kind.extra(obj), entries)
+        held.contents |= entries
+        self.held[id(held.stand_in)] = held
+        return held.stand_in
+
+    def _refresh(self, scope: Held) -> None:
+        """Put in place the stand-ins for the entries of a scope that are newly replaced."""
+        for name, held in scope.entries.items():
+            if held.is_replaced and scope.contents[name] is not (replacement := self._stand_in(held)):
+                scope.contents[name] = replacement
+                if scope.kind is CLASSES:
+                    self.overrides.append(Override.install(scope.place.obj, name, replacement))
+                else:
+                    scope.stand_in[name] = replacement

@@ -1,0 +1,226 @@
+"""The kinds of container that trees are made of: how each comes apart and goes back together."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import typing
+from collections.abc import Callable, Hashable, Iterable
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.errors import InvalidTypeError
+from fusetrace.tracer.sources import is_library, is_standard, package_of
+from fusetrace.tracer.trace import active
+
+Entries = dict[Any, Any]
+
+
+class Kind:
+    """A kind of container. `extra` is what, besides its type and entries, it takes to make it again."""
+
+    is_mutable = True
+
+    def entries(self, obj: Any) -> Entries:
+        """What `obj` holds, by key."""
+        raise NotImplementedError
+
+    def extra(self, obj: Any) -> Any:
+        """Nothing, for most kinds."""
+        return None
+
+    def make(self, cls: Any, extra: Any, entries: Entries) -> Any:
+        """A new container."""
+        obj = self.empty(cls, extra)
+        self.fill(obj, entries)
+        return obj
+
+    def empty(self, cls: Any, extra: Any) -> Any:
+        """A mutable container with no entries. No code of the user's runs."""
+        raise NotImplementedError
+
+    def fill(self, obj: Any, entries: Entries) -> None:
+        """Give an empty container its entries."""
+        for key, value in entries.items():
+            self.put(obj, key, value)
+
+    def put(self, obj: Any, key: Any, value: Any) -> None:
+        """Set one entry."""
+        obj[key] = value
+
+    def remove(self, obj: Any, key: Any) -> None:
+        """Delete one entry."""
+        del obj[key]
+
+    def label(self, key: Any) -> str:
+        """How the user's code would reach an entry."""
+        return f"[{key!r}]"
+
+
+class Tuples(Kind):
+    """Tuples and namedtuples."""
+
+    is_mutable = False
+
+    def entries(self, obj: Any) -> Entries:
+        return dict(zip(getattr(obj, "_fields", range(len(obj))), obj))
+
+    def make(self, cls: Any, extra: Any, entries: Entries) -> Any:
+        return tuple.__new__(cls, entries.values())
+
+    def label(self, key: Any) -> str:
+        return f".{key}" if isinstance(key, str) else f"[{key}]"
+
+
+class Lists(Kind):
+    """Lists and deques."""
+
+    def entries(self, obj: Any) -> Entries:
+        return dict(enumerate(obj))
+
+    def extra(self, obj: Any) -> Any:
+        return getattr(obj, "maxlen", None)
+
+    def empty(self, cls: Any, extra: Any) -> Any:
+        return cls(maxlen=extra) if cls is collections.deque else cls.__new__(cls)
+
+    def fill(self, obj: Any, entries: Entries) -> None:
+        obj.extend(entries.values())
+
+
+class Dicts(Kind):
+    """Dicts and their subclasses, in order."""
+
+    def entries(self, obj: Any) -> Entries:
+        return dict(obj)
+
+    def extra(self, obj: Any) -> Any:
+        if type(obj) is dict:
+            return None
+        return obj.default_factory if isinstance(obj, collections.defaultdict) else None, _attributes(
+            obj
+        ) is obj
+
+    def empty(self, cls: Any, extra: Any) -> Any:
+        obj = cls.__new__(cls)
+        if extra and extra[0]:
+            obj.default_factory = extra[0]
+        if extra and extra[1]:  # its entries are also its attributes
+            object.__setattr__(obj, "__dict__", obj)
+        return obj
+
+
+class Instances(Kind):
+    """Instances of the user's classes, whose entries are their attributes."""
+
+    def entries(self, obj: Any) -> Entries:
+        slots = {name: slot.__get__(obj) for name, slot in slots_of(type(obj)).items() if _is_set(slot, obj)}
+        return slots | _attributes(obj)
+
+    def empty(self, cls: Any, extra: Any) -> Any:
+        return SimpleNamespace.__new__(cls) if issubclass(cls, SimpleNamespace) else object.__new__(cls)
+
+    def put(self, obj: Any, key: Any, value: Any) -> None:
+        if slot := slots_of(type(obj)).get(key):
+            slot.__set__(obj, value)
+        else:
+            _attributes(obj)[key] = value
+
+    def remove(self, obj: Any, key: Any) -> None:
+        object.__delattr__(obj, key)
+
+    def label(self, key: Any) -> str:
+        return f".{key}"
+
+
+@dataclasses.dataclass
+class Registered(Kind):
+    """A class with its own way to come apart."""
+
+    flatten: Callable[[Any], tuple[Iterable[Any], Hashable]]
+    unflatten: Callable[[Any, tuple[Any, ...]], Any]
+    is_mutable = False
+
+    def entries(self, obj: Any) -> Entries:
+        return dict(enumerate(self.flatten(obj)[0]))
+
+    def extra(self, obj: Any) -> Any:
+        return self.flatten(obj)[1]
+
+    def make(self, cls: Any, extra: Any, entries: Entries) -> Any:
+        return self.unflatten(extra, tuple(entries.values()))
+
+
+TUPLES, LISTS, DICTS, INSTANCES = Tuples(), Lists(), Dicts(), Instances()
+KINDS: dict[type, Kind] = {
+    tuple: TUPLES,
+    list: LISTS,
+    collections.deque: LISTS,
+    dict: DICTS,
+    SimpleNamespace: INSTANCES,
+}
+_HEAP_TYPE = 1 << 9
+_ATOMS = frozenset([int, float, bool, str, bytes, type(None), np.ndarray])
+
+
+def kind_of(obj: object) -> Kind | None:
+    """The kind of container that `obj` is, if it is one."""
+    cls = type(obj)
+    if cls in _ATOMS or cls in KINDS:
+        return KINDS.get(cls)
+    for base in (tuple, list, dict):
+        if issubclass(cls, base) and not hasattr(cls, "n_fields"):  # as `sys.version_info` has
+            if _attributes(obj) and _attributes(obj) is not obj:
+                raise InvalidTypeError(
+                    f"a {cls.__name__} has attributes besides its items: give the class to ft.tree.register"
+                )
+            return KINDS[base]
+    return INSTANCES if _is_transparent(obj) else None
+
+
+def is_users(module: object) -> bool:
+    """Whether a module, given by name, is the user's own or in the package that is being traced."""
+    trace = active()
+    return not is_library(module) or bool(trace and package_of(module) in trace.root.packages)
+
+
+def _is_transparent(obj: object) -> bool:
+    """Whether `obj` is nothing but its attributes, and they are the user's business."""
+    cls = type(obj)
+    if issubclass(cls, enum.Enum) or not _is_pure_python(cls):
+        return False
+    if is_users(cls.__module__):
+        return True
+    if is_standard(cls.__module__) or package_of(cls.__module__) in ("numpy", "fusetrace"):
+        return bool(getattr(cls, "_holds_arrays", False))
+    return dataclasses.is_dataclass(cls) or any(isinstance(x, np.ndarray) for x in _attributes(obj).values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_pure_python(cls: type) -> bool:
+    """Whether no base class is written in C, and so has state of its own."""
+    bases = [base for base in cls.__mro__ if base not in (object, SimpleNamespace, typing.Generic)]
+    return bool(bases) and all(
+        base.__flags__ & _HEAP_TYPE and type(vars(base).get("__new__")) is not type(len) for base in bases
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: type) -> dict[str, Any]:
+    """The descriptors of the `__slots__` of a class and its bases."""
+    bases = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    return {name: x for base in bases for name, x in vars(base).items() if type(x) is MemberDescriptorType}
+
+
+def _is_set(slot: Any, obj: object) -> bool:
+    try:
+        slot.__get__(obj)
+    except AttributeError:
+        return False
+    return True
+
+
+def _attributes(obj: object) -> Entries:
+    return object.__getattribute__(obj, "__dict__") if type(obj).__dictoffset__ else {}  # type: ignore[no-any-return]

@@ -1,0 +1,109 @@
+"""Catches the NumPy calls that NumPy itself would not hand to us, such as `np.zeros(n)`.
+
+While a trace is open, the `numpy` module has a class of ours, which gives the tracing thread stand-ins
+for functions. Replacing the attributes instead would affect every thread, and break pickling.
+"""
+
+import dis
+import functools
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fusetrace.tracer.dispatch import RULES, call, tracers_in
+from fusetrace.tracer.numpy.ufuncs import ufunc_rule
+from fusetrace.tracer.sources import is_library, is_machinery, package_of
+from fusetrace.tracer.trace import Trace, active
+
+# These are replaced even where they are not called at once. All others keep their identity there.
+_MAKERS = "array asarray asanyarray ascontiguousarray zeros ones empty full eye identity arange linspace"
+MAKERS = {id(getattr(np, name)) for name in _MAKERS.split()}
+FROZEN_RANDOM = (
+    "np.random runs only while the function is traced, so every compiled call would reuse the same numbers. "
+    "Use ft.random, which draws anew on each call."
+)
+
+_lock = threading.Lock()
+_open_traces: list[None] = []
+
+
+def stand_in(function: Any, for_library: bool = False) -> Callable[..., Any]:
+    """`function`, seen by the trace. A library's calls are left alone unless they hold traced values."""
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        if for_library and all(x.is_real for x in tracers_in((*args, *kwargs.values()))):
+            return function(*args, **kwargs)
+        rule = ufunc_rule(function, "__call__") if isinstance(function, np.ufunc) else RULES.get(function)
+        return call(_zeroed(function, args, kwargs), rule, args, kwargs)
+
+    traced.__name__ = traced.__qualname__ = function.__name__
+    return traced
+
+
+def _zeroed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Leftover bytes would have to be kept as a constant, while zeros take no memory."""
+    if function is np.empty or (
+        function is np.ndarray and len(args) <= 2 and kwargs.keys() <= {"shape", "dtype"}
+    ):
+        return np.zeros
+    return np.zeros_like if function is np.empty_like else function
+
+
+@contextmanager
+def watching_numpy() -> Iterator[None]:
+    """Around a trace."""
+    with _lock:
+        _open_traces.append(None)
+        np.__class__ = _WatchedModule
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_traces.pop()
+            if not _open_traces:
+                np.__class__ = ModuleType
+
+
+class _WatchedModule(ModuleType):
+    def __getattribute__(self, name: str) -> Any:
+        value = ModuleType.__getattribute__(self, name)
+        trace = active()
+        if trace is None or trace.in_numpy or is_machinery(frame := sys._getframe(1)):
+            return value
+        return _seen_from(frame, trace, name, value)
+
+
+def _seen_from(frame: FrameType, trace: Trace, name: str, value: Any) -> Any:
+    module = frame.f_globals.get("__name__")
+    in_library = package_of(module) not in trace.root.packages and is_library(module)
+    if frame.f_code.co_name == "<module>":  # an import in the middle of the trace would keep what it gets
+        return value
+    if name == "random" and not in_library:
+        warnings.warn(FROZEN_RANDOM, stacklevel=3)
+    if not callable(value) or (isinstance(value, type) and value not in RULES):
+        return value
+    if frame.f_lasti in _called_attributes(frame.f_code) or (id(value) in MAKERS and not in_library):
+        return stand_in(value, in_library)
+    return value
+
+
+@functools.lru_cache(maxsize=1024)
+def _called_attributes(code: CodeType) -> frozenset[int]:
+    """The offsets of the attribute loads in `code` whose result is called at once, as in `np.f(x)`."""
+    called = set()
+    latest: dict[object, dis.Instruction] = {}  # by where in the source the expression starts
+    for instruction in dis.get_instructions(code):
+        if instruction.positions is None or instruction.positions.col_offset is None:
+            continue
+        start = instruction.positions.lineno, instruction.positions.col_offset
+        if instruction.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") and start in latest:
+            called.add(latest[start].offset)
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            latest[start] = instruction
+    return frozenset(called)

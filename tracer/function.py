@@ -1,0 +1,237 @@
+"""Traces one call of a Python function, from its arguments to the graph and all that goes with it."""
+
+import functools
+import inspect
+import pickle
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.errors import TracingError
+from fusetrace.ir.graph import Graph, Operand
+from fusetrace.ir.passes.hooks import observe
+from fusetrace.ir.types import DTYPE_NAMES
+from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.callables import FUNCTIONS
+from fusetrace.tracer.captures import Captures, Held, Role
+from fusetrace.tracer.containers import Kind
+from fusetrace.tracer.creation import FROZEN_RANDOM, watching_numpy
+from fusetrace.tracer.inputs import Guards, Inputs, Place
+from fusetrace.tracer.numpy.base import lift
+from fusetrace.tracer.rebinding import Rebinding, collect_rebindings
+from fusetrace.tracer.sources import is_standard, package_of
+from fusetrace.tracer.trace import Trace, current
+from fusetrace.tracer.tree import LEAF, Structure, flatten
+
+
+@dataclass
+class Finish:
+    """Makes a call's return value, and its assignments, from the results and some registers' objects."""
+
+    structure: Structure
+    picks: list[int]  # for each leaf, its position among the objects given and then the `statics`
+    statics: tuple[Any, ...]
+    numbers: list[int]  # the results that are Python numbers
+    assignments: list[tuple[Kind, int, Any, Structure]]  # the container's position, the key, the value
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether the one result is all there is to it."""
+        return (
+            self.structure is LEAF
+            and self.picks == [0]
+            and not (self.statics or self.numbers or self.assignments)
+        )
+
+    def __call__(self, *given: Any) -> Any:
+        objects = [*given, *self.statics]
+        for n in self.numbers:
+            objects[n] = objects[n].item()
+        leaves = map(objects.__getitem__, self.picks)
+        result = self.structure.build(leaves)
+        for kind, holder, key, structure in self.assignments:
+            kind.put(objects[holder], key, structure.build(leaves))
+        return result
+
+
+@dataclass
+class Traced:
+    """A graph, and how calls map to it. Its last outputs are the new values of the `written` parameters."""
+
+    graph: Graph
+    written: list[int]
+    guards: Guards
+    leaves: list[Place]
+    scalar_results: frozenset[int]
+    exposed: list[int]  # the registers that `finish` takes after the results
+    finish: Finish
+
+    def complete(self, arrays: Sequence[Any]) -> Any:
+        """What the traced call itself returns, given the graph's results."""
+        results = [x[()] if n in self.scalar_results else x for n, x in enumerate(arrays)]
+        return self.finish(*results, *[self.guards.objects[register] for register in self.exposed])
+
+
+class CallTrace(Trace):
+    """The outermost trace, whose parameters are the arrays that a Python call reaches."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__(_home_packages(function))
+        self.guards = Guards(args, kwargs)
+        self.inputs = Inputs(self, self.guards)
+        self.captures = Captures(self.inputs)
+
+
+def captured(obj: Any) -> Any:
+    """What the current trace should use in place of `obj`, whose arrays become hidden arguments."""
+    root = current().root
+    assert isinstance(root, CallTrace)
+    return root.captures.capture(obj, name_of(obj))
+
+
+def name_of(function: object) -> str:
+    """A name for any callable."""
+    inner = function.func if isinstance(function, functools.partial) else function
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """The names of the parameters that can be given by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def trace_call(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    static: Collection[int | str] = (),
+) -> Traced:
+    """Trace `function(*args, **kwargs)`. The arguments whose position or keyword is in `static` count as captured."""
+    trace = CallTrace(function, args, kwargs)
+    with trace.opened():
+        try:
+            arguments = list(_visit_arguments(trace, parameter_names(function), static))
+            stand_in = trace.captures.capture(function, name_of(function))
+            values = trace.captures.replace(arguments)
+            result = _run(trace, stand_in, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
+        finally:
+            rebindings = collect_rebindings(trace.captures)
+        return _Results(trace).traced(name_of(function), result, rebindings)
+
+
+def _home_packages(function: Any) -> frozenset[str]:
+    """The package that a callable comes from, whose code is the user's even if it is installed."""
+    while (
+        inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None)
+    ) is not None and callable(inner):
+        function = inner
+    module = getattr(function, "__module__", None)
+    return frozenset([package_of(module)] if module and not is_standard(module) else []) - {
+        "numpy",
+        "scipy",
+        "fusetrace",
+    }
+
+
+def _visit_arguments(trace: CallTrace, names: Sequence[str], static: Collection[int | str]) -> Iterator[Held]:
+    guards = trace.guards
+    args, kwargs = (Place(obj, register, "the call") for register, obj in enumerate(guards.objects[:2]))
+    guards.test(args, "length", len(args.obj), "has another number of arguments")
+    guards.test(kwargs, "keys", tuple(kwargs.obj), "has other keywords")
+    places = {
+        n: guards.step(args, "item", n, x, names[n] if n < len(names) else f"args[{n}]")
+        for n, x in enumerate(args.obj)
+    }
+    for key, place in (
+        places | {key: guards.step(kwargs, "lookup", key, x, key) for key, x in kwargs.obj.items()}
+    ).items():
+        is_static = key in static or (isinstance(key, int) and key - len(args.obj) in static)
+        yield trace.captures.visit(place, Role.CAPTURED if is_static else Role.ARGUMENT)
+
+
+def _run(trace: CallTrace, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    generators = {place.path: (place.obj, pickle.dumps(place.obj)) for place in trace.captures.generators}
+    try:
+        with watching_numpy():
+            result = function(*args, **kwargs)
+    except ValueError as error:
+        if isinstance(
+            error.__cause__, TracingError
+        ):  # NumPy hides it behind "setting an array element with a sequence"
+            raise error.__cause__ from None
+        raise
+    for path, (generator, state) in generators.items():
+        if pickle.dumps(generator) != state:
+            warnings.warn(f"`{path}` was drawn from. {FROZEN_RANDOM}", stacklevel=5)
+    return result
+
+
+class _Results:
+    """Sorts the leaves of what a call returns and assigns into results, the caller's objects and statics."""
+
+    def __init__(self, trace: CallTrace) -> None:
+        self.trace = trace
+        self.tracers: list[Tracer] = []
+        self.exposed: list[int] = []
+        self.statics: list[Any] = []
+        self.picks: list[tuple[list[Any], int]] = []
+        self.assigned: dict[int, int] = {}
+
+    def traced(self, name: str, result: Any, rebindings: Sequence[Rebinding]) -> Traced:
+        structure = self.add(result, is_assigned=False)
+        assignments = [
+            (r.holder.kind, self.expose(r.holder), r.key, self.add(r.value, is_assigned=True))
+            for r in rebindings
+        ]
+        trace, count = self.trace, len(self.tracers)
+        outputs: list[Operand] = [x.read() for x in self.tracers]
+        written = trace.inputs.written()
+        outputs += [trace.read(trace.inputs.all[n].tracer.storage) for n in written]
+        starts = {id(self.tracers): 0, id(self.exposed): count, id(self.statics): count + len(self.exposed)}
+        finish = Finish(
+            structure,
+            [starts[id(group)] + n for group, n in self.picks],
+            tuple(self.statics),
+            [n for n, x in enumerate(self.tracers) if x.form == "python"],
+            [(kind, count + holder, key, value) for kind, holder, key, value in assignments if kind],
+        )
+        scalars = frozenset(n for n, x in enumerate(self.tracers) if x.form != "array")
+        graph = observe("traced", trace.finish(name, outputs))
+        return Traced(
+            graph, written, trace.guards, [x.place for x in trace.inputs.all], scalars, self.exposed, finish
+        )
+
+    def expose(self, held: Held) -> int:
+        self.exposed.append(held.place.register)
+        return len(self.exposed) - 1
+
+    def add(self, tree: Any, is_assigned: bool) -> Structure:
+        """What is assigned keeps its identity, as it would in Python. Arrays that are returned are always new."""
+
+        def callers(obj: Any) -> Held | None:
+            held = self.trace.captures.held.get(id(obj))
+            return held if held and (is_assigned or not held.is_replaced or held.kind is FUNCTIONS) else None
+
+        leaves, structure = flatten(tree, lambda obj: callers(obj) is not None)
+        for leaf in leaves:
+            if held := callers(leaf):
+                self.picks.append((self.exposed, self.expose(held)))
+            elif isinstance(leaf, Tracer) or (type(leaf) is np.ndarray and leaf.dtype in DTYPE_NAMES):
+                position = (
+                    self.assigned.setdefault(id(leaf), len(self.tracers))
+                    if is_assigned
+                    else len(self.tracers)
+                )
+                self.tracers += [lift(leaf)] if position == len(self.tracers) else []
+                self.picks.append((self.tracers, position))
+            else:
+                self.picks.append((self.statics, len(self.statics)))
+                self.statics.append(leaf)
+        return structure

@@ -1,0 +1,184 @@
+"""The arrays and numbers that become a graph's parameters, and the guards that a trace rests on."""
+
+from __future__ import annotations
+
+import operator
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusetrace.ir.errors import InvalidTypeError
+from fusetrace.ir.graph import Value
+from fusetrace.ir.types import DTYPE_NAMES, Array, ArrayType
+from fusetrace.tracer.array import Form, Tracer
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.statics import static_key
+from fusetrace.tracer.trace import Origin, Storage, Trace
+
+
+class Place(NamedTuple):
+    """An object, the register that holds it when the guards run, and how the user would name it."""
+
+    obj: Any
+    register: int
+    path: str
+
+
+class Guards:
+    """A table for the runtime's guard machine, whose row `n` fills register `n`.
+
+    It also keeps what each register holds in this call, and what it means if a row fails in another.
+    """
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.rows: list[tuple[str, int, Any]] = [("", 0, None)] * 2
+        self.objects: list[Any] = [args, kwargs]
+        self.reasons = ["", ""]
+
+    def root(self, obj: object, path: str) -> Place:
+        """Start from an object that is the same in every call."""
+        return self.step(Place(None, 0, ""), "object", obj, obj, path)
+
+    def step(self, source: Place, kind: str, argument: Any, result: Any, path: str | None = None) -> Place:
+        """Go from `source` to the object `result`."""
+        self.test(source, kind, argument, "changed")
+        self.objects[-1] = result
+        return Place(result, len(self.rows) - 1, source.path if path is None else path)
+
+    def apply(self, source: Place, function: Any) -> Place:
+        """Go from `source` to a function of it."""
+        return self.step(source, "apply", function, function(source.obj))
+
+    def test(self, source: Place, kind: str, argument: Any, failure: str) -> None:
+        """Require something of `source`."""
+        self.rows.append((kind, source.register, argument))
+        self.objects.append(None)
+        self.reasons.append(f"{source.path} {failure}")
+
+    def same_type(self, source: Place) -> None:
+        """Require the type that `source` has now."""
+        self.test(source, "type", type(source.obj), f"is no longer of type {type(source.obj).__name__}")
+
+    def same_value(self, source: Place, failure: str) -> None:
+        """Require the type and bits that `source` has now."""
+        place = source if type(source.obj) in (int, float, str, bytes) else self.apply(source, static_key)
+        self.test(place, "equal", place.obj, failure)
+
+    def drop(self, rows: range) -> None:
+        """Make some rows, which no others read, always pass."""
+        self.rows[rows.start : rows.stop] = [("object", 0, None)] * len(rows)
+
+
+@dataclass
+class Input:
+    """A parameter of the graph."""
+
+    place: Place
+    param: Value
+    tracer: Tracer
+
+
+class Inputs:
+    """Makes a parameter for each distinct array. The same array met twice is one parameter."""
+
+    def __init__(self, trace: Trace, guards: Guards) -> None:
+        self.trace, self.guards = trace, guards
+        self.all: list[Input] = []
+        self._by_memory: dict[object, Input] = {}
+
+    def add(self, place: Place, may_be_static: bool) -> Tracer:
+        """The traced array for an ndarray, a NumPy scalar or a float. If it `may_be_static`, tracing can read it."""
+        obj = place.obj
+        self.guards.same_type(place)
+        form: Form = (
+            "array" if isinstance(obj, np.ndarray) else "scalar" if isinstance(obj, np.generic) else "python"
+        )
+        array = np.asarray(obj)
+        type = ArrayType(np.dtype(array.dtype.newbyteorder("=").str), array.shape)
+        if form == "array":
+            self.guards.test(place, "array", type, f"is no longer {type}")
+            if array.size and (first := self._by_memory.get(_memory(array))):
+                return self._alias(place, first)
+        origin = Origin(
+            f"`{place.path}`",
+            (lambda: self._reveal(place, type)) if may_be_static or form == "python" else None,
+        )
+        param = self.trace.input(type, re.sub(r"\W+", ".", place.path).strip("."), origin)
+        storage = Storage(self.trace, param, array.strides)
+        storage.is_argument = True
+        self.all.append(Input(place, param, Tracer(storage, form, array.flags.writeable)))
+        if form == "array":
+            self._by_memory[_memory(array)] = self.all[-1]
+        return self.all[-1].tracer
+
+    def written(self) -> list[int]:
+        """The positions of the inputs that the trace wrote to, with the guards that writing needs."""
+        positions = [n for n, x in enumerate(self.all) if x.tracer.storage.value is not x.param]
+        for n in positions:
+            self.guards.test(self.all[n].place, "writeable", None, "is now read-only")
+        for x in self.all if self.trace.depends_on_layout else ():
+            if x.tracer.form == "array":
+                self.guards.same_value(
+                    self.guards.apply(x.place, operator.attrgetter("strides")), "has another memory layout"
+                )
+        return positions
+
+    def _alias(self, place: Place, first: Input) -> Tracer:
+        failure = f"is no longer the same array as {first.place.path}"
+        if place.obj is first.place.obj:
+            self.guards.test(place, "same", first.place.register, failure)
+            return first.tracer
+        self.guards.test(
+            self.guards.apply(place, _memory),
+            "matches",
+            self.guards.apply(first.place, _memory).register,
+            failure,
+        )
+        return first.tracer.through(None, place.obj.flags.writeable)
+
+    def _reveal(self, place: Place, type: ArrayType) -> Array:
+        failure = "has another value, and tracing needs its value"
+        obj = place.obj
+        if isinstance(obj, np.ndarray) and obj.flags.c_contiguous and obj.dtype.isnative:
+            self.guards.test(place, "bytes", obj.tobytes(), failure)
+        else:
+            self.guards.same_value(place, failure)
+        return np.array(obj, type.dtype)
+
+
+def _memory(array: Array) -> tuple[object, ...]:
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+def why_untraceable(obj: Array | np.generic) -> str:
+    """Why an ndarray or NumPy scalar cannot be an input, or ""."""
+    if obj.dtype.kind not in "biuf" or obj.dtype.newbyteorder("=") not in DTYPE_NAMES:
+        return f"has dtype {obj.dtype}; only bool, the integers, and float16, 32 and 64 can be traced"
+    own_rules = ("__array_ufunc__", "__array_function__", "__mul__")
+    if isinstance(obj, np.ndarray) and any(
+        getattr(type(obj), name) is not getattr(np.ndarray, name) for name in own_rules
+    ):
+        return f"is a {type(obj).__name__}, whose arithmetic differs from an ndarray's; pass np.asarray of it if that is meant"
+    return ""
+
+
+def is_foreign_array(obj: object) -> bool:
+    """Whether `obj` is another library's array."""
+    return any(hasattr(type(obj), protocol) for protocol in ("__dlpack__", "__array__"))
+
+
+def import_array(obj: Any) -> Array:
+    """Another library's array as an ndarray. It is read-only unless it surely shares the memory."""
+    try:
+        if hasattr(obj, "__dlpack__"):
+            return np.from_dlpack(obj)
+    except (BufferError, RuntimeError, TypeError) as error:
+        if not hasattr(obj, "__array__"):
+            raise InvalidTypeError(
+                f"cannot read a {type(obj).__name__} through DLPack: {error}", user_source()
+            ) from error
+    array = np.asarray(obj).view()
+    array.flags.writeable = False
+    return array

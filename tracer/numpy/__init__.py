@@ -1,0 +1,27 @@
+"""NumPy's functions, written with the primitives. Importing this package registers all of them."""
+
+from fusetrace.tracer.numpy import (
+    einsum,
+    indexing,
+    joining,
+    making,
+    methods,
+    products,
+    reductions,
+    shapes,
+    ufuncs,
+    values,
+)
+
+__all__ = [
+    "einsum",
+    "indexing",
+    "joining",
+    "making",
+    "methods",
+    "products",
+    "reductions",
+    "shapes",
+    "ufuncs",
+    "values",
+]

@@ -1,0 +1,206 @@
+"""What every NumPy function needs: taking in array-likes, promotion, broadcasting and `out=`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fusetrace.ir.errors import TracingError
+from fusetrace.ir.graph import Constant, Operand, Primitive, is_literal
+from fusetrace.ir.ops import checks, elementwise, movement
+from fusetrace.ir.sizes import Shape, Size
+from fusetrace.ir.types import DTYPE_NAMES, INT64, DType
+from fusetrace.tracer.array import PYTHON_TYPES, Tracer, new
+from fusetrace.tracer.dispatch import UnsupportedError, has_tracers
+from fusetrace.tracer.trace import Storage, Trace, current
+
+# A traced array, or anything that NumPy would make an array of. The operators are attached at run
+# time, so a type checker cannot follow them.
+ArrayLike: TypeAlias = Any
+_OUTSIDE = Trace()  # never open: it owns the plain arrays that a trace meets
+
+
+def supported(dtype: Any) -> DType:
+    """`dtype` in native byte order, if it can be traced."""
+    result: DType = np.dtype(dtype).newbyteorder("=")
+    if result not in DTYPE_NAMES:
+        raise UnsupportedError(f"with dtype {result}")
+    return np.dtype(result.str)  # one name for types that C tells apart, such as long and long long
+
+
+def lift(x: ArrayLike) -> Any:
+    """`x` as a traced array. A plain one is taken as it is now."""
+    if isinstance(x, Tracer):
+        return x
+    if isinstance(x, list | tuple) and has_tracers(x):
+        return np.stack([lift(item) for item in x])
+    if isinstance(x, np.ma.MaskedArray | np.matrix):
+        raise UnsupportedError(f"with a {type(x).__name__}")
+    array = np.asarray(x)
+    array = np.asarray(array, supported(array.dtype))
+    if not isinstance(x, np.ndarray):
+        return new(current().snapshot(array))
+    return Tracer(Storage(_OUTSIDE, array, array.strides))
+
+
+def is_python_number(x: object) -> bool:
+    """Whether `x` is a Python number or stands for one, and so adapts to the other operand's dtype."""
+    return x.form == "python" if isinstance(x, Tracer) else type(x) in (bool, int, float)
+
+
+def result_type(*xs: ArrayLike) -> DType:
+    """The dtype that `xs` promote to."""
+
+    def model(x: ArrayLike) -> Any:
+        if not is_python_number(x):
+            return lift(x).dtype
+        return PYTHON_TYPES[x.dtype.kind]() if isinstance(x, Tracer) else type(x)()
+
+    return supported(np.result_type(*map(model, xs)))
+
+
+def cast(x: ArrayLike, dtype: DType) -> Any:
+    """`x` as `dtype`, which is `x` itself if it has it. A Python int must fit."""
+    if type(x) in (bool, int, float):
+        with np.errstate(over="ignore"):
+            return new(Constant(x, dtype))
+    x = lift(x)
+    if x.dtype == dtype and x.form != "python":
+        return x
+    if x.form == "python" and x.dtype == INT64 and dtype.kind in "iu" and dtype != INT64:
+        wide, limits = new(x.read()), np.iinfo(dtype)
+        check(
+            (wide >= limits.min) & (wide <= limits.max),
+            OverflowError,
+            f"Python integer {{}} out of bounds for {dtype}",
+            wide,
+        )
+    return new(elementwise.cast(current(), x.read(), dtype), x.is_ordered)
+
+
+def apply(primitive: Primitive, *xs: Tracer, **params: Any) -> Any:
+    """A primitive's result, as a new array."""
+    value = current().emit(primitive, *[x.read() for x in xs], **params)
+    return new(value, all(x.is_ordered for x in xs))
+
+
+def each(primitive: Primitive, *xs: Tracer) -> Any:
+    """An elementwise primitive of arrays that broadcast together."""
+    trace, shape = current(), broadcast_shapes(*[x.shape for x in xs])
+    operands = [x if is_literal(x) else movement.broadcast_to(trace, x, shape) for x in map(Tracer.read, xs)]
+    return new(trace.emit(primitive, *operands), all(x.is_ordered for x in xs))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape that all of `shapes` stretch to."""
+    result: list[Size] = []
+    for axis in range(-max(map(len, shapes), default=0), 0):
+        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        if len(sizes) > 1:
+            raise ValueError(
+                f"operands could not be broadcast together with shapes {' '.join(map(str, shapes))}"
+            )
+        result.append(sizes.pop() if sizes else 1)
+    return tuple(result)
+
+
+def stretch(x: Tracer, shape: Shape) -> Operand:
+    """The value of `x`, to be assigned to an array of `shape`."""
+    extra = max(0, x.ndim - len(shape))
+    fits = all(n in (1, m) for n, m in zip(reversed(x.shape), (*reversed(shape), *[1] * extra)))
+    if not fits:
+        raise ValueError(f"could not broadcast input array from shape {x.shape} into shape {shape}")
+    return movement.broadcast_to(current(), movement.reshape_to(current(), x.read(), x.shape[extra:]), shape)
+
+
+def destination(out: ArrayLike) -> Tracer:
+    """`out`, which is about to be written."""
+    if isinstance(out, Tracer):
+        return out
+    if not isinstance(out, np.ndarray):
+        raise TypeError("return arrays must be of ArrayType")
+    raise TracingError(
+        "cannot write a traced value into a plain array that the trace does not know, such as one from a cache "
+        "or a library. Use `a = a + b` in place of `a += b`, or make the array yours first with `np.array(a)`.",
+        current().source,
+    )
+
+
+def deliver(result: Any, out: ArrayLike, casting: Any = "same_kind") -> Any:
+    """`result`, or `out` once it holds it."""
+    if out is None:
+        return result
+    target = destination(out[0] if type(out) is tuple else out)
+    if target.shape != result.shape:
+        raise ValueError(f"the output has shape {target.shape}, and the result has shape {result.shape}")
+    check_cast(result.dtype, target.dtype, casting)
+    target.write(cast(result, target.dtype).read())
+    return target
+
+
+def check_cast(source: DType, result: DType, casting: Any) -> None:
+    """Refuse what the `casting` rule forbids."""
+    if not np.can_cast(source, result, casting):
+        raise TypeError(
+            f"Cannot cast array data from {source!r} to {result!r} according to the rule {casting!r}"
+        )
+
+
+def check(ok: Any, error: type[Exception], message: str, detail: Any = 0) -> None:
+    """Make the program raise `error` unless the scalar `ok` holds. `{}` in `message` is the integer `detail`."""
+    current().apply(
+        checks.check, [ok.read(), cast(detail, INT64).read()], {"error": error.__name__, "message": message}
+    )
+
+
+def as_array(x: Tracer) -> Any:
+    """`x` as an ndarray, even if it has no axes."""
+    return x if x.form == "array" else x.through(None)
+
+
+def copied(x: Tracer, ordered: bool = True) -> Any:
+    """A new ndarray with the contents of `x`."""
+    return new(x.read(), ordered, "array")
+
+
+def plain(x: Any) -> Any:
+    """An argument that shapes the result, with each traced part replaced by its value."""
+    if isinstance(x, Tracer):
+        return x.value("a size, axis or count", "Pass it as a Python int, which is static.")[()]
+    return type(x)(map(plain, x)) if type(x) in (list, tuple) else x
+
+
+def shape_argument(shape: Any) -> Shape:
+    """A shape given as one size or as a sequence."""
+    shape = plain(shape)
+    return tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
+
+
+def axes_argument(axis: Any, ndim: int) -> tuple[int, ...]:
+    """Axes given as one, as a sequence, or as None for all."""
+    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(plain(axis), ndim)
+
+
+def axis_argument(axis: Any, ndim: int) -> int:
+    """One axis."""
+    return axes_argument(operator.index(plain(axis)), ndim)[0]
+
+
+def along(axis: int, index: object) -> tuple[object, ...]:
+    """The index that applies `index` to one axis."""
+    return (*[slice(None)] * axis, index)
+
+
+def iota(size: Size, axis: int = 0, ndim: int = 1) -> Any:
+    """`np.arange(size)` along one of `ndim` axes, which takes no memory."""
+    trace = current()
+    shape = tuple(size if a == axis else 1 for a in range(ndim))
+    return new(movement.reshape_to(trace, trace.emit(movement.iota, size=size), shape))
+
+
+def only(name: str, value: object, allowed: Sequence[object]) -> None:
+    """Refuse the values of an argument that have no traced version."""
+    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in allowed):
+        raise UnsupportedError(f"with {name}={value!r}")

@@ -1,0 +1,325 @@
+"""Reading and writing through an index."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.errors import TracingError
+from fusetrace.ir.ops import indexing, reduction
+from fusetrace.ir.ops.indexing import Span
+from fusetrace.ir.sizes import Shape, Size
+from fusetrace.ir.types import BOOL, INT64
+from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.dispatch import UnsupportedError, implements, has_tracers
+from fusetrace.tracer.numpy.base import (
+    ArrayLike,
+    along,
+    as_array,
+    axis_argument,
+    broadcast_shapes,
+    cast,
+    check,
+    deliver,
+    destination,
+    iota,
+    lift,
+    only,
+    result_type,
+    stretch,
+)
+from fusetrace.tracer.numpy.ufuncs import METHODS
+from fusetrace.tracer.trace import current
+from fusetrace.tracer.views import Picked, Reshaped, Sliced
+
+_MASK_ADVICE = (
+    "The result's shape would depend on the data. Keep the shape with np.where(mask, x, 0) instead."
+)
+_SLICE_ADVICE = "For a window of fixed length at a traced position, index with `start + np.arange(length)`."
+_NOT_AN_INDEX = "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean arrays are valid indices"
+
+
+@dataclass
+class Selection:
+    """What an index means: a view, of which `arrays` pick along some axes."""
+
+    view: Any
+    arrays: dict[int, Any]
+    position: int  # where the arrays' shape goes among the view's other axes
+    is_element: bool
+
+    @property
+    def picked_shape(self) -> Shape:
+        """The shape that the index arrays broadcast to."""
+        try:
+            return broadcast_shapes(*[array.shape for array in self.arrays.values()])
+        except ValueError:
+            shapes = " ".join(str(array.shape) for array in self.arrays.values())
+            raise IndexError(
+                f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
+            ) from None
+
+    def gather(self) -> Any:
+        """The chosen elements, as a new array."""
+        indices, lead = self._indices(), range(len(self.picked_shape))
+        value = current().emit(indexing.gather, self.view.read(), *indices, axes=tuple(self.arrays))
+        result = new(value, self.view.is_ordered and list(self.arrays) == list(range(len(self.arrays))))
+        return (
+            np.moveaxis(result, lead, [self.position + axis for axis in lead])
+            if self.position and lead
+            else result
+        )
+
+    def scatter(self, values: Tracer, combine: str | None = None) -> None:
+        """Write the chosen elements."""
+        rest = tuple(size for axis, size in enumerate(self.view.shape) if axis not in self.arrays)
+        lead = range(len(self.picked_shape))
+        spread = new(stretch(values, rest[: self.position] + self.picked_shape + rest[self.position :]))
+        value = np.moveaxis(spread, [self.position + axis for axis in lead], lead).read()
+        params = {"axes": tuple(self.arrays), "combine": combine}
+        self.view.write(current().emit(indexing.scatter, self.view.read(), value, *self._indices(), **params))
+
+    def _indices(self) -> list[Any]:
+        return [stretch(array, self.picked_shape) for array in self.arrays.values()]
+
+
+def select(x: Tracer, index: Any) -> Selection:
+    """Work out `x[index]`."""
+    given = [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
+    entries = _expand(x.shape, given)
+    advanced = any(isinstance(entry, Tracer) and entry.form == "array" for entry in entries) or any(
+        map(_is_flag, entries)
+    )
+    window: list[Span | Size] = []
+    shape: list[Size] = []
+    arrays: dict[int, Any] = {}
+    for entry in entries:
+        axis = len(window)
+        if entry is None or _is_flag(entry):
+            if entry is not None:
+                arrays[len(shape)] = lift(np.zeros(int(entry), INT64))
+            shape.append(1)
+        elif isinstance(entry, slice):
+            window.append(span := _span(entry, x.shape[axis]))
+            shape.append(span.length)
+        elif isinstance(entry, Tracer):
+            arrays[len(shape)] = _in_range(entry, axis, x.shape[axis])
+            window.append(Span(0, x.shape[axis]))
+            shape.append(x.shape[axis])
+        elif entry is not Ellipsis:
+            window.append(_position(entry, axis, x.shape[axis]))
+    view = as_array(x) if tuple(window) == indexing.whole(x.shape) else x.through(Sliced(tuple(window)))
+    view = view.through(None if view.shape == tuple(shape) else Reshaped(tuple(shape)))
+    if arrays and not advanced:
+        view, arrays = view.through(Picked(tuple(arrays), tuple(array.read for array in arrays.values()))), {}
+    # Index arrays that stand together keep their place, and any others come first.
+    picks = [
+        n
+        for n, entry in enumerate(entries)
+        if not (entry is None or entry is Ellipsis or isinstance(entry, slice))
+    ]
+    together = bool(arrays) and picks[-1] - picks[0] == len(picks) - 1
+    position = sum(entry is not Ellipsis for entry in entries[: picks[0]]) if together else 0
+    return Selection(view, arrays, position, not view.shape and not any(entry is Ellipsis for entry in given))
+
+
+def _is_flag(entry: object) -> bool:
+    return type(entry) is bool
+
+
+def _entry(entry: Any) -> Any:
+    """One part of an index, as None, Ellipsis, a slice, an int, a bool or a traced array."""
+    if entry is None or entry is Ellipsis or type(entry) in (slice, int, bool):
+        return entry
+    if not has_tracers(entry):
+        if type(entry) is np.bool_ or (hasattr(entry, "__index__") and not isinstance(entry, np.ndarray)):
+            return bool(entry) if type(entry) is np.bool_ else operator.index(entry)
+        array = np.asarray(entry)
+        entry = array.astype(INT64) if array.size == 0 and array is not entry else array
+    entry = lift(entry) if getattr(entry, "dtype", INT64).kind in "biu" else None
+    if entry is None or entry.dtype.kind == "f":
+        raise IndexError(_NOT_AN_INDEX)
+    return bool(entry.value("a boolean index", _MASK_ADVICE)) if entry.array_type == (BOOL, ()) else entry
+
+
+def _is_mask(entry: object) -> bool:
+    return isinstance(entry, Tracer) and entry.dtype == BOOL
+
+
+def _expand(shape: Shape, given: list[Any]) -> list[Any]:
+    """An entry for every axis: slices follow the Ellipsis, and masks become arrays of positions."""
+    if (ellipses := sum(entry is Ellipsis for entry in given)) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    counts = [e.ndim if _is_mask(e) else int(not (e is None or e is Ellipsis or _is_flag(e))) for e in given]
+    if (spare := len(shape) - sum(counts)) < 0:
+        raise IndexError(
+            f"too many indices for array: array is {len(shape)}-dimensional, but {sum(counts)} were indexed"
+        )
+    entries: list[Any] = []
+    axis = 0
+    for entry, count in zip(given, counts):
+        if _is_mask(entry):
+            if entry.shape != shape[axis : axis + count]:
+                raise IndexError(
+                    f"boolean index of shape {entry.shape} did not match the axes {shape[axis : axis + count]}"
+                )
+            entries += map(lift, np.nonzero(entry.value("a boolean index", _MASK_ADVICE)))
+        else:
+            entries += [entry, *[slice(None)] * spare] if entry is Ellipsis else [entry]
+        axis += spare if entry is Ellipsis else count
+    return entries if ellipses else entries + [slice(None)] * spare
+
+
+def _span(entry: slice, size: Size) -> Span:
+    if entry.start is None and entry.stop is None and entry.step is None:
+        return Span(0, size)
+    parts = [
+        p.value("a slice", _SLICE_ADVICE)[()] if isinstance(p, Tracer) else p
+        for p in (entry.start, entry.stop, entry.step)
+    ]
+    positions = range(*slice(*parts).indices(operator.index(size)))  # type: ignore[arg-type]
+    return Span(
+        positions.start if positions else 0, len(positions), positions.step if len(positions) > 1 else 1
+    )
+
+
+def _out_of_range(axis: int, size: Size) -> str:
+    return f"index {{}} is out of bounds for axis {axis} with size {size}"
+
+
+def _position(entry: int, axis: int, size: Size) -> Size:
+    if not -size <= entry < size:
+        raise IndexError(_out_of_range(axis, size).format(entry))
+    return entry + size if entry < 0 else entry
+
+
+def _in_range(index: ArrayLike, axis: int, size: Size) -> Any:
+    """`index` as int64 counted from the start, with a check that it is in range."""
+    if 0 in index.shape:
+        return cast(index, INT64)
+    if index.is_real:
+        real = index.as_real().astype(INT64)
+        for extreme in (real.max(), real.min()):
+            _position(int(extreme), axis, size)
+        return lift(np.where(real < 0, real + size, real))
+    if size == 0:
+        raise IndexError(_out_of_range(axis, size).replace(" {}", ""))
+    index = cast(index, INT64)
+    low, high = index.min(), index.max()
+    check(
+        (low >= -size) & (high < size),
+        IndexError,
+        _out_of_range(axis, size),
+        np.where(high >= size, high, low),
+    )
+    return np.where(index < 0, index + size, index)[()]
+
+
+def getitem(x: Tracer, index: Any) -> Any:
+    """`x[index]`."""
+    chosen = select(x, index)
+    if chosen.arrays:
+        return chosen.gather()
+    if not chosen.is_element:
+        return chosen.view
+    return chosen.view.as_real()[()] if chosen.view.is_real else new(chosen.view.read())
+
+
+def setitem(x: ArrayLike, index: Any, value: ArrayLike) -> None:
+    """`x[index] = value`."""
+    x = destination(x)
+    if x.form != "array":
+        raise TypeError(f"'{x.__class__.__name__}' object does not support item assignment")
+    is_plain_list = isinstance(value, list | tuple) and not has_tracers(value)
+    value = cast(np.array(value, x.dtype) if is_plain_list else value, x.dtype)
+    if _is_mask(index) and not value.shape and index.shape == x.shape[: index.ndim]:
+        x.write(np.where(index.reshape(index.shape + (1,) * (x.ndim - index.ndim)), value, x).read())
+        return
+    chosen = select(x, index)
+    if chosen.arrays:
+        chosen.scatter(value)
+    elif chosen.is_element and value.shape:
+        raise ValueError("setting an array element with a sequence.")
+    elif not (value.storage is x.storage and value.views == chosen.view.views):  # as ends `x[i] += y`
+        chosen.view.write(stretch(value, chosen.view.shape))
+
+
+def _at(ufunc: np.ufunc, a: ArrayLike, indices: Any, b: ArrayLike = None) -> None:
+    a = destination(a)
+    if ufunc is np.subtract:
+        ufunc, b = np.add, -cast(b, result_type(a, b))
+    if ufunc.__name__ not in reduction.COMBINERS or not np.can_cast(result_type(a, b), a.dtype, "same_kind"):
+        raise UnsupportedError
+    chosen = select(a, indices)
+    if chosen.arrays:
+        chosen.scatter(cast(b, a.dtype), ufunc.__name__)
+    else:
+        ufunc(chosen.view, b, out=chosen.view)
+
+
+METHODS["at"] = _at
+
+
+@implements(np.take)
+def _take(a: ArrayLike, indices: ArrayLike, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+    only("mode", mode, ["raise", "wrap", "clip"])
+    a, indices = lift(a), lift(indices)
+    a, axis = (a.flatten(), 0) if axis is None else (a, axis_argument(axis, a.ndim))
+    if indices.dtype.kind == "f" and 0 not in indices.shape:
+        raise TypeError("indices must be integers")
+    indices = cast(indices, INT64)
+    indices = (
+        indices % a.shape[axis]
+        if mode == "wrap"
+        else indices.clip(0, a.shape[axis] - 1)
+        if mode == "clip"
+        else indices
+    )
+    return deliver(new(getitem(a, along(axis, as_array(indices))).read()), out)
+
+
+def _along_axis(arr: ArrayLike, indices: ArrayLike, axis: int) -> tuple[Any, ...]:
+    if indices.ndim != arr.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    if indices.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    axis = axis_argument(axis, arr.ndim)
+    return tuple(indices if n == axis else iota(size, n, arr.ndim) for n, size in enumerate(arr.shape))
+
+
+@implements(np.take_along_axis)
+def _take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: Any = -1) -> Any:
+    arr = lift(arr).flatten() if axis is None else lift(arr)
+    return arr[_along_axis(arr, lift(indices), axis or 0)]
+
+
+@implements(np.put_along_axis)
+def _put_along_axis(arr: ArrayLike, indices: ArrayLike, values: ArrayLike, axis: Any) -> None:
+    if axis is None:
+        raise UnsupportedError("with axis=None")
+    setitem(arr, _along_axis(arr, lift(indices), axis), values)
+
+
+class Flat:
+    """`x.flat`."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return operator.index(self.array.size)
+
+    def __iter__(self) -> Any:
+        return (self[n] for n in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.array.flatten()[index]
+
+    def __setitem__(self, index: Any, value: ArrayLike) -> None:
+        flat = self.array.flatten()
+        flat[index] = value
+        self.array[...] = flat.reshape(self.array.shape)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TracingError("`x.flat` of a traced array can only be indexed or iterated. Use `x.ravel()`.")

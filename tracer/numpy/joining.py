@@ -1,0 +1,213 @@
+"""The functions that build a new array from pieces of others: joining, padding, rolling and repeating."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.ops import movement
+from fusetrace.ir.types import Array
+from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.tracer.numpy.base import (
+    ArrayLike,
+    along,
+    apply,
+    axes_argument,
+    axis_argument,
+    cast,
+    check_cast,
+    copied,
+    deliver,
+    is_python_number,
+    lift,
+    plain,
+    result_type,
+    shape_argument,
+    supported,
+)
+
+
+@implements(np.concatenate)
+def concatenate(
+    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Any:
+    """`np.concatenate`."""
+    given = list(arrays)
+    if not given:
+        raise ValueError("need at least one array to concatenate")
+    dtype = supported(dtype) if dtype is not None else out.dtype if out is not None else result_type(*given)
+    pieces = [lift(x).flatten() if axis is None else lift(x) for x in given]
+    if any(not x.shape for x in pieces):
+        raise ValueError("zero-dimensional arrays cannot be concatenated")
+    axis = axis_argument(axis or 0, pieces[0].ndim)
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in pieces}) > 1:
+        shapes = " ".join(str(x.shape) for x in pieces)
+        raise ValueError(
+            f"all the input array dimensions except for the concatenation axis must match exactly: {shapes}"
+        )
+    for x, original in zip(pieces, given):
+        check_cast(dtype if is_python_number(original) else x.dtype, dtype, casting)
+    return deliver(apply(movement.concatenate, *[cast(x, dtype) for x in pieces], axis=axis), out)
+
+
+@implements(np.stack)
+def _stack(arrays: Any, axis: int = 0, out: Any = None, **kwargs: Any) -> Any:
+    pieces = [lift(x) for x in arrays]
+    if len({x.shape for x in pieces}) != 1:
+        raise ValueError("needs at least one array, and all must have the same shape")
+    axis = axis_argument(axis, pieces[0].ndim + 1)
+    return concatenate([np.expand_dims(x, axis) for x in pieces], axis, out, **kwargs)
+
+
+@implements(np.hstack)
+def _hstack(tup: Any, **kwargs: Any) -> Any:
+    pieces = [np.atleast_1d(lift(x)) for x in tup]
+    return concatenate(pieces, int(bool(pieces) and pieces[0].ndim > 1), **kwargs)
+
+
+implements(np.vstack)(lambda tup, **kwargs: concatenate([np.atleast_2d(lift(x)) for x in tup], 0, **kwargs))
+implements(np.dstack)(lambda tup: concatenate([np.atleast_3d(lift(x)) for x in tup], 2))
+
+
+@implements(np.column_stack)
+def _column_stack(tup: Any) -> Any:
+    return concatenate([x.reshape(-1, 1) if x.ndim < 2 else x for x in map(lift, tup)], 1)
+
+
+@implements(np.append)
+def _append(arr: ArrayLike, values: ArrayLike, axis: Any = None) -> Any:
+    return concatenate([copied(lift(arr)), copied(lift(values))], axis)
+
+
+@implements(np.block)
+def _block(arrays: Any) -> Any:
+    def depth_of(item: Any) -> int:
+        depths = {depth_of(part) for part in item} if type(item) is list else {-1}
+        if len(depths) != 1:
+            raise ValueError("lists must not be empty, and must nest to one depth")
+        return depths.pop() + 1
+
+    def ndim_of(item: Any) -> int:
+        return max(map(ndim_of, item)) if type(item) is list else int(lift(item).ndim)
+
+    def join(item: Any, depth: int) -> Any:
+        if depth:
+            return concatenate([join(part, depth - 1) for part in item], -depth)
+        return copied(x := lift(item)).reshape((1,) * (ndim - x.ndim) + x.shape)
+
+    ndim = max(depth_of(arrays), ndim_of(arrays))
+    return join(arrays, depth_of(arrays))
+
+
+def _runs(positions: Array) -> Iterator[tuple[int, int, int]]:
+    """`positions` as runs with a step of -1, 0 or 1: the start, length and step of each."""
+    begin = 0
+    steps = np.diff(positions)
+    while begin < len(positions):
+        step = int(steps[begin]) if begin < len(steps) else 1
+        breaks = np.flatnonzero(steps[begin:] != step)
+        length = 1 if abs(step) > 1 else int(breaks[0]) + 1 if len(breaks) else len(positions) - begin
+        yield int(positions[begin]), length, step if length > 1 else 1
+        begin += length
+
+
+def _rearrange(x: ArrayLike, axis: int, positions: Array) -> Any:
+    """`x` at `positions` along one axis. A few runs become slices, which vectorize."""
+    runs = list(itertools.islice(_runs(positions), 9))
+    if not 0 < len(runs) < 9:
+        return np.take(x, positions, axis)
+    pieces = [
+        x[along(axis, slice(start, None, step or 1))][along(axis, slice(length if step else 1))]
+        for start, length, step in runs
+    ]
+    shapes = [(*x.shape[:axis], length, *x.shape[axis + 1 :]) for _, length, _ in runs]
+    return concatenate(map(np.broadcast_to, pieces, shapes), axis)
+
+
+def _pairs(values: Any, ndim: int) -> Sequence[Any]:
+    """An argument of `np.pad` as a before and an after for each axis."""
+    return (
+        [(values, values)] * ndim
+        if is_python_number(values)
+        else list(np.broadcast_to(lift(values), (ndim, 2)))
+    )
+
+
+@implements(np.pad)
+def _pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Any:
+    x, pad_width = copied(lift(array), lift(array).is_ordered), plain(pad_width)
+    if isinstance(pad_width, dict):
+        chosen = {axis_argument(axis, x.ndim): np.broadcast_to(width, 2) for axis, width in pad_width.items()}
+        pad_width = [chosen.get(axis, (0, 0)) for axis in range(x.ndim)]
+    widths = np.broadcast_to(pad_width, (x.ndim, 2))
+    if widths.dtype.kind != "i" or (widths < 0).any():
+        raise (ValueError if widths.dtype.kind == "i" else TypeError)(
+            "`pad_width` must be integers that are not negative"
+        )
+    fills = _pairs(kwargs.pop("constant_values", 0) if mode == "constant" else 0, x.ndim)
+    if kwargs.pop("reflect_type", "even") != "even" or kwargs:
+        raise UnsupportedError(f"with mode={mode!r} and these keywords")
+    for axis, width in enumerate(widths.tolist()):
+        if mode in ("edge", "reflect", "symmetric", "wrap"):
+            x = _rearrange(x, axis, np.pad(np.arange(x.shape[axis]), width, mode)) if any(width) else x
+            continue
+        if mode in ("maximum", "minimum", "mean"):
+            edge = {"maximum": np.max, "minimum": np.min, "mean": np.mean}[mode](x, axis, keepdims=True)
+            sides = [np.rint(edge) if mode == "mean" and x.dtype.kind in "iu" else edge] * 2
+        elif mode in ("constant", "empty"):
+            sides = list(fills[axis])
+        else:
+            raise UnsupportedError(f"with mode={mode!r}")
+        before, after = (
+            np.broadcast_to(cast(side, x.dtype), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
+            for side, n in zip(sides, width)
+        )
+        x = concatenate([before, x, after], axis) if any(width) else x
+    return x
+
+
+@implements(np.roll)
+def _roll(a: ArrayLike, shift: Any, axis: Any = None) -> Any:
+    a = lift(a)
+    if axis is None:
+        return _roll(a.flatten(), shift, 0).reshape(a.shape)
+    a = copied(a, a.is_ordered)
+    for distance, n in np.broadcast(plain(shift), plain(axis)):
+        n = axes_argument(n, a.ndim)[0]
+        cut = -int(distance) % (a.shape[n] or 1)
+        a = concatenate([a[along(n, slice(cut, None))], a[along(n, slice(cut))]], n)
+    return a
+
+
+@implements(np.tile)
+def _tile(A: ArrayLike, reps: Any) -> Any:
+    x, counts = lift(A), shape_argument(reps)
+    ndim = max(x.ndim, len(counts))
+    pairs = list(zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape))
+    spread = np.broadcast_to(
+        x.reshape([n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair]
+    )
+    return copied(spread, x.is_ordered).reshape([count * size for count, size in pairs])
+
+
+@implements(np.repeat)
+def _repeat(a: ArrayLike, repeats: Any, axis: Any = None) -> Any:
+    a, repeats = lift(a), plain(repeats)
+    a, axis = (a.flatten(), 0) if axis is None or not a.shape else (a, axis_argument(axis, a.ndim))
+    if np.ndim(repeats):
+        return np.take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
+    before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, size, repeats, *after))
+    return copied(spread).reshape(*before, size * repeats, *after)
+
+
+@implements(np.meshgrid)
+def _meshgrid(
+    *xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> tuple[Any, ...]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
+    axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
+    grids = [lift(x).reshape([-1 if n == axis else 1 for n in range(len(xi))]) for x, axis in zip(xi, axes)]
+    return tuple(copied(x) if copy else x for x in (grids if sparse else np.broadcast_arrays(*grids)))

@@ -1,0 +1,219 @@
+"""The functions that make arrays, or convert things to them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.types import DTYPE_NAMES, FLOAT64
+from fusetrace.tracer.array import PYTHON_TYPES, Tracer, new, wrap_real
+from fusetrace.tracer.dispatch import RULES, Rule, implements, has_tracers
+from fusetrace.tracer.numpy.base import (
+    ArrayLike,
+    as_array,
+    cast,
+    check_cast,
+    destination,
+    iota,
+    lift,
+    only,
+    plain,
+    result_type,
+    shape_argument,
+    stretch,
+    supported,
+)
+from fusetrace.tracer.numpy.shapes import diagonal_view, fresh, itself_or_copy
+
+
+def _converted(x: ArrayLike, dtype: Any) -> Any:
+    """`x` as an ndarray of `dtype`, which is `x` itself if it is one."""
+    if dtype is None:
+        return as_array(lift(x))
+    if isinstance(x, list | tuple) and has_tracers(x):
+        return np.stack([_converted(item, dtype) for item in x])
+    if isinstance(x, Tracer) and x.is_real and x.dtype != dtype:
+        return wrap_real(x.as_real().astype(supported(dtype)))
+    return as_array(cast(x, supported(dtype)))
+
+
+@implements(np.array, aliases=True)
+def array(
+    object: ArrayLike,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+) -> Any:
+    """`np.array`."""
+    only("order", order, ["K", "C", "F", None])
+    x = _converted(object, dtype)
+    if order in ("C", "F"):
+        turn = np.transpose if order == "F" else as_array
+        x = turn(
+            fresh(turn(x)) if copy else itself_or_copy(turn(x), lambda layout: layout.flags.c_contiguous)
+        )
+    elif copy:
+        x = fresh(x, x.is_ordered)
+    if copy is False and not (isinstance(object, Tracer) and x.storage is object.storage):
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    return x if x.ndim >= ndmin else x.reshape((1,) * (ndmin - x.ndim) + x.shape)
+
+
+@implements(np.asarray, np.asanyarray, aliases=True)
+def _asarray(a: ArrayLike, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
+    return array(a, dtype, copy=copy, order=order)
+
+
+implements(np.ascontiguousarray, aliases=True)(
+    lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1)
+)
+implements(np.asfortranarray, aliases=True)(
+    lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1)
+)
+implements(np.copy)(lambda a, order="K", subok=False: array(a, order=order))
+
+
+@implements(np.astype, aliases=True)
+def astype(
+    x: ArrayLike, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+) -> Any:
+    """`x.astype`."""
+    check_cast(lift(x).dtype, np.dtype(dtype), casting)
+    result = array(x, np.dtype(dtype), copy=copy or None, order=order)
+    return result if lift(x).form == "array" else new(result.read())
+
+
+def _scalar_type(dtype: Any) -> Callable[..., Any]:
+    def convert(x: ArrayLike) -> Any:
+        result = _converted(x, dtype)
+        return result if result.shape else new(result.read())
+
+    return convert
+
+
+for _dtype in DTYPE_NAMES:
+    implements(_dtype.type)(_scalar_type(_dtype))
+
+
+@implements(np.full)
+def _full(shape: Any, fill_value: ArrayLike, dtype: Any = None, order: Any = "C") -> Any:
+    only("order", order, ["C", "F"])
+    value = stretch(_converted(fill_value, dtype), shape_argument(shape))
+    return new(value, order == "C", "array")
+
+
+def _like(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the type of the model counts, so the result is a plain array underneath."""
+
+    def like(a: ArrayLike, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None) -> Any:
+        only("order", order, ["K", "C", "F"])
+        a = lift(a)
+        real = make(
+            a.shape if shape is None else shape_argument(shape),
+            supported(a.dtype if dtype is None else dtype),
+            "F" if order == "F" else "C",
+        )
+        result = wrap_real(real)
+        if order == "K" and not a.is_ordered:
+            result.storage.strides = False
+        return result
+
+    return like
+
+
+implements(np.zeros_like, np.empty_like)(_like(np.zeros))
+implements(np.ones_like)(_like(np.ones))
+
+
+@implements(np.full_like)
+def _full_like(a: ArrayLike, fill_value: ArrayLike, *args: Any, **kwargs: Any) -> Any:
+    result = _like(np.zeros)(a, *args, **kwargs)
+    result[...] = fill_value
+    return result
+
+
+@implements(np.linspace)
+def _linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+) -> Any:
+    working, num = result_type(start, stop, 1.0), plain(num)
+    start, stop, intervals = cast(start, working), cast(stop, working), num - bool(endpoint)
+    if num < 0:
+        raise ValueError(f"Number of samples, {num}, must be non-negative.")
+    step = (stop - start) / intervals if intervals > 0 else (stop - start) * np.nan
+    counts = cast(iota(num, 0, step.ndim + 1), working)
+    points = counts * (step if intervals > 0 else stop - start) + start
+    points = np.where(iota(num, 0, step.ndim + 1) == intervals, stop, points) if intervals > 0 else points
+    points = (
+        points
+        if dtype is None
+        else cast(np.floor(points) if np.dtype(dtype).kind in "iu" else points, supported(dtype))
+    )
+    return (points, step) if retstep else points
+
+
+def _triangle(lower: bool) -> Callable[..., Any]:
+    def triangle(m: ArrayLike, k: ArrayLike = 0) -> Any:
+        m = lift(m)
+        rows, columns = (m.shape * 2)[-2:]
+        above = iota(columns) - iota(rows, 0, 2)
+        return np.where(above <= k if lower else above >= k, m, np.zeros((), m.dtype))
+
+    return triangle
+
+
+implements(np.tril)(_triangle(lower=True))
+implements(np.triu)(_triangle(lower=False))
+
+
+@implements(np.diag, aliases=True)
+def _diag(v: ArrayLike, k: int = 0) -> Any:
+    v, k = lift(v), plain(k)
+    if v.ndim not in (1, 2):
+        raise ValueError("Input must be 1- or 2-d.")
+    if v.ndim == 2:
+        return np.diagonal(v, k)
+    if v.is_real:
+        return wrap_real(np.diag(v.as_real(), k))
+    result = wrap_real(np.zeros((v.shape[0] + abs(k),) * 2, v.dtype))
+    diagonal_view(result, k, 0, 1)[...] = v
+    return result
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: ArrayLike, val: ArrayLike) -> None:
+    if destination(a).ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ValueError("needs a matrix, or an array whose axes all have one length")
+    while a.ndim > 1:
+        a = diagonal_view(a, 0, 0, 1)
+    values = lift(val).flatten()
+    a[...] = np.tile(values, -(-len(a) // len(values)))[: len(a)] if lift(val).shape else val
+
+
+@implements(np.result_type)
+def _result_type(*arrays_and_dtypes: Any) -> Any:
+    def model(x: Any) -> Any:
+        return (
+            x
+            if not isinstance(x, Tracer)
+            else PYTHON_TYPES[x.dtype.kind]()
+            if x.form == "python"
+            else x.dtype
+        )
+
+    return np.result_type(*map(model, arrays_and_dtypes))
+
+
+def _uninitialized(shape: Any, dtype: Any = FLOAT64) -> Any:
+    return wrap_real(np.zeros(shape_argument(shape), supported(dtype)))  # type: ignore[arg-type]
+
+
+RULES[np.ndarray] = Rule(_uninitialized)

@@ -1,0 +1,221 @@
+"""The methods, attributes and protocols that make a traced array pass for an ndarray."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.errors import InvalidTypeError, TracingError
+from fusetrace.ir.types import BOOL, Array
+from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError, call
+from fusetrace.tracer.numpy import indexing, making, shapes
+from fusetrace.tracer.numpy.base import ArrayLike, only, supported
+from fusetrace.tracer.numpy.operators import OPERATORS
+from fusetrace.tracer.numpy.ufuncs import ufunc_rule
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.views import Reinterpreted
+
+_BRANCH_ADVICE = (
+    "Branch inside the program with ft.cond(pred, if_true, if_false, *operands), loop with ft.while_loop, or "
+    "choose between values with np.where(pred, a, b)."
+)
+_NUMBER_ADVICE = (
+    "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or pass it as a Python number."
+)
+_ARRAY_ADVICE = (
+    "Something wants a plain ndarray here: a library that fusetrace cannot see into, or an array from a cache "
+    "or a C extension that is indexed or written with a traced value. Wrap such an array in np.array(...) first."
+)
+_SAME_AS_FUNCTION = (
+    "all any argmax argmin cumprod cumsum diagonal dot max mean min prod ravel repeat round squeeze std sum "
+    "swapaxes take trace var"
+)
+
+
+def _method(name: str, rule: Callable[[], Rule | None]) -> Callable[..., Any]:
+    def plain(x: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(x, name)(*args, **kwargs)
+
+    plain.__qualname__ = f"ndarray.{name}"
+    return lambda *args, **kwargs: call(plain, rule(), args, kwargs)
+
+
+def _own(name: str, function: Callable[..., Any], aliases: bool = False) -> Callable[..., Any]:
+    rule = Rule(function, aliases)
+    return _method(name, lambda: rule)
+
+
+def _borrowed(name: str) -> Callable[..., Any]:
+    return _method(name, lambda: RULES[getattr(np, name)])
+
+
+def _one_or_many(values: tuple[Any, ...]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+def _view(x: ArrayLike, dtype: Any = None) -> Any:
+    if dtype is None or dtype is np.ndarray or np.dtype(dtype) == x.dtype:
+        return x.through(None) if x.form == "array" else x
+    if (
+        np.dtype(dtype).itemsize != x.dtype.itemsize
+        or BOOL in (x.dtype, np.dtype(dtype))
+        or not np.dtype(dtype).isnative
+    ):
+        raise UnsupportedError(f"from {x.dtype} to {np.dtype(dtype)}")
+    view = x.through(Reinterpreted(supported(dtype)))
+    return view if x.form == "array" else new(view.read())
+
+
+def _copy(x: ArrayLike, order: Any = "C") -> Any:
+    return making.array(x, order=order) if x.form == "array" else x
+
+
+def _flatten(x: ArrayLike, order: Any = "C") -> Any:
+    only("order", order, ["C", "F"])
+    return shapes.reshape(x.T if order == "F" else x, -1, copy=True)
+
+
+def _getitem(x: Tracer, index: Any) -> Any:
+    if x.is_real and not _is_basic(index):
+        return call(operator.getitem, Rule(indexing.getitem), (x, index), {})
+    return _subscript(x, index)
+
+
+def _is_basic(index: Any) -> bool:
+    parts = index if type(index) is tuple else (index,)
+    return all(
+        p is None or p is Ellipsis or type(p) in (slice, int) or issubclass(type(p), np.integer)
+        for p in parts
+    )
+
+
+_subscript = _own("__getitem__", indexing.getitem, aliases=True)
+
+
+def _length(x: Tracer) -> int:
+    if not x.shape:
+        raise InvalidTypeError("len() of unsized object", user_source())
+    return operator.index(x.shape[0])  # type: ignore[arg-type]
+
+
+def _iterate(x: Any) -> Iterator[Any]:
+    return (x[n] for n in range(_length(x)))
+
+
+def _python_value(x: Tracer, need: str, advice: str) -> Any:
+    value = x.value(need, advice)
+    return value if x.form == "array" else value.item() if x.form == "python" else value[()]
+
+
+def _conversion(function: Callable[..., Any], need: str, advice: str = _NUMBER_ADVICE) -> Callable[..., Any]:
+    return lambda x, *args: function(_python_value(x, need, advice), *args)
+
+
+def _as_index(x: Tracer) -> int:
+    if x.shape or x.dtype.kind == "f":  # says so without revealing the value, since NumPy often only asks
+        raise InvalidTypeError(f"a {x.array_type} cannot be interpreted as an integer", user_source())
+    return operator.index(
+        _python_value(x, "a size or Python index", "Pass it as a Python int, which is static.")
+    )
+
+
+def _as_ndarray(x: Tracer, dtype: Any = None, copy: bool | None = None) -> Array:
+    array = x.lend() if x.is_real else x.value("converting to a plain ndarray", _ARRAY_ADVICE)
+    return np.array(array, dtype, copy=copy)
+
+
+def _hash(x: Tracer) -> int:
+    if x.form == "array":
+        raise TypeError("unhashable type: 'numpy.ndarray'")
+    return hash(_python_value(x, "hashing", _NUMBER_ADVICE))
+
+
+def _text(function: Callable[..., str]) -> Callable[..., str]:
+    def text(x: Tracer, *args: Any) -> str:
+        if x.is_real or x.form == "python":
+            try:
+                return function(_python_value(x, "formatting", ""), *args)
+            except TracingError:
+                pass
+        return f"<traced {x.array_type}>"
+
+    return text
+
+
+def _array_ufunc(x: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    return call(getattr(ufunc, method), ufunc_rule(ufunc, method), inputs, kwargs)
+
+
+def _array_function(x: Tracer, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return call(function, RULES.get(function), args, kwargs)
+
+
+def _other_attribute(x: Tracer, name: str) -> Any:
+    if name.startswith("_") or not hasattr(x.__class__, name):
+        raise AttributeError(f"{x.__class__.__name__!r} object has no attribute {name!r}")
+    if callable(getattr(x.__class__, name)):
+        return _method(name, lambda: None).__get__(x)
+    if x.is_real:
+        return getattr(x.lend(), name)
+    raise TracingError(f"a traced array has no memory, and so no `{name}`", user_source())
+
+
+_MEMBERS: dict[str, Any] = {
+    **OPERATORS,
+    **{name: _borrowed(name) for name in _SAME_AS_FUNCTION.split()},
+    "astype": _own("astype", making.astype, aliases=True),
+    "clip": _own(
+        "clip", lambda x, min=None, max=None, out=None, **kwargs: np.clip(x, min, max, out, **kwargs)
+    ),
+    "conj": _own("conj", lambda x: x, aliases=True),
+    "conjugate": _own("conjugate", lambda x: x, aliases=True),
+    "copy": _own("copy", _copy),
+    "fill": _own("fill", lambda x, value: indexing.setitem(x, ..., value)),
+    "flatten": _own("flatten", _flatten),
+    "reshape": _own(
+        "reshape", lambda x, *shape, **kwargs: shapes.reshape(x, _one_or_many(shape), **kwargs), aliases=True
+    ),
+    "transpose": _own(
+        "transpose", lambda x, *axes: np.transpose(x, _one_or_many(axes or (None,))), aliases=True
+    ),
+    "view": _own("view", _view, aliases=True),
+    "item": lambda x, *at: x.value("`.item()`", _NUMBER_ADVICE).item(*at),
+    "tolist": lambda x: x.value("`.tolist()`", "Iterate over the array instead.").tolist(),
+    "T": property(np.transpose),
+    "mT": property(np.matrix_transpose),
+    "real": property(np.real),
+    "imag": property(np.imag),
+    "flat": property(indexing.Flat),
+    "size": property(lambda x: x.array_type.size),
+    "nbytes": property(lambda x: x.array_type.nbytes),
+    "itemsize": property(lambda x: x.dtype.itemsize),
+    "device": "cpu",
+    "__getitem__": _getitem,
+    "__setitem__": _own("__setitem__", indexing.setitem),
+    "__len__": _length,
+    "__iter__": _iterate,
+    "__contains__": lambda x, value: bool((x == value).any()),
+    "__bool__": _conversion(bool, "`if`, `while`, `and`, `or` or `not`", _BRANCH_ADVICE),
+    "__int__": _conversion(int, "`int()`"),
+    "__float__": _conversion(float, "`float()` or a `math` function"),
+    "__complex__": _conversion(complex, "`complex()`"),
+    "__round__": _conversion(round, "`round()`"),
+    "__trunc__": _conversion(math.trunc, "`math.trunc`"),
+    "__index__": _as_index,
+    "__hash__": _hash,
+    "__repr__": _text(repr),
+    "__str__": _text(str),
+    "__format__": _text(format),
+    "__copy__": lambda x: x.copy("K"),
+    "__deepcopy__": lambda x, memo: x.copy("K"),
+    "__reduce_ex__": _conversion(lambda value, protocol: value.__reduce_ex__(protocol), "pickling", ""),
+    "__getattr__": _other_attribute,
+    "__array__": _as_ndarray,
+    "__array_ufunc__": _array_ufunc,
+    "__array_function__": _array_function,
+}
+for _name, _member in _MEMBERS.items():
+    setattr(Tracer, _name, _member)

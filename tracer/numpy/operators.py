@@ -1,0 +1,118 @@
+"""Python's operators on traced arrays. Between two Python numbers they follow Python, not NumPy."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.types import BOOL, FLOAT64, INT64
+from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.dispatch import Rule, call
+from fusetrace.tracer.numpy.base import ArrayLike, cast, check, is_python_number, lift, result_type
+from fusetrace.tracer.numpy.ufuncs import ufunc_rule
+
+_ARITHMETIC = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "matmul": np.matmul,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "divmod": np.divmod,
+    "pow": np.power,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+}
+_COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+
+
+def _between_numbers(ufunc: np.ufunc, *numbers: ArrayLike) -> Any:
+    dtype = result_type(*numbers)
+    if dtype == BOOL and ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+        dtype = INT64
+    if ufunc is np.power and type(numbers[1]) is int and numbers[1] < 0:
+        dtype = FLOAT64
+    x, y = cast(numbers[0], dtype), cast(numbers[-1], dtype)
+    result = ufunc(*(x, y)[: ufunc.nin])
+    if ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod):
+        check(y != 0, ZeroDivisionError, "division by zero")
+    if ufunc is np.power and dtype == FLOAT64:
+        check((x != 0) | ~(y < 0), ZeroDivisionError, "zero cannot be raised to a negative power")
+        finite = np.isfinite(x) & np.isfinite(y)
+        check(
+            ~(finite & np.isnan(result)),
+            ValueError,
+            "a negative number to a fractional power is complex, which is not traced",
+        )
+        check(~(finite & np.isinf(result)), OverflowError, "the power is too large for a float")
+    results = tuple(new(part.read(), form="python") for part in (result if ufunc.nout > 1 else [result]))
+    return results if ufunc.nout > 1 else results[0]
+
+
+def _evaluate(ufunc: np.ufunc, *args: ArrayLike) -> Any:
+    if all(map(is_python_number, args)):
+        return _between_numbers(ufunc, *args)
+    if ufunc in (np.equal, np.not_equal) and any(x is None or isinstance(x, str) for x in args):
+        return np.full_like(next(x for x in args if isinstance(x, Tracer)), ufunc is np.not_equal, BOOL)[()]
+    if ufunc is np.power and type(args[1]) is int and args[1] == 2 and lift(args[0]).form == "array":
+        return np.square(args[0])  # as NumPy does, which shows in the dtype for bools
+    return ufunc(*args)
+
+
+def _defers(other: object) -> bool:
+    """Whether the other operand's own method must get its turn."""
+    if (
+        isinstance(
+            other, Tracer | np.ndarray | np.generic | int | float | complex | list | tuple | range | str
+        )
+        or other is None
+    ):
+        return False
+    return getattr(other, "__array_ufunc__", True) is None or not hasattr(other, "__array__")
+
+
+def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    python = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    rule = Rule(lambda *args: _evaluate(ufunc, *args))
+
+    def plain(*args: Any) -> Any:
+        return python(*args)
+
+    def method(self: Tracer, *others: Any) -> Any:
+        if others and _defers(others[0]):
+            return NotImplemented
+        return call(plain, rule, (*others, self) if reflected else (self, *others), {})
+
+    plain.__qualname__, plain.__module__ = ufunc.__name__, "numpy"
+    return method
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+    def method(self: Tracer, other: Any) -> Any:
+        if self.form != "array":  # a scalar never changes, so Python makes a new one
+            return NotImplemented
+        return call(ufunc, ufunc_rule(ufunc, "__call__"), (self, other), {"out": (self,)})
+
+    return method
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{
+        f"__{name}__": _operator(name, ufunc) for name, ufunc in (_ARITHMETIC | _COMPARISONS | _UNARY).items()
+    },
+    **{f"__r{name}__": _operator(name, ufunc, reflected=True) for name, ufunc in _ARITHMETIC.items()},
+    **{f"__i{name}__": _in_place(ufunc) for name, ufunc in _ARITHMETIC.items() if name != "divmod"},
+}

@@ -1,0 +1,122 @@
+"""Matrix and tensor products."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusetrace.tracer.array import new
+from fusetrace.tracer.dispatch import implements
+from fusetrace.tracer.numpy.base import (
+    ArrayLike,
+    as_array,
+    axes_argument,
+    broadcast_shapes,
+    copied,
+    deliver,
+    lift,
+    plain,
+)
+from fusetrace.tracer.numpy.einsum import Term, contract
+
+
+def _mismatch(a: ArrayLike, b: ArrayLike) -> ValueError:
+    return ValueError(
+        f"shapes {a.shape} and {b.shape} are not aligned: the axes that are summed over must have one size"
+    )
+
+
+def _batched(a: ArrayLike, left: str, b: ArrayLike, right: str, out: Any, dtype: Any) -> Any:
+    """A product of the last axes, which `left` and `right` name, summed over "k". The others broadcast."""
+    if a.ndim < len(left) or b.ndim < len(right):
+        raise ValueError(
+            f"an operand does not have enough dimensions: the shapes are {a.shape} and {b.shape}"
+        )
+    if a.shape[left.index("k") - len(left)] != b.shape[right.index("k") - len(right)]:
+        raise _mismatch(a, b)
+    batch = broadcast_shapes(a.shape[: -len(left)], b.shape[: -len(right)])
+    terms = [Term(x, [*range(len(core) - x.ndim, 0), *core]) for x, core in ((a, left), (b, right))]
+    result = contract(terms, [*range(-len(batch), 0), *(left + right).replace("k", "")], dtype)
+    return deliver(new(result.read(), not batch or (a.is_ordered and b.is_ordered)), out)
+
+
+@implements(np.matmul, np.linalg.matmul)
+def _matmul(a: ArrayLike, b: ArrayLike, out: Any = None, *, dtype: Any = None) -> Any:
+    a, b = lift(a), lift(b)
+    return _batched(a, "k" if a.ndim == 1 else "mk", b, "k" if b.ndim == 1 else "kn", out, dtype)
+
+
+def _gufunc(left: str, right: str) -> Callable[..., Any]:
+    return lambda a, b, out=None, *, dtype=None: _batched(lift(a), left, lift(b), right, out, dtype)
+
+
+if hasattr(np, "matvec"):  # NumPy 2.2
+    implements(np.matvec)(_gufunc("mk", "k"))
+    implements(np.vecmat)(_gufunc("k", "kn"))
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def _vecdot(a: ArrayLike, b: ArrayLike, out: Any = None, *, axis: int = -1, dtype: Any = None) -> Any:
+    return _batched(np.moveaxis(lift(a), axis, -1), "k", np.moveaxis(lift(b), axis, -1), "k", out, dtype)
+
+
+@implements(np.tensordot)
+def _tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Any:
+    a, b, axes = lift(a), lift(b), plain(axes)
+    axes = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    left, right = axes_argument(axes[0], a.ndim), axes_argument(axes[1], b.ndim)
+    if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
+        raise _mismatch(a, b)
+    labels = [left[right.index(axis)] if axis in right else a.ndim + axis for axis in range(b.ndim)]
+    out = [label for label in [*range(a.ndim), *labels] if label not in left]
+    return as_array(contract([Term(a, range(a.ndim)), Term(b, labels)], out))
+
+
+def _over_last(a: ArrayLike, b: ArrayLike, axis: int) -> Any:
+    """The sum over the last axis of `a` and an axis of `b`, or the plain product if one has none."""
+    return new(_tensordot(a, b, (-1, axis) if a.shape and b.shape else 0).read())
+
+
+@implements(np.dot)
+def _dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
+    a, b = lift(a), lift(b)
+    return deliver(_over_last(a, b, max(b.ndim - 2, 0)), out, "no")
+
+
+implements(np.inner)(lambda a, b: _over_last(lift(a), lift(b), -1))
+implements(np.vdot)(lambda a, b: _dot(lift(a).flatten(), lift(b).flatten()))
+implements(np.outer)(
+    lambda a, b, out=None: np.multiply(lift(a).flatten()[:, None], lift(b).flatten(), out=out)
+)
+implements(np.linalg.multi_dot)(lambda arrays, *, out=None: deliver(functools.reduce(_dot, arrays), out))
+
+
+@implements(np.trace)
+def _trace(
+    a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
+) -> Any:
+    return np.diagonal(lift(a), offset, axis1, axis2).sum(-1, dtype, out)
+
+
+@implements(np.kron)
+def _kron(a: ArrayLike, b: ArrayLike) -> Any:
+    a, b = lift(a), lift(b)
+    ndim = max(a.ndim, b.ndim)
+    left, right = ((1,) * (ndim - x.ndim) + x.shape for x in (a, b))
+    a, b = (
+        copied(a).reshape([n for size in left for n in (size, 1)]),
+        copied(b).reshape([n for size in right for n in (1, size)]),
+    )
+    return (a * b).reshape([m * n for m, n in zip(left, right)])
+
+
+@implements(np.cross)
+def _cross(
+    a: ArrayLike, b: ArrayLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Any:
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    a, b = np.moveaxis(lift(a), axisa, 0), np.moveaxis(lift(b), axisb, 0)
+    if (len(a), len(b)) != (3, 3):
+        raise ValueError("only vectors of three elements can be traced")
+    return np.moveaxis(np.stack([a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)], -1), -1, axisc)

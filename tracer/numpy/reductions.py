@@ -1,0 +1,320 @@
+"""Reductions and running totals."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.ops import reduction
+from fusetrace.ir.sizes import Size, product
+from fusetrace.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from fusetrace.tracer.array import new
+from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.tracer.numpy.base import (
+    ArrayLike,
+    along,
+    apply,
+    axes_argument,
+    axis_argument,
+    cast,
+    check,
+    check_cast,
+    deliver,
+    iota,
+    lift,
+    result_type,
+    stretch,
+    supported,
+)
+from fusetrace.tracer.numpy.ufuncs import METHODS
+
+_COMBINES = {name: name for name in reduction.COMBINERS} | {
+    "logical_and": "bitwise_and",
+    "logical_or": "bitwise_or",
+    "logical_xor": "bitwise_xor",
+}
+_LONGEST_FOLD = 4096
+
+
+def _loop_dtype(ufunc: np.ufunc, x: ArrayLike, dtype: Any, out: Any) -> DType:
+    """The dtype that NumPy reduces in: small integers widen for sums and products."""
+    out = out[0] if type(out) is tuple else out
+    if out is not None and dtype is None:
+        return supported(
+            ufunc.resolve_dtypes((out.dtype, x.dtype, None), reduction=True, casting="unsafe")[0]
+        )
+    return supported(np.asarray(ufunc.reduce(np.ones(1, x.dtype), dtype=dtype)).dtype)
+
+
+def _keep(result: Any, x: ArrayLike, axes: tuple[int, ...], keepdims: Any) -> Any:
+    if not (keepdims and x.shape):
+        return result
+    return result.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
+def _axes(x: ArrayLike, axis: Any) -> tuple[int, ...]:
+    return () if not x.shape and axis in (0, -1) else tuple(sorted(axes_argument(axis, x.ndim)))
+
+
+def reduce(
+    ufunc: np.ufunc,
+    array: ArrayLike,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: ArrayLike = None,
+    where: ArrayLike = True,
+) -> Any:
+    """`ufunc.reduce`."""
+    x = lift(array)
+    axes, dtype = _axes(x, axis), _loop_dtype(ufunc, x, dtype, out)
+    if (
+        ufunc.identity is None
+        and initial is None
+        and (where is not True or any(x.shape[a] == 0 for a in axes))
+    ):
+        cause = "zero-size array to" if where is True else "a where= mask needs an initial= in"
+        raise ValueError(f"{cause} reduction operation {ufunc.__name__} which has no identity")
+    if ufunc.__name__ in _COMBINES:
+        result = _combine(_COMBINES[ufunc.__name__], cast(x, dtype), axes, where)
+        result = result if initial is None else ufunc(cast(initial, dtype), result)
+    elif where is True:
+        result = _fold(ufunc, cast(x, dtype), axes, initial)
+    else:
+        raise UnsupportedError("with where=")
+    return deliver(_keep(result, x, axes, keepdims), out, "unsafe")
+
+
+def _combine(combine: str, x: ArrayLike, axes: tuple[int, ...], where: ArrayLike) -> Any:
+    if where is not True:
+        check_cast(lift(where).dtype, BOOL, "safe")
+        x = np.where(new(stretch(lift(where), x.shape)), x, reduction.identity(combine, x.dtype))
+    wide = cast(x, FLOAT32) if x.dtype == FLOAT16 else x
+    return cast(apply(reduction.reduce, wide, combine=combine, axes=axes), x.dtype)
+
+
+def _fold(ufunc: np.ufunc, x: ArrayLike, axes: tuple[int, ...], initial: ArrayLike) -> Any:
+    """A reduction that is no primitive: by halves if its order is free, and else term by term."""
+    ufunc.reduce(np.ones((1,) * x.ndim, x.dtype), axes)  # raises if the order of the axes would matter
+    rest = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    terms = np.moveaxis(x, axes, range(len(axes))).reshape([product(x.shape[axis] for axis in axes), *rest])
+    start = ufunc.identity if initial is None else initial
+    if start is not None:
+        terms = np.concatenate([np.broadcast_to(cast(start, x.dtype), (1, *rest)), terms])
+    if ufunc.identity is not None or ufunc in (np.fmax, np.fmin):
+        while (half := len(terms) // 2) > 0:
+            terms = np.concatenate([ufunc(terms[:half], terms[half : 2 * half]), terms[2 * half :]])
+    if len(terms) > _LONGEST_FOLD:
+        raise UnsupportedError(f"over more than {_LONGEST_FOLD} terms")
+    return new(functools.reduce(ufunc, terms).read(), x.is_ordered)
+
+
+def accumulate(ufunc: np.ufunc, array: ArrayLike, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
+    """`ufunc.accumulate`."""
+    if ufunc.__name__ not in _COMBINES:
+        raise UnsupportedError
+    x = lift(array)
+    x = cast(x, _loop_dtype(ufunc, x, dtype, out))
+    result = apply(
+        reduction.accumulate, x, combine=_COMBINES[ufunc.__name__], axis=axis_argument(axis, x.ndim)
+    )
+    return deliver(result, out, "unsafe")
+
+
+METHODS.update(reduce=reduce, accumulate=accumulate)
+
+
+def _typed_reduction(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda a, axis=None, *args, **kwargs: reduce(ufunc, a, axis, *args, **kwargs)
+
+
+def _untyped_reduction(ufunc: np.ufunc, dtype: DType | None = None) -> Callable[..., Any]:
+    return lambda a, axis=None, *args, **kwargs: reduce(ufunc, a, axis, dtype, *args, **kwargs)
+
+
+def _running(ufunc: np.ufunc) -> Callable[..., Any]:
+    def running(a: ArrayLike, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+        a = lift(a)
+        return accumulate(ufunc, a.flatten() if axis is None or not a.shape else a, axis or 0, dtype, out)
+
+    return running
+
+
+implements(np.sum)(_typed_reduction(np.add))
+implements(np.prod)(_typed_reduction(np.multiply))
+implements(np.max, np.amax)(_untyped_reduction(np.maximum))
+implements(np.min, np.amin)(_untyped_reduction(np.minimum))
+implements(np.any)(_untyped_reduction(np.logical_or, BOOL))
+implements(np.all)(_untyped_reduction(np.logical_and, BOOL))
+implements(np.cumsum)(_running(np.add))
+implements(np.cumprod)(_running(np.multiply))
+
+
+def _count(a: ArrayLike, axis: Any, keepdims: bool, where: ArrayLike) -> Any:
+    if where is True:
+        return product(a.shape[n] for n in _axes(a, axis))
+    return np.broadcast_to(lift(where), a.shape).sum(axis, keepdims=keepdims)
+
+
+def _moment_dtypes(a: ArrayLike, dtype: Any) -> tuple[DType, DType]:
+    """The dtype to compute a mean in, and that of the result."""
+    result = supported(dtype) if dtype is not None else a.dtype if a.dtype.kind == "f" else FLOAT64
+    return (FLOAT32 if result == FLOAT16 else result), result
+
+
+@implements(np.mean)
+def _mean(
+    a: ArrayLike,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike = True,
+) -> Any:
+    wide, result = _moment_dtypes(a := lift(a), dtype)
+    total = reduce(np.add, a, axis, wide, keepdims=keepdims, where=where)
+    return deliver(cast(total / _count(a, axis, keepdims, where), result), out, "unsafe")
+
+
+@implements(np.var)
+def _var(
+    a: ArrayLike,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: ArrayLike = 0,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike = True,
+    mean: ArrayLike = None,
+    correction: ArrayLike = None,
+) -> Any:
+    wide, result = _moment_dtypes(a := lift(a), dtype)
+    deviation = a - (_mean(a, axis, wide, keepdims=True, where=where) if mean is None else mean)
+    total = reduce(np.add, deviation * deviation, axis, wide, keepdims=keepdims, where=where)
+    freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
+    freedom = max(freedom, 0) if type(freedom) in (int, float) else np.maximum(freedom, 0)
+    return deliver(cast(total / freedom, result), out, "unsafe")
+
+
+@implements(np.std)
+def _std(
+    a: ArrayLike, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    variance = _var(a, axis, dtype, None, *args, **kwargs)
+    return deliver(cast(np.sqrt(variance), variance.dtype), out, "unsafe")
+
+
+@implements(np.average)
+def _average(
+    a: ArrayLike,
+    axis: Any = None,
+    weights: ArrayLike = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    a = lift(a)
+    if weights is None:
+        mean = _mean(a, axis, keepdims=keepdims)
+        total = cast(_count(a, axis, keepdims, True), mean.dtype)
+    else:
+        weights, axes = lift(weights), axes_argument(axis, a.ndim)
+        if weights.shape != a.shape:
+            if axis is None or weights.shape != tuple(a.shape[n] for n in axes):
+                raise (TypeError if axis is None else ValueError)(
+                    "the shape of weights must fit the axis of a"
+                )
+            weights = weights.transpose(np.argsort(axes)).reshape(
+                [m if n in axes else 1 for n, m in enumerate(a.shape)]
+            )
+        dtype = result_type(a, weights, *([] if a.dtype.kind == "f" else [np.float64(0)]))
+        total = weights.sum(axis, dtype, keepdims=keepdims)
+        check((total != 0).all(), ZeroDivisionError, "Weights sum to zero, can't be normalized")
+        mean = np.multiply(a, weights, dtype=dtype).sum(axis, keepdims=keepdims) / total
+    return (mean, new(stretch(total, mean.shape))) if returned else mean
+
+
+def _position_of(ufunc: np.ufunc) -> Callable[..., Any]:
+    def position(a: ArrayLike, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Any:
+        """The first place that holds the extreme, or a NaN."""
+        a = lift(a)
+        axes = _axes(a, axis if axis is None else axis_argument(axis, max(1, a.ndim)))
+        x, axis = (a.flatten(), 0) if axis is None or not a.shape else (a, axes[0])
+        size: Size = x.shape[axis]
+        if size == 0:
+            raise ValueError("attempt to get the position of an extreme of an empty sequence")
+        found = (x == reduce(ufunc, x, axis, keepdims=True)) | (x != x)
+        dtype = INT32 if isinstance(size, int) and size < 2**31 else INT64  # twice the lanes
+        first = np.where(found, cast(iota(size, axis, x.ndim), dtype), np.iinfo(dtype).max).min(axis)
+        return deliver(_keep(cast(first, INT64), a, axes, keepdims), out)
+
+    return position
+
+
+implements(np.argmax)(_position_of(np.maximum))
+implements(np.argmin)(_position_of(np.minimum))
+
+
+@implements(np.ptp)
+def _ptp(a: ArrayLike, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    return np.subtract(lift(a).max(axis, keepdims=keepdims), lift(a).min(axis, keepdims=keepdims), out=out)
+
+
+@implements(np.count_nonzero)
+def _count_nonzero(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return cast(a, BOOL).sum(axis, keepdims=keepdims)
+
+
+@implements(np.diff)
+def _diff(
+    a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+) -> Any:
+    a = lift(a)
+    if n < 0 or not a.shape:
+        raise ValueError("needs an order that is not negative, and an array with at least one axis")
+    if n == 0:
+        return a
+    axis = axis_argument(axis, a.ndim)
+    edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+    pieces = [lift(piece) for piece in (prepend, a, append) if piece is not None]
+    a = np.concatenate([piece if piece.shape else np.broadcast_to(piece, edge) for piece in pieces], axis)
+    for _ in range(n):
+        a = (np.not_equal if a.dtype == BOOL else np.subtract)(
+            a[along(axis, slice(1, None))], a[along(axis, slice(-1))]
+        )
+    return a
+
+
+@implements(np.linalg.norm)
+def _norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = lift(x)
+    x, axes = x if x.dtype.kind == "f" else cast(x, FLOAT64), axes_argument(axis, x.ndim)
+    if (ord is None and (axis is None or len(axes) <= 2)) or (ord, len(axes)) in (
+        (2, 1),
+        ("fro", 2),
+        ("f", 2),
+    ):
+        squares = (x * x).sum(axes)
+        result = np.where(squares == 0, 0, np.sqrt(squares))[()]  # so that the derivative at 0 is 0
+    elif len(axes) == 1 and not isinstance(ord, str):
+        result = _vector_norm(abs(x), ord, axes)
+    elif len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):
+        sums = abs(x).sum(axes[abs(ord) != 1], keepdims=True)
+        result = sums.max(axes, initial=0) if ord > 0 else sums.min(axes)
+    elif len(axes) == 2 and ord in (2, -2, "nuc"):
+        raise UnsupportedError(f"with ord={ord!r}")
+    else:
+        raise ValueError(f"Invalid norm order {ord!r} for {len(axes)} axes")
+    return _keep(result, x, axes, keepdims)
+
+
+def _vector_norm(sizes: ArrayLike, ord: Any, axes: tuple[int, ...]) -> Any:
+    if ord in (np.inf, -np.inf):
+        return sizes.max(axes, initial=0) if ord > 0 else sizes.min(axes)
+    if ord == 0:
+        return cast(sizes != 0, sizes.dtype).sum(axes)
+    return cast((sizes**ord).sum(axes) ** (1 / ord), sizes.dtype)

@@ -1,0 +1,132 @@
+"""Elementwise functions that are not ufuncs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.ops import elementwise
+from fusetrace.ir.types import BOOL, FLOAT64
+from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.tracer.numpy.base import (
+    ArrayLike,
+    as_array,
+    cast,
+    check_cast,
+    copied,
+    deliver,
+    destination,
+    each,
+    is_python_number,
+    lift,
+    plain,
+    result_type,
+    stretch,
+)
+
+
+@implements(np.where)
+def _where(condition: ArrayLike, *choices: ArrayLike) -> Any:
+    if not choices:
+        raise UnsupportedError("with one argument, whose result has a shape that depends on the data")
+    if len(choices) != 2:
+        raise ValueError("either both or neither of x and y should be given")
+    dtype = result_type(*choices)
+    # Unlike a ufunc, this wraps a Python int that does not fit.
+    x, y = (cast(lift(c) if type(c) is int and dtype.kind in "iu" else c, dtype) for c in choices)
+    return as_array(each(elementwise.select, cast(condition, BOOL), x, y))
+
+
+@implements(np.select)
+def _select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0) -> Any:
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ValueError("list of cases must be same length as list of conditions, and not empty")
+    dtype = result_type(*choicelist, default)
+    result = cast(default, dtype)
+    for condition, choice in zip(reversed(list(condlist)), reversed(list(choicelist))):
+        check_cast(lift(condition).dtype, BOOL, "no")
+        result = np.where(condition, cast(choice, dtype), result)
+    return result
+
+
+@implements(np.clip)
+def _clip(
+    a: ArrayLike, a_min: ArrayLike = None, a_max: ArrayLike = None, out: Any = None, **kwargs: Any
+) -> Any:
+    a, low, high = lift(a), kwargs.pop("min", a_min), kwargs.pop("max", a_max)
+    a = cast(a, a.dtype)
+    if a.dtype.kind in "iu":  # a Python int beyond the dtype is no bound at all
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
+    if low is None and high is None:
+        return np.positive(a, out=out, **kwargs)
+    if low is None or high is None:
+        return (
+            np.minimum(a, high, out=out, **kwargs) if low is None else np.maximum(a, low, out=out, **kwargs)
+        )
+    return np._core.umath.clip(a, low, high, out=out, **kwargs)  # type: ignore[attr-defined]
+
+
+@implements(np.round, np.around)
+def _round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Any:
+    a, decimals = lift(a), int(plain(decimals))
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return deliver(np.positive(a), out)
+    scale = 10.0 ** abs(decimals)
+    result = (
+        np.rint(a)
+        if decimals == 0
+        else np.rint(a * scale) / scale
+        if decimals > 0
+        else np.rint(a / scale) * scale
+    )
+    return deliver(cast(result, a.dtype) if a.dtype.kind in "iu" else result, out)
+
+
+@implements(np.isclose)
+def _isclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
+) -> Any:
+    a = a if is_python_number(a) else lift(a)
+    b = b * 1.0 if is_python_number(b) else cast(b, result_type(b, 1.0))
+    close = (np.less_equal(abs(a - b), atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
+    return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(
+    x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    result = x = lift(x)
+    if x.dtype.kind == "f":
+        limits = np.finfo(x.dtype)
+        high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
+        for found, new in ((x != x, nan), (x == np.inf, high), (x == -np.inf, low)):
+            result = np.where(found, cast(new, x.dtype), result)
+    result = copied(result, x.is_ordered) if copy or x.form != "array" else deliver(result, x)
+    return result if x.shape else result[()]
+
+
+@implements(np.sinc)
+def _sinc(x: ArrayLike) -> Any:
+    x = lift(x)
+    angle = np.pi * (x if x.dtype.kind == "f" else cast(x, FLOAT64))
+    return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
+
+
+@implements(np.real, aliases=True)
+def _real(val: ArrayLike) -> Any:
+    return val
+
+
+@implements(np.imag)
+def _imag(val: ArrayLike) -> Any:
+    return np.zeros_like(val)[()]
+
+
+@implements(np.copyto)
+def _copyto(dst: ArrayLike, src: ArrayLike, casting: Any = "same_kind", where: ArrayLike = True) -> None:
+    dst = destination(dst)
+    check_cast(result_type(src, dst) if is_python_number(src) else lift(src).dtype, dst.dtype, casting)
+    src = cast(src, dst.dtype)
+    dst.write(stretch(src if where is True else np.where(where, src, dst), dst.shape))

@@ -1,0 +1,95 @@
+"""Finds what a traced function did to the containers that it was given, besides writing to arrays."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fusetrace.ir.errors import TracingError
+from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.callables import CELLS, CLASSES, NAMESPACES
+from fusetrace.tracer.captures import Captures, Held, Role
+from fusetrace.tracer.containers import DICTS, LISTS, TUPLES
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.tree import flatten
+
+_ABSENT = object()
+
+
+class Rebinding(NamedTuple):
+    """An assignment to an entry, which every call must repeat."""
+
+    holder: Held
+    key: Any
+    value: Any
+
+
+def collect_rebindings(captures: Captures) -> list[Rebinding]:
+    """Undo the function's assignments, and return those that each call makes once it has run.
+
+    Bookkeeping, such as a counter or a log, is a Python side effect: it stays done, and is not guarded.
+    """
+    containers = [
+        held for held in dict.fromkeys(captures.held.values()) if held.kind and held.kind.is_mutable
+    ]
+    now = [(held, held.kind.entries(held.seen)) for held in containers if held.kind]
+    for override in captures.overrides:
+        override.withdraw()
+    rebindings: list[Rebinding] = []
+    reshaped: list[Held] = []
+    for held, entries in now:
+        changed = [key for key, value in entries.items() if held.contents.get(key, _ABSENT) is not value]
+        if held.kind in (NAMESPACES, CLASSES):
+            changed = [key for key in changed if key in held.entries]  # other threads may set the rest
+        if held.kind in (NAMESPACES, CLASSES, CELLS) or list(entries) == list(held.contents):
+            rebindings += _assignments(captures, held, {key: entries[key] for key in changed})
+        elif held.is_replaced or held.role is not Role.CAPTURED:
+            _restore(held)
+            reshaped.append(held)
+        elif _is_bookkeeping(captures, held):
+            captures.guards.drop(held.rows)
+    if reshaped:
+        raise TracingError(
+            f"the function adds or removes entries of `{reshaped[0].place.path}`. A compiled function may write to the "
+            "arrays of its arguments and rebind their entries, but not change their structure: make the entry "
+            "before the call, or return the new value.",
+            user_source(),
+        )
+    return rebindings
+
+
+def _assignments(captures: Captures, held: Held, changes: dict[Any, Any]) -> Iterator[Rebinding]:
+    assert held.kind is not None
+    for key, value in changes.items():
+        old = held.entries.get(key)
+        if old and _is_bookkeeping(captures, old) and not _holds_tracers(value):
+            captures.guards.drop(old.rows)
+            held.kind.put(held.place.obj, key, value)
+            continue
+        if not held.is_replaced and key in held.contents:
+            held.kind.put(held.place.obj, key, old.place.obj if old else held.contents[key])
+        elif not held.is_replaced and held.kind is not CELLS:
+            held.kind.remove(held.place.obj, key)
+        yield Rebinding(held, key, value)
+
+
+def _restore(held: Held) -> None:
+    """Give a container that was not copied its entries back."""
+    assert held.kind is not None
+    if not held.is_replaced:
+        for key in reversed(held.kind.entries(held.place.obj)):
+            held.kind.remove(held.place.obj, key)
+        held.kind.fill(held.place.obj, held.contents)
+
+
+def _is_bookkeeping(captures: Captures, held: Held) -> bool:
+    """Whether `held` is captured plain data that the code mentions only once, and so only to update it."""
+    return held.role is Role.CAPTURED and captures.loads[held.name] <= 1 and _is_plain_data(held)
+
+
+def _is_plain_data(held: Held) -> bool:
+    if held.is_replaced or len(held.holders) > 1 or held.kind not in (None, TUPLES, LISTS, DICTS):
+        return False
+    return all(map(_is_plain_data, held.entries.values()))
+
+
+def _holds_tracers(value: object) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in flatten(value)[0])

@@ -1,0 +1,49 @@
+"""Tells the user's code from that of libraries, and finds the line that is being traced."""
+
+import functools
+import site
+import sys
+import sysconfig
+from types import FrameType
+
+from fusetrace.ir.errors import Source
+
+_MACHINERY = ("fusetrace", "numpy", "contextlib")
+
+
+def package_of(module: object) -> str:
+    """The top-level package of a module's name."""
+    return str(module).partition(".")[0]
+
+
+def is_machinery(frame: FrameType) -> bool:
+    """Whether `frame` runs our code or NumPy's."""
+    return package_of(frame.f_globals.get("__name__")) in _MACHINERY
+
+
+def user_source() -> Source | None:
+    """The innermost line on the stack that is neither ours nor NumPy's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_machinery(frame):
+        frame = frame.f_back
+    return frame and Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def is_standard(module: object) -> bool:
+    """Whether the module with this name is part of Python itself."""
+    file = getattr(sys.modules.get(str(module)), "__file__", None)
+    named_so = package_of(module) in sys.stdlib_module_names and module != "__main__"
+    return named_so and (file is None or file.startswith(_library_folders()))
+
+
+def is_library(module: object) -> bool:
+    """Whether the module with this name is installed code, as opposed to the user's own."""
+    file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
+    installed = module != "__main__" and file.startswith(_library_folders())
+    return installed or package_of(module) in _MACHINERY or is_standard(module)
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    return (*paths, *site.getsitepackages(), site.getusersitepackages())

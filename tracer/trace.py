@@ -1,0 +1,195 @@
+"""A trace in progress: the graph so far, and the value that each array's memory holds in it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.errors import Source, TracingError
+from fusetrace.ir.graph import Constant, Operand, Params, Primitive, Value
+from fusetrace.ir.ops import movement
+from fusetrace.ir.types import Array, ArrayType
+from fusetrace.tracer.sources import user_source
+
+MOST_OPERATIONS = 1_000_000
+
+
+class Origin(NamedTuple):
+    """Where a parameter came from. `reveal` gives its value, if tracing may depend on that."""
+
+    description: str
+    reveal: Callable[[], Array] | None = None
+
+
+class Storage:
+    """The memory behind an array and its views.
+
+    It holds either a `value` of the graph, or, for an array that was made while tracing and that no
+    traced value has reached yet, a `real` one.
+    """
+
+    __slots__ = (
+        "doubt",
+        "escapes",
+        "is_argument",
+        "layout_matters",
+        "real",
+        "strides",
+        "trace",
+        "twins",
+        "type",
+        "value",
+    )
+
+    def __init__(
+        self, trace: Trace, content: Operand | Array, strides: tuple[int, ...] | bool = True
+    ) -> None:
+        self.trace = trace
+        self.value = content if isinstance(content, Operand) else None
+        self.real = None if isinstance(content, Operand) else content
+        self.type = ArrayType(content.dtype, content.shape)
+        self.strides = strides  # those that NumPy would give it; True for C order, and False if unknown
+        self.is_argument = False
+        self.layout_matters = False  # whether some array is a view of this one only thanks to its layout
+        self.twins: tuple[tuple[Storage, Source | None], ...] = ()  # NumPy may have made these views of it
+        self.doubt: str = ""  # why its contents are unknown, after a write to a twin
+        self.escapes: tuple[weakref.ref[Any], ...] = ()  # plain arrays that share `real`
+
+
+class _Threads(threading.local):
+    trace: Trace | None = None
+
+
+_threads = _Threads()
+
+
+def active() -> Trace | None:
+    """The innermost trace that this thread is in."""
+    return _threads.trace
+
+
+def current() -> Trace:
+    """The innermost trace, given that a traced array is being used."""
+    if _threads.trace is None:
+        raise _leak_error()
+    return _threads.trace
+
+
+class Trace(Builder):
+    """Builds a graph. Inside another trace, the outer arrays that it touches become parameters."""
+
+    def __init__(self, packages: frozenset[str] = frozenset()) -> None:
+        super().__init__()
+        self.parent = active()
+        self.root: Trace = self.parent.root if self.parent else self
+        self.packages = packages  # installed packages whose code counts as the user's
+        self.is_open = False
+        self.in_numpy = False  # whether one of our NumPy functions is running, and not the user's code
+        self.origins: dict[Operand, Origin] = {}
+        self.known: dict[Operand, Array] = {}
+        self.outer: dict[Storage, tuple[Value, Operand]] = {}  # on entry, and now
+        self.depends_on_layout = False
+        self._constants: dict[tuple[object, ...], Operand] = {}
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Make this the thread's trace."""
+        _threads.trace, self.is_open = self, True
+        try:
+            yield
+        finally:
+            _threads.trace, self.is_open = self.parent, False
+
+    def apply(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Sequence[Operand]:
+        if len(self.ops) >= MOST_OPERATIONS:
+            raise TracingError(
+                f"the trace has grown past {MOST_OPERATIONS:,} operations, because a Python loop is recorded "
+                "once for each iteration. Write the loop with ft.scan, which compiles its body once.",
+                self.source,
+            )
+        return super().apply(primitive, operands, params)
+
+    def input(self, type: ArrayType, name: str, origin: Origin) -> Value:
+        """Add a parameter."""
+        self.origins[param := self.param(type, name)] = origin
+        return param
+
+    def snapshot(self, array: Array) -> Operand:
+        """What `array` holds now, as a constant. One that is the same everywhere takes no memory."""
+        array = np.asarray(array, array.dtype.newbyteorder("="))
+        if not array.shape:
+            return Constant(array.copy())
+        bits = array.view(f"u{array.itemsize}")
+        if array.size == 0 or (bits.flat[0] == bits.flat[-1] and bits.min() == bits.max()):
+            return movement.full(
+                self, ArrayType(array.dtype, array.shape), array.flat[0] if array.size else 0
+            )
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = Constant(np.frombuffer(key[2], array.dtype).reshape(array.shape))
+        return self._constants[key]
+
+    def read(self, storage: Storage) -> Operand:
+        """What `storage` holds at this point."""
+        if storage.doubt:
+            raise TracingError(storage.doubt, user_source())
+        if storage.real is not None and (storage.trace is self or not storage.trace.is_open):
+            return self.snapshot(storage.real)
+        if storage.trace is self:
+            assert storage.value is not None
+            return storage.value
+        if storage not in self.outer:
+            self._capture(storage)
+        return self.outer[storage][1]
+
+    def write(self, storage: Storage, value: Operand) -> None:
+        """Replace what `storage` holds."""
+        if storage.twins:
+            _cast_doubt(storage)
+        if not storage.trace.is_open or any(escape() is not None for escape in storage.escapes):
+            raise TracingError(
+                "cannot write a traced value into an array that code outside the trace also holds, since that "
+                "code would not see it. Write into a copy (`a = a.copy()`), or pass the array as an argument.",
+                user_source(),
+            )
+        self.root.depends_on_layout |= storage.layout_matters
+        if storage.trace is self:
+            storage.value, storage.real = value, None
+        else:
+            self.read(storage)
+            self.outer[storage] = self.outer[storage][0], value
+
+    def _capture(self, storage: Storage) -> None:
+        from fusetrace.tracer.concrete import evaluate  # which builds on this module
+
+        if self.parent is None:
+            raise _leak_error()
+        parent, outside = self.parent, self.parent.read(storage)
+        param = self.input(storage.type, "", Origin("an outer array", lambda: evaluate(parent, outside)))
+        self.outer[storage] = param, param
+
+
+def _cast_doubt(storage: Storage) -> None:
+    for twin, source in storage.twins:
+        twin.doubt = (
+            "this depends on whether NumPy made a view or a copy, which follows from a memory layout that a "
+            "trace does not have. Add `.copy()` where the choice is made, or `np.ascontiguousarray` before it:\n"
+            + (source.excerpt() if source else "")
+            + "\nIt starts to matter after a write, and is needed at:"
+        )
+        if twin.is_argument:
+            raise TracingError(twin.doubt, user_source())
+
+
+def _leak_error() -> TracingError:
+    return TracingError(
+        "a traced array is used outside the trace that made it. It was stored somewhere (a list, a global) or "
+        "handed to another thread while its function was being traced, and has no value. Return it instead.",
+        user_source(),
+    )

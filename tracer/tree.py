@@ -1,0 +1,130 @@
+"""Nested containers as a flat list of leaves, and a structure that puts them back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.errors import InvalidValueError
+from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.containers import INSTANCES, Kind, kind_of
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.statics import static_key
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Structure:
+    """The shape of a tree without its leaves. Two are equal if they would rebuild equal containers."""
+
+    count: int  # of leaves
+    kind: Kind | None = None  # None for a leaf, and for a static value, which is in `extra`
+    cls: type | None = None
+    extra: Any = None
+    keys: tuple[Any, ...] = ()
+    children: tuple[Structure, ...] = ()
+
+    def build(self, leaves: Iterator[Any]) -> Any:
+        """The tree, with as many of `leaves` as it takes."""
+        if self.kind is None:
+            return next(leaves) if self.count else self.extra
+        values = [next(leaves) if child is LEAF else child.build(leaves) for child in self.children]
+        if self.cls is tuple:
+            return tuple(values)
+        entries = dict(zip(self.keys, values))
+        return entries if self.cls is dict else self.kind.make(self.cls, self.extra, entries)
+
+    def paths(self) -> Iterator[tuple[Any, ...]]:
+        """The keys that lead to each leaf."""
+        if self is LEAF:
+            yield ()
+        for key, child in zip(self.keys, self.children):
+            yield from ((key, *path) for path in child.paths())
+
+    def _key(self) -> tuple[object, ...]:
+        return self.count, self.cls, static_key(self.extra), self.keys, self.children
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash((self.count, self.cls, self.children))
+
+    def __repr__(self) -> str:
+        if self.cls is None:
+            return "*" if self.count else repr(self.extra)
+        named = [
+            f"{key}={child}" if isinstance(key, str) else repr(child)
+            for key, child in zip(self.keys, self.children)
+        ]
+        return f"{self.cls.__name__}({', '.join(named)})"
+
+
+LEAF = Structure(1)
+
+
+def is_array(x: object) -> bool:
+    """Whether `x` is an array or a NumPy scalar, traced or not, or a traced Python number."""
+    return isinstance(x, Tracer | np.ndarray | np.generic)
+
+
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    """The leaves and structure of `tree`. None has no leaves, and inside an instance only arrays are leaves."""
+    leaves: list[Any] = []
+    enclosing: set[int] = set()
+
+    def visit(obj: Any, in_instance: bool) -> Structure:
+        chosen = is_array(obj) or (is_leaf is not None and is_leaf(obj))
+        kind = None if chosen else kind_of(obj)
+        if kind is None:
+            if not chosen and (obj is None or in_instance):
+                return Structure(0, extra=obj)
+            leaves.append(obj)
+            return LEAF
+        if id(obj) in enclosing:
+            raise InvalidValueError(f"a {type(obj).__name__} contains itself, so it is not a tree")
+        enclosing.add(id(obj))
+        entries = kind.entries(obj)
+        children = tuple([visit(child, in_instance or kind is INSTANCES) for child in entries.values()])
+        enclosing.remove(id(obj))
+        return Structure(
+            sum(child.count for child in children), kind, type(obj), kind.extra(obj), tuple(entries), children
+        )
+
+    return leaves, visit(tree, False)
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """The inverse of `flatten`."""
+    given = list(itertools.islice(leaves, structure.count + 1))
+    if len(given) != structure.count:
+        found = "more" if len(given) > structure.count else len(given)
+        raise InvalidValueError(f"the tree {structure} takes {structure.count} leaves, but got {found}")
+    return structure.build(iter(given))
+
+
+def flatten_like(structure: Structure, tree: Any, what: str) -> list[Any]:
+    """The part of `tree` at each leaf of `structure`. Dict entries match by key, in any order."""
+    parts: list[Any] = []
+
+    def visit(wanted: Structure, obj: Any, path: str) -> None:
+        if wanted is LEAF:
+            parts.append(obj)
+        elif wanted.kind is not None:
+            entries = wanted.kind.entries(obj) if type(obj) is wanted.cls else None
+            if entries is None or entries.keys() != set(wanted.keys):
+                raise InvalidValueError(
+                    f"{what}{path} should be like {wanted}, but is {flatten(obj)[1]}", user_source()
+                )
+            for key, child in zip(wanted.keys, wanted.children):
+                visit(child, entries[key], path + wanted.kind.label(key))
+        elif flatten(obj)[0] and (is_array(obj) or wanted.extra is None):
+            raise InvalidValueError(
+                f"{what}{path} should be {wanted}, but is {flatten(obj)[1]}", user_source()
+            )
+
+    visit(structure, tree, "")
+    return parts

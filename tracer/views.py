@@ -1,0 +1,192 @@
+"""The steps from an array's memory to a view of it. Each can be read through, and most written through."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.graph import Operand
+from fusetrace.ir.ops import elementwise, indexing, movement
+from fusetrace.ir.ops.indexing import Span, Window
+from fusetrace.ir.sizes import Shape
+from fusetrace.ir.types import Array, ArrayType, DType
+
+
+class View:
+    """One step."""
+
+    def result(self, of: ArrayType) -> ArrayType:
+        """The type of the view."""
+        raise NotImplementedError
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        """What the view of `x` holds."""
+        raise NotImplementedError
+
+    def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
+        """The array of `type` that held `old()`, once its view holds `new`."""
+        raise NotImplementedError
+
+    def of(self, array: Array) -> Array:
+        """The same view of a real array."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Sliced(View):
+    """Basic indexing."""
+
+    window: Window
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return ArrayType(of.dtype, indexing.window_shape(self.window))
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        return b.emit(indexing.slice_, x, window=self.window)
+
+    def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
+        return b.emit(indexing.update, old(), new, window=self.window)
+
+    def of(self, array: Array) -> Array:
+        return indexing.slice_.evaluate(array, self.window)
+
+
+@dataclass(frozen=True)
+class Transposed(View):
+    """The axes in another order."""
+
+    axes: tuple[int, ...]
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return ArrayType(of.dtype, tuple(of.shape[axis] for axis in self.axes))
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        return movement.permute(b, x, self.axes)
+
+    def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
+        return movement.permute(b, new, movement.inverse_permutation(self.axes))
+
+    def of(self, array: Array) -> Array:
+        return array.transpose(self.axes)
+
+
+@dataclass(frozen=True)
+class Reshaped(View):
+    """Another shape."""
+
+    shape: Shape
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return ArrayType(of.dtype, self.shape)
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        return movement.reshape_to(b, x, self.shape)
+
+    def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
+        return movement.reshape_to(b, new, type.shape)
+
+    def of(self, array: Array) -> Array:
+        return array.reshape(self.shape, copy=False)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Reinterpreted(View):
+    """The same bits as another dtype of the same size."""
+
+    dtype: DType
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return ArrayType(self.dtype, of.shape)
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        return b.emit(elementwise.bitcast, x, dtype=self.dtype)
+
+    def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
+        return b.emit(elementwise.bitcast, new, dtype=type.dtype)
+
+    def of(self, array: Array) -> Array:
+        return array.view(self.dtype)
+
+
+@dataclass(frozen=True)
+class Stretched(View):
+    """Broadcasting, which is only ever read."""
+
+    shape: Shape
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return ArrayType(of.dtype, self.shape)
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        return movement.broadcast_to(b, x, self.shape)
+
+    def of(self, array: Array) -> Array:
+        return np.broadcast_to(array, self.shape)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Diagonal(View):
+    """The diagonal of the last two axes, which have one size."""
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return ArrayType(of.dtype, of.shape[:-1])
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        flat, window = self._flat(b, x)
+        return b.emit(indexing.slice_, flat, window=window)
+
+    def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
+        flat, window = self._flat(b, old())
+        return movement.reshape_to(b, b.emit(indexing.update, flat, new, window=window), type.shape)
+
+    def of(self, array: Array) -> Array:
+        diagonal: Array = np.einsum("...ii->...i", array)
+        return diagonal
+
+    def _flat(self, b: Builder, x: Operand) -> tuple[Operand, Window]:
+        size: Any = x.shape[-1]
+        flat = movement.reshape_to(b, x, (*x.shape[:-2], size * size))
+        return flat, (*indexing.whole(x.shape[:-2]), Span(0, size, size + 1))
+
+
+@dataclass(frozen=True)
+class Picked(View):
+    """Indexing by traced integers, which the functions in `indices` read."""
+
+    axes: tuple[int, ...]
+    indices: tuple[Callable[[], Operand], ...]
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return ArrayType(of.dtype, tuple(size for axis, size in enumerate(of.shape) if axis not in self.axes))
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        return b.emit(indexing.gather, x, *[index() for index in self.indices], axes=self.axes)
+
+    def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
+        return b.emit(
+            indexing.scatter, old(), new, *[index() for index in self.indices], axes=self.axes, combine=None
+        )
+
+    def of(self, array: Array) -> Array:
+        """Some such view, which is good for its strides."""
+        return array[(*[0 if axis in self.axes else slice(None) for axis in range(array.ndim)], ...)]  # type: ignore[no-any-return,index,unused-ignore]
+
+
+def extend(views: Sequence[View], view: View) -> tuple[View, ...]:
+    """`views` and then `view`, with slices first where they can be, so that a write touches little."""
+    last = views[-1] if views else None
+    if isinstance(view, Sliced) and isinstance(last, Sliced):
+        return (*views[:-1], Sliced(indexing.compose(last.window, view.window)))
+    if isinstance(view, Sliced) and isinstance(last, Transposed):
+        window = tuple(view.window[axis] for axis in movement.inverse_permutation(last.axes))
+        kept = [axis for axis, entry in zip(last.axes, view.window) if isinstance(entry, Span)]
+        return extend(extend(views[:-1], Sliced(window)), Transposed(tuple(map(sorted(kept).index, kept))))
+    if isinstance(view, Transposed) and isinstance(last, Transposed):
+        return extend(views[:-1], Transposed(tuple(last.axes[axis] for axis in view.axes)))
+    if isinstance(view, Transposed) and list(view.axes) == sorted(view.axes):
+        return tuple(views)
+    return (*views, view)
