@@ -43,7 +43,8 @@ class Elements:
 
     def element(self, x: Operand, index: Index) -> Scalar:
         """`x[index]`."""
-        return self.run(self._fetch(x, index))
+        scalar: Scalar = self.run(self._fetch(x, index))
+        return scalar
 
     def run(self, rule: Generator[Request, Scalar, Any]) -> Any:
         """What `rule` returns, once its requests are met."""

@@ -63,9 +63,7 @@ def fuse(steps: Sequence[Nest | Product], arguments: set[Buffer]) -> list[Group]
     for step in steps:
         if isinstance(step, Product):
             footprint = Footprint([step.left, step.right, *step.epilogue])
-            items.append(
-                _Node(footprint, 0, PARALLEL_WORK, list(step.ops), step, reason="a product starts one")
-            )
+            items.append(_Node(footprint, 0, PARALLEL_WORK, list(step.ops), step, reason="a product starts one"))
         else:
             _place(items, step, _leaf(step, arguments), 0)
     return _pack(items)
@@ -134,12 +132,7 @@ def _drawback(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
     if (host.role == "serial") != (nest.role(host.counter) == "serial"):
         return "a loop that must run in order would hold back one that need not"
     rows = estimate(host.counter.limit)
-    if (
-        depth == 0
-        and rows < _ENOUGH_ROWS
-        and leaf.work > rows * _ROW_WORK
-        and not _joins_fully(host, nest, leaf)
-    ):
+    if depth == 0 and rows < _ENOUGH_ROWS and leaf.work > rows * _ROW_WORK and not _joins_fully(host, nest, leaf):
         return "its rows are too few to share among threads, and too long to stay in cache"
     return ""
 

@@ -65,7 +65,7 @@ class _Chooser:
     def __init__(self, ops: Sequence[Op], outputs: set[Operand], overwritten: dict[Operand, int]) -> None:
         self.ops, self.overwritten = ops, overwritten
         self.forced = outputs | {op.operands[0] for op in ops if op.primitive in IN_PLACE}
-        self.producers = {x: op for op in ops for x in op.results}
+        self.producers: dict[Operand, Op] = {x: op for op in ops for x in op.results}
         self.costs = _recomputation_costs(ops)
         self.readers: dict[Operand, Readers] = collections.defaultdict(dict)
         self.nest_weights: collections.Counter[int] = collections.Counter()

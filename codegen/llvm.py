@@ -54,9 +54,7 @@ class Val:
 
     __slots__ = ("depth", "f", "number", "text", "type")
 
-    def __init__(
-        self, f: Function, type: Type, text: str, depth: int = 0, number: float | None = None
-    ) -> None:
+    def __init__(self, f: Function, type: Type, text: str, depth: int = 0, number: float | None = None) -> None:
         self.f, self.type, self.text = f, type, text
         self.depth = depth  # of the scope that defines it
         self.number = number  # the value of every lane, if it is a constant
@@ -205,9 +203,7 @@ class Val:
         """The given lanes of this vector, whose numbering goes on into `other`."""
         other = self if other is None else other
         if self.type.lanes == 1 or len(lanes) == 1:
-            return self.f.vector(
-                [(self, other)[n >= self.type.lanes].lane(n % self.type.lanes) for n in lanes]
-            )
+            return self.f.vector([(self, other)[n >= self.type.lanes].lane(n % self.type.lanes) for n in lanes])
         result = Type(self.type.name, len(lanes))
         mask = f"{result.of(I32)} <{', '.join(f'i32 {n}' for n in lanes)}>"
         return self.f.pure(result, f"shufflevector {self}, {other}, {mask}", self, other)
@@ -215,11 +211,7 @@ class Val:
     def at(self, offset: Val | int, element: Type = I8) -> Val:
         """This pointer, advanced by `offset` elements."""
         step = offset if isinstance(offset, Val) else self.f.constant(I64, offset)
-        return (
-            self
-            if step.number == 0
-            else self.f.pure(PTR, f"getelementptr {element}, {self}, {step}", self, step)
-        )
+        return self if step.number == 0 else self.f.pure(PTR, f"getelementptr {element}, {self}, {step}", self, step)
 
     def load(self, type: Type) -> Val:
         """What this points to, read here and now."""
@@ -432,6 +424,4 @@ class Module:
     def __str__(self) -> str:
         declarations = [text for name, text in self.declarations.items() if name not in self.functions]
         attributes = f"attributes #0 = {{ nounwind {self.attributes} }}"
-        return (
-            "\n\n".join([*map(str, self.functions.values()), "\n".join([*declarations, attributes])]) + "\n"
-        )
+        return "\n\n".join([*map(str, self.functions.values()), "\n".join([*declarations, attributes])]) + "\n"

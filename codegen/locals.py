@@ -32,14 +32,10 @@ def localize(body: Body, shared: Container[Buffer]) -> Body:
     for buffer, uses in _uses(body).items():
         if buffer.space == "memory" and buffer not in shared:
             indices = list(dict.fromkeys(at for _, at, _ in uses))
-            outer = {loop.counter for loop in _scope(uses)}
-            axes = [
-                _shrink([at[a] for at in indices], size, outer) for a, size in enumerate(buffer.type.shape)
-            ]
+            outer: set[Symbol] = {loop.counter for loop in _scope(uses)}
+            axes = [_shrink([at[a] for at in indices], size, outer) for a, size in enumerate(buffer.type.shape)]
             local = Buffer(ArrayType(buffer.type.dtype, tuple(size for size, _ in axes)), "local")
-            moves |= {
-                (buffer, at): (local, tuple(axis[n] for _, axis in axes)) for n, at in enumerate(indices)
-            }
+            moves |= {(buffer, at): (local, tuple(axis[n] for _, axis in axes)) for n, at in enumerate(indices)}
 
     def move(buffer: Buffer, at: Index) -> tuple[Buffer, Index]:
         buffer, at = moves.get((buffer, at), (buffer, at))

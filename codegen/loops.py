@@ -12,18 +12,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from fusetrace.ir.graph import Constant, Primitive
-from fusetrace.ir.sizes import (
-    Atom,
-    Bounds,
-    Shape,
-    Size,
-    Symbol,
-    bounds_of,
-    ceil_div,
-    minimum,
-    substitute,
-    symbols_of,
-)
+from fusetrace.ir.sizes import Atom, Bounds, Shape, Size, Symbol, bounds_of, ceil_div, minimum, substitute, symbols_of
 from fusetrace.ir.types import ArrayType, DType
 
 Index: TypeAlias = Shape

@@ -107,9 +107,7 @@ class _Lowering:
                 continue
             if op.primitive in IN_PLACE:
                 x = op.operands[0]
-                self.buffers[op.result] = (
-                    self.buffers[x] if self.overwritten.get(x) == position else self.copy(x)
-                )
+                self.buffers[op.result] = self.buffers[x] if self.overwritten.get(x) == position else self.copy(x)
             else:
                 self.buffers.update((x, Buffer(x.type)) for x in op.results)
             if not any(0 in x.shape for x in op.results):
@@ -127,9 +125,7 @@ class _Lowering:
     def begin(self, shape: Shape) -> tuple[Elements, tuple[Counter, ...], Index]:
         return Elements(self.inlined, self.buffers.__getitem__), *span(shape)
 
-    def finish(
-        self, e: Elements, counters: tuple[Counter, ...], op: Op | None, serial: Iterable[Symbol] = ()
-    ) -> None:
+    def finish(self, e: Elements, counters: tuple[Counter, ...], op: Op | None, serial: Iterable[Symbol] = ()) -> None:
         ops = list(dict.fromkeys([*reversed(e.ops), *([op] if op else [])]))
         self.steps.append(arrange(Nest(counters, tuple(e.body), ops, frozenset(serial))))
 
@@ -162,9 +158,7 @@ class _Lowering:
         self.finish(e, counters, op)
 
     def update(self, op: Op) -> None:
-        self.write(
-            op.operands[1], self.buffers[op.result], lambda i: window_index(op.params["window"], i), op
-        )
+        self.write(op.operands[1], self.buffers[op.result], lambda i: window_index(op.params["window"], i), op)
 
     def concatenate(self, op: Op) -> None:
         axis = op.params["axis"]
@@ -224,9 +218,7 @@ class _Lowering:
             return
         left, right = (s for s in e.body if isinstance(s, Load))
         named = dict(zip([label for label in every if sizes[label] != 1], counters))
-        rows, columns = (
-            tuple(named[n] for n in labels.out if n in named and n not in o) for o in labels[1::-1]
-        )
+        rows, columns = (tuple(named[n] for n in labels.out if n in named and n not in o) for o in labels[1::-1])
         summed = tuple(named[label] for label in labels.summed if label in named)
         batch = tuple(c for c in counters if c not in rows + columns + summed)
         if counters.index(rows[-1]) > counters.index(columns[-1]):  # columns are the result's last axis
@@ -242,9 +234,7 @@ class _Lowering:
         self.finish(e, counters, op)
 
 
-def _reduction(
-    buffer: Buffer, at: Index, value: Temp | Constant, combine: str, counters: Sequence[Counter]
-) -> Store:
+def _reduction(buffer: Buffer, at: Index, value: Temp | Constant, combine: str, counters: Sequence[Counter]) -> Store:
     start = Constant(reduction.identity(combine, buffer.type.dtype))
     over = frozenset(counters) - index_symbols(at)
     return Store(buffer, at, value, reduction.COMBINERS[combine], over, start)

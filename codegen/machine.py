@@ -35,9 +35,7 @@ def target_machine(target: Target) -> llvm.TargetMachine:
 @functools.cache
 def _pass_builder(target: Target) -> llvm.PassBuilder:
     """One for each target, since each keeps its memory for good."""
-    return llvm.create_pass_builder(
-        target_machine(target), llvm.create_pipeline_tuning_options(speed_level=2)
-    )
+    return llvm.create_pass_builder(target_machine(target), llvm.create_pipeline_tuning_options(speed_level=2))
 
 
 def _prepare(text: str, target: Target) -> llvm.ModuleRef:

@@ -63,9 +63,7 @@ class _FunctionPrinter:
         self.buffers = {b: f"{b.space[0]}{n}" for n, b in enumerate(buffers_of(function.body))}
         params = [f"{self.buffers[b]}: {b.type}" for b in function.buffers] + [s.name for s in function.sizes]
         yield f"{function.name}({', '.join(params)}):"
-        yield from (
-            f"  {b.space} {name}: {b.type}" for b, name in self.buffers.items() if b.space != "memory"
-        )
+        yield from (f"  {b.space} {name}: {b.type}" for b, name in self.buffers.items() if b.space != "memory")
         yield from self.body(function.body, "  ")
 
     def body(self, body: Body, indent: str) -> Iterator[str]:
@@ -86,13 +84,9 @@ class _FunctionPrinter:
                 return f"{self.scalar(s.result)} = {self.size(s.value)}"
             case Compute():
                 dtype = (
-                    f":{DTYPE_NAMES[s.result.dtype]}"
-                    if len(s.args) == 1 and s.args[0].dtype != s.result.dtype
-                    else ""
+                    f":{DTYPE_NAMES[s.result.dtype]}" if len(s.args) == 1 and s.args[0].dtype != s.result.dtype else ""
                 )
-                return (
-                    f"{self.scalar(s.result)} = {s.primitive}{dtype}({', '.join(map(self.scalar, s.args))})"
-                )
+                return f"{self.scalar(s.result)} = {s.primitive}{dtype}({', '.join(map(self.scalar, s.args))})"
             case Store():
                 return f"{self.element(s.buffer, s.at)} {s.combine or ''}= {self.scalar(s.value)}"
             case Check():

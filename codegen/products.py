@@ -62,6 +62,4 @@ def is_tiled(op: Op) -> bool:
     rows = [label for label in labels.out if label not in labels.right]
     columns = [label for label in labels.out if label not in labels.left]
     sides = [math.prod(estimate(sizes[label]) for label in side) for side in (rows, columns, labels.summed)]
-    return (
-        op.result.dtype in (FLOAT32, FLOAT64) and min(sides) > SHORT_AXIS and math.prod(sides) >= _LEAST_TILED
-    )
+    return op.result.dtype in (FLOAT32, FLOAT64) and min(sides) > SHORT_AXIS and math.prod(sides) >= _LEAST_TILED

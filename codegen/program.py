@@ -89,12 +89,8 @@ def plan(graph: Graph, written: Sequence[int], target: Target) -> Program:
         Kernel(group, [launch for body in bodies for launch in functions.launches(localize(body, shared))])
         for group, bodies in zip(groups, phases)
     ]
-    steps = [
-        [b for b in launch.buffers if b not in passed] for kernel in kernels for launch in kernel.launches
-    ]
-    return Program(
-        graph.name, lowered.inputs, lowered.outputs, lowered.constants, kernels, *plan_arena(steps)
-    )
+    steps = [[b for b in launch.buffers if b not in passed] for kernel in kernels for launch in kernel.launches]
+    return Program(graph.name, lowered.inputs, lowered.outputs, lowered.constants, kernels, *plan_arena(steps))
 
 
 class _Functions:
@@ -109,9 +105,7 @@ class _Functions:
     def launches(self, body: Body) -> list[Launch]:
         body, buffers, sizes = self.outliner.outline(body)
         if body not in self.scheduled:
-            self.scheduled[body] = [
-                self.function(phase, list(sizes)) for phase in schedule(body, self.target)
-            ]
+            self.scheduled[body] = [self.function(phase, list(sizes)) for phase in schedule(body, self.target)]
         launches = []
         for function in self.scheduled[body]:
             # A buffer that the schedule added is new for each launch.
@@ -121,6 +115,4 @@ class _Functions:
 
     def function(self, body: Body, sizes: list[Symbol]) -> Function:
         self.count += 1
-        return Function(
-            f"kernel{self.count - 1}", body, [b for b in buffers_of(body) if b.space == "memory"], sizes
-        )
+        return Function(f"kernel{self.count - 1}", body, [b for b in buffers_of(body) if b.space == "memory"], sizes)

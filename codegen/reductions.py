@@ -30,17 +30,16 @@ _RUN = 32
 
 def start_reductions(body: Body) -> Body:
     """`body` with each reduction's start stored before the outermost loop that it runs over."""
-    result: list[Statement] = []
-    for statement in body:
-        if isinstance(statement, Loop):
-            started = dict(_reductions(statement))
-            for store, path in started.items():
-                assert store.start is not None
-                result += enclose(_kept(store, path), [Store(store.buffer, store.at, store.start)])
-            inner = rewrite(statement.body, lambda s: s._replace(start=None) if s in started else s)  # type: ignore[call-arg]  # noqa: B023
-            statement = statement._replace(body=start_reductions(inner))
-        result.append(statement)
-    return tuple(result)
+    return tuple(new for s in body for new in (_started(s) if isinstance(s, Loop) else [s]))
+
+
+def _started(loop: Loop) -> Iterator[Statement]:
+    running: dict[Statement, Store] = {}
+    for store, path in _reductions(loop):
+        assert store.start is not None
+        running[store] = store._replace(start=None)
+        yield from enclose(_kept(store, path), [Store(store.buffer, store.at, store.start)])
+    yield loop._replace(body=start_reductions(rewrite(loop.body, lambda s: running.get(s, s))))
 
 
 def cascade(body: Body) -> Body:
@@ -49,13 +48,13 @@ def cascade(body: Body) -> Body:
 
 
 def _each_loop(body: Body, change: Callable[[Loop], Loop | None]) -> Body:
-    """Change each loop for as long as `change` offers something, and then the loops inside it."""
+    """Change each loop for as long as `change` offers something, from the innermost out."""
     result = []
     for statement in body:
         if isinstance(statement, Loop):
+            statement = statement._replace(body=_each_loop(statement.body, change))
             while changed := change(statement):
                 statement = changed
-            statement = statement._replace(body=_each_loop(statement.body, change))
         result.append(statement)
     return tuple(result)
 
@@ -82,11 +81,7 @@ def _kept(store: Store, path: Path) -> list[Loop]:
 
 def _split_vector_sum(loop: Loop) -> Loop | None:
     """A vector loop sums each lane by itself, so a run is as many steps."""
-    if (
-        loop.mode != "vector"
-        or estimate(loop.counter.limit) <= _RUN * loop.widths[0]
-        or not _float_sums(loop)
-    ):
+    if loop.mode != "vector" or estimate(loop.counter.limit) <= _RUN * loop.widths[0] or not _float_sums(loop):
         return None
     header, chunk = strip(loop, _RUN * loop.widths[0])
     return header._replace(body=(chunk,))
@@ -109,9 +104,7 @@ def _split_sum(loop: Loop) -> Loop | None:
         inside = store.over & {loop.counter for loop in path[1:]}
         parts[store] = store._replace(buffer=part, at=at, over=inside)
         value = Temp(store.value.dtype)
-        merges += enclose(
-            kept, [Load(value, part, at), store._replace(value=value, over=store.over - inside)]
-        )
+        merges += enclose(kept, [Load(value, part, at), store._replace(value=value, over=store.over - inside)])
     return header._replace(body=(*rewrite([chunk], lambda s: parts.get(s, s)), *merges))
 
 

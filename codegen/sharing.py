@@ -1,7 +1,7 @@
 """Renames a kernel's body into a standard form, so that kernels that do the same compare equal."""
 
 from collections.abc import Hashable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fusetrace.codegen.loops import (
     Body,
@@ -37,7 +37,7 @@ class Outliner:
     """Holds the standard names of one program."""
 
     def __init__(self) -> None:
-        self._standard: dict[Hashable, object] = {}
+        self._standard: dict[object, Any] = {}
 
     def outline(self, body: Body) -> Outline:
         """`body`, whose indices are flat, in the standard form."""
@@ -48,7 +48,8 @@ class Outliner:
 
     def standard(self, key: Hashable, candidate: T) -> T:
         """The first candidate that was offered for `key`."""
-        return self._standard.setdefault((type(candidate), key), candidate)  # type: ignore[return-value]
+        first: T = self._standard.setdefault((type(candidate), key), candidate)
+        return first
 
 
 class _Renaming:

@@ -28,9 +28,7 @@ R = TypeVar("R")
 
 _MOST_TRACES = 512  # kept for each function
 _TRACES_BEFORE_WARNING = 16
-_compilers: "weakref.WeakKeyDictionary[Callable[..., Any], weakref.ref[Compiler]]" = (
-    weakref.WeakKeyDictionary()
-)
+_compilers: "weakref.WeakKeyDictionary[Callable[..., Any], weakref.ref[Compiler]]" = weakref.WeakKeyDictionary()
 
 
 class CacheInfo(NamedTuple):
@@ -65,10 +63,7 @@ def jit(
 ) -> Jitted[P, R]: ...
 @overload
 def jit(
-    *,
-    static_argnums: int | Iterable[int] = (),
-    static_argnames: str | Iterable[str] = (),
-    device: str = "cpu",
+    *, static_argnums: int | Iterable[int] = (), static_argnames: str | Iterable[str] = (), device: str = "cpu"
 ) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 def jit(
     fun: Callable[..., Any] | None = None,
@@ -93,9 +88,7 @@ def jit(
     if device != "cpu":
         raise InvalidValueError(f"unknown device {device!r}: the only one is 'cpu'", user_source())
     if fun is None:
-        return functools.partial(
-            jit, static_argnums=static_argnums, static_argnames=static_argnames, device=device
-        )
+        return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames, device=device)
     if isinstance(fun, staticmethod | classmethod):
         return type(fun)(
             jit(fun.__func__, static_argnums=static_argnums, static_argnames=static_argnames, device=device)
@@ -139,12 +132,11 @@ def _static_arguments(
         known = -len(positional) <= key < len(positional) if isinstance(key, int) else key in parameters
         if not (
             known
-            or (inspect.Parameter.VAR_POSITIONAL if isinstance(key, int) else inspect.Parameter.VAR_KEYWORD)
-            in kinds
+            or (inspect.Parameter.VAR_POSITIONAL if isinstance(key, int) else inspect.Parameter.VAR_KEYWORD) in kinds
         ):
             raise InvalidValueError(f"{name_of(fun)} has no argument {key!r} to make static", user_source())
     for n, name in enumerate(positional):
-        if n in static or name in static:
+        if static & {n, name} or (n - len(positional) in static and inspect.Parameter.VAR_POSITIONAL not in kinds):
             static |= {n, name}
     return frozenset(static)
 
@@ -180,13 +172,9 @@ class Compiler:
             traced = trace_call(self.fun, args, kwargs, self.static)
         if overlap := find_overlap([leaf.obj for leaf in traced.leaves], traced.written):
             written, other = (f"`{traced.leaves[n].path}`" for n in overlap)
-            shared = (
-                "its own elements overlap"
-                if written == other
-                else f"it shares part of its memory with {other}"
-            )
-            message = f"{name_of(self.fun)} writes to {written}, but {shared}. Pass a copy, or pass the whole array and slice inside."
-            raise InvalidValueError(message, user_source())
+            shared = "its own elements overlap" if written == other else f"it shares part of its memory with {other}"
+            advice = "Pass a copy, or pass the whole array and slice it inside."
+            raise InvalidValueError(f"{name_of(self.fun)} writes to {written}, but {shared}. {advice}", user_source())
         return traced
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -215,18 +203,14 @@ class Compiler:
         self._reasons[plan] = [*traced.guards.reasons, "the arguments now share memory"]
         self._traces, self._last_retrace = self._traces + 1, reason
         if self._traces == _TRACES_BEFORE_WARNING:
-            message = (
-                f"{name_of(self.fun)} has been compiled {self._traces} times, most recently because {reason}."
-            )
-            warnings.warn(
-                f"{message} A number that changes is best passed as a float or a NumPy scalar.", stacklevel=4
-            )
+            message = f"{name_of(self.fun)} has been compiled {self._traces} times, most recently because {reason}."
+            warnings.warn(f"{message} A number that changes is best passed as a float or a NumPy scalar.", stacklevel=4)
         return traced, plan
 
     def _why_none_fits(self) -> str | None:
         """What the trace that came closest failed on."""
         plan = max(self._dispatch.plans, key=lambda plan: plan.failed_row) if self._dispatch else None
-        return plan and self._reasons[plan][plan.failed_row]
+        return self._reasons[plan][plan.failed_row] if plan else None
 
 
 def _signature(traced: Traced) -> Signature:

@@ -40,9 +40,7 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]
     return _tree.flatten(tree, is_leaf)[0]
 
 
-def map(
-    function: Callable[..., Any], tree: Any, *others: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> Any:
+def map(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """A tree like `tree`, with `function` of the matching leaves of all the trees.
 
     >>> map(lambda w, g: w - g, {"w": 3.0}, {"w": 1.0})

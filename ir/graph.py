@@ -48,7 +48,7 @@ class Constant(Operand):
     __slots__ = ("array",)
 
     def __init__(self, array: Any, dtype: DType | None = None) -> None:
-        self.array: Array = np.require(array, dtype, "CAE")
+        self.array: Array = np.require(np.asarray(array, dtype), requirements=["C", "A"])
         super().__init__(ArrayType(self.array.dtype, self.array.shape))
 
     @property

@@ -19,7 +19,7 @@ def format_scalar(scalar: Array) -> str:
     value = scalar.item()
     text = repr(value) if value == value else f"nan(0x{scalar.view(f'u{scalar.itemsize}').item():x})"
     if scalar.dtype.kind == "f" and np.isfinite(scalar):
-        shortest = float(np.format_float_scientific(scalar[()], unique=True))
+        shortest = float(np.format_float_scientific(scalar.flat[0], unique=True))
         text = repr(shortest)
     return f"{text}:{DTYPE_NAMES[scalar.dtype]}"
 

@@ -50,7 +50,7 @@ class Symbol(Atom):
         self.symbols = frozenset([self])
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
-        return values[self] if self in values else self.size
+        return values.get(self, self.size)
 
     def __repr__(self) -> str:
         return self.name
@@ -336,8 +336,4 @@ def _grouped(size: Size) -> str:
     return f"({size})" if len(terms_of(size)) > 1 else str(size)
 
 
-_BINARY: dict[str, Callable[[Size, Size], Size]] = {
-    "//": lambda a, b: a // b,
-    "%": lambda a, b: a % b,
-    "min": minimum,
-}
+_BINARY: dict[str, Callable[[Size, Size], Size]] = {"//": lambda a, b: a // b, "%": lambda a, b: a % b, "min": minimum}

@@ -30,9 +30,7 @@ def verify(graph: Graph) -> None:
             verify(region)
         inferred = op.primitive.infer(*op.operands, **op.params)
         if [x.type for x in op.results] != ([inferred] if op.primitive.single_result else list(inferred)):
-            raise InternalError(
-                f"{graph.name}: {op.primitive.name} has a result of the wrong type", op.source
-            )
+            raise InternalError(f"{graph.name}: {op.primitive.name} has a result of the wrong type", op.source)
         for result in op.results:
             define(result)
     for output in graph.outputs:

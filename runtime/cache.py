@@ -31,9 +31,7 @@ def folder() -> Path:
 
 def key(*parts: object) -> str:
     """The name of the entry that this compiler makes from `parts`, which are told apart by `repr`."""
-    return hashlib.sha256(repr((_compiler_digest(), parts)).encode(errors="backslashreplace")).hexdigest()[
-        :40
-    ]
+    return hashlib.sha256(repr((_compiler_digest(), parts)).encode(errors="backslashreplace")).hexdigest()[:40]
 
 
 def read(name: str) -> bytes | None:

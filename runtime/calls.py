@@ -142,7 +142,7 @@ class _Unguarded:
         if find_overlap(leaves, written):
             return NO_FIT
         plain = [
-            x if n in self.scalars else np.require(x, x.dtype.newbyteorder("="), "CAE")
+            x if n in self.scalars else np.require(x, x.dtype.newbyteorder("="), ["C", "A"])
             for n, x in enumerate(leaves)
         ]
         try:
@@ -173,9 +173,7 @@ def _share_memory(a: Array, b: Array) -> bool:
 
 def _overlaps_itself(array: Array) -> bool:
     reach = array.itemsize
-    for stride, size in sorted(
-        (abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1 and array.size
-    ):
+    for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1 and array.size):
         if stride < reach:
             return True
         reach += stride * (size - 1)

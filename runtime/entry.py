@@ -126,8 +126,8 @@ def _attempt(f: Function) -> None:
     plan, call = map(Words, f.params)
     rows, no_fit = _length(plan, Plan.GUARDS), _state(f).get(State.NO_FIT, PTR)
     registers = _words_on_stack(rows)
-    for n in range(FIRST_ROW):
-        registers.set(n, call.get(n))
+    for given in range(FIRST_ROW):
+        registers.set(given, call.get(given))
     passed = f.call(RUN_GUARDS, I64, plan.get(Plan.GUARDS, PTR), rows, registers.address)
     plan.set(Plan.FAILED_ROW, passed)
     result = f.variable(f.constant(PTR, 0))
@@ -166,8 +166,7 @@ def _bind_leaves(f: Function) -> None:
         with f.count(0, leaves) as n:
             other_start, other_end = extent(n)
             with f.when(
-                (start.intrinsic("smax", other_start) < end.intrinsic("smin", other_end)) & n.ne(written),
-                rarely=True,
+                (start.intrinsic("smax", other_start) < end.intrinsic("smin", other_end)) & n.ne(written), rarely=True
             ):
                 f.ret(no)
     f.ret(~no)
@@ -176,9 +175,7 @@ def _bind_leaves(f: Function) -> None:
 def _compute(f: Function) -> None:
     """A tuple of the result arrays, or `NO_FIT`, or null."""
     plan, registers = map(Words, f.params)
-    leaves, results, constants = (
-        _length(plan, field) for field in (Plan.LEAVES, Plan.RESULTS, Plan.CONSTANTS)
-    )
+    leaves, results, constants = (_length(plan, field) for field in (Plan.LEAVES, Plan.RESULTS, Plan.CONSTANTS))
     frame = _words_on_stack(leaves + results + constants + Slot.FIRST_BUFFER)
     buffers = Words(frame.at(Slot.FIRST_BUFFER))
     with f.when(~f.call("bind_leaves", I1, plan.address, registers.address, buffers.address), rarely=True):
@@ -187,12 +184,7 @@ def _compute(f: Function) -> None:
             objects.set(n, registers.get(_record(plan, Plan.LEAVES, n, Leaf.SIZE).get(Leaf.REGISTER)))
         f.ret(
             f.call(
-                "PyObject_Vectorcall",
-                PTR,
-                plan.get(Plan.IRREGULAR, PTR),
-                objects.address,
-                leaves,
-                f.constant(PTR, 0),
+                "PyObject_Vectorcall", PTR, plan.get(Plan.IRREGULAR, PTR), objects.address, leaves, f.constant(PTR, 0)
             )
         )
 
@@ -213,9 +205,7 @@ def _compute(f: Function) -> None:
         buffers.set(leaves + results + n, _record(plan, Plan.CONSTANTS, n).get(0))
     status = f.call("execute", I32, plan.address, frame.address)
     with f.when(status.ne(Status.OK) & status.ne(Status.INTERRUPTED), rarely=True):
-        numbers = [
-            f.call("PyLong_FromLongLong", PTR, x) for x in (status.resize(I64), frame.get(Slot.DETAIL))
-        ]
+        numbers = [f.call("PyLong_FromLongLong", PTR, x) for x in (status.resize(I64), frame.get(Slot.DETAIL))]
         with f.when(numbers[0].ne(0) & numbers[1].ne(0)):
             release(call_object(plan.get(Plan.FAIL, PTR), *numbers))
         for number in numbers:
@@ -258,7 +248,8 @@ def _execute(f: Function) -> None:
     frame.set(Slot.ZERO, 0)
     frame.set(Slot.ARENA, arena.get())
     context = Words(f.stack(8 * Context.SIZE))
-    for field, value in enumerate([threads, arena.get().at(arena_bytes), scratch_bytes, POLL_WORK, null]):
+    fields: list[Val | int] = [threads, arena.get().at(arena_bytes), scratch_bytes, POLL_WORK, null]
+    for field, value in enumerate(fields):
         context.set(field, value)
     is_long = plan.get(Plan.IS_LONG).ne(0)
     with f.when(is_long):
@@ -298,14 +289,7 @@ def _finish(f: Function) -> None:
     result = f.variable(null := f.constant(PTR, 0))
     with f.when(complete.get()):
         result.set(
-            f.call(
-                "PyObject_Vectorcall",
-                PTR,
-                plan.get(Plan.FINISH, PTR),
-                objects.address,
-                results + exposed,
-                null,
-            )
+            f.call("PyObject_Vectorcall", PTR, plan.get(Plan.FINISH, PTR), objects.address, results + exposed, null)
         )
     with f.count(0, results) as n:
         release(objects.get(n, PTR))

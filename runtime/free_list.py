@@ -36,8 +36,7 @@ def define_free_list(module: Module) -> None:
     name = "fusetrace".ljust(127, "\0").replace("\0", "\\00")
     functions = f"ptr null, ptr @{TAKE}, ptr @take_zeroed, ptr @resize_block, ptr @{GIVE}"
     module.define(
-        HANDLER,
-        f'constant {{[127 x i8], i8, [5 x ptr]}} {{[127 x i8] c"{name}", i8 1, [5 x ptr] [{functions}]}}',
+        HANDLER, f'constant {{[127 x i8], i8, [5 x ptr]}} {{[127 x i8] c"{name}", i8 1, [5 x ptr] [{functions}]}}'
     )
 
 

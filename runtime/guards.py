@@ -54,9 +54,7 @@ def _has_type_of(obj: Val, model: Val) -> Val:
     f, array, wanted = obj.f, NativeArray(obj), NativeArray(model)
     dtype, wanted_dtype = NativeDType(array.dtype), NativeDType(wanted.dtype)
     fits = f.variable(
-        array.ndim.eq(wanted.ndim)
-        & dtype.kind.eq(wanted_dtype.kind)
-        & dtype.itemsize.eq(wanted_dtype.itemsize)
+        array.ndim.eq(wanted.ndim) & dtype.kind.eq(wanted_dtype.kind) & dtype.itemsize.eq(wanted_dtype.itemsize)
     )
     with f.count(0, fits.get().select(array.ndim, 0)) as axis:
         fits.set(fits.get() & Words(array.shape).get(axis).eq(Words(wanted.shape).get(axis)))
@@ -114,9 +112,7 @@ def define_guards(module: Module) -> None:
         kind = row.get(0)
         for name, rule in (STEPS | TESTS).items():
             with f.when(kind.eq(KINDS[name])):
-                outcome = rule(
-                    source, registers.get(_number(argument), PTR) if name in _OF_REGISTER else argument
-                )
+                outcome = rule(source, registers.get(_number(argument), PTR) if name in _OF_REGISTER else argument)
                 if name in STEPS:
                     result.set(outcome)
                 passed.set(outcome.ne(0) if name in STEPS else outcome)

@@ -37,6 +37,4 @@ class Library:
 
 @functools.cache
 def _linker() -> llvm.LLJIT:
-    return llvm.create_lljit_compiler(
-        machine.target_machine(target.host()), use_jit_link=sys.platform == "darwin"
-    )
+    return llvm.create_lljit_compiler(machine.target_machine(target.host()), use_jit_link=sys.platform == "darwin")

@@ -119,9 +119,7 @@ def _drain(f: Function) -> None:
     thread, context, work = f.params
     pool = _pool(f)
     width = pool.get(_Pool.WIDTH)
-    kernel, frame, arguments = (
-        pool.get(field, PTR) for field in (_Pool.KERNEL, _Pool.FRAME, _Pool.ARGUMENTS)
-    )
+    kernel, frame, arguments = (pool.get(field, PTR) for field in (_Pool.KERNEL, _Pool.FRAME, _Pool.ARGUMENTS))
     scratch = pool.get(_Pool.SCRATCH, PTR).at(thread * pool.get(_Pool.SCRATCH_BYTES))
     with f.count(0, width) as n, f.forever():
         tasks = Words(pool.at((thread + n).binary("urem", width) * _LINE + _Pool.RANGES))
@@ -175,12 +173,7 @@ def _hire(f: Function) -> None:
     handle = f.stack(8)
     with f.count(pool.get(_Pool.STARTED) + 1, threads) as thread:
         failed = f.call(
-            "pthread_create",
-            I32,
-            handle,
-            f.constant(PTR, 0),
-            f.symbol("worker"),
-            thread.cast("inttoptr", PTR),
+            "pthread_create", I32, handle, f.constant(PTR, 0), f.symbol("worker"), thread.cast("inttoptr", PTR)
         )
         with f.when(failed.ne(0)):
             f.ret()
@@ -197,7 +190,15 @@ def _share(f: Function) -> None:
     with f.when(threads.ne(pool.get(_Pool.ALLOWED))):
         f.call("hire", VOID, threads)
     width = threads.intrinsic("smin", tasks)
-    job = kernel, frame, arguments, context.get(Context.SCRATCH), context.get(Context.SCRATCH_BYTES), width, 0
+    job: tuple[Val | int, ...] = (
+        kernel,
+        frame,
+        arguments,
+        context.get(Context.SCRATCH),
+        context.get(Context.SCRATCH_BYTES),
+        width,
+        0,
+    )
     for field, value in enumerate(job, _Pool.KERNEL):
         pool.set(field, value)
     with f.count(0, width) as thread:

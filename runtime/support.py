@@ -28,12 +28,7 @@ _traces: list[None] = []
 
 
 class _MethodDef(ctypes.Structure):
-    _fields_ = [
-        ("name", ctypes.c_char_p),
-        ("code", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    ]  # noqa: RUF012
+    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
 
 
 def _python_api(name: str, result: Any, *params: Any) -> Any:
@@ -44,18 +39,14 @@ class Support:
     """The loaded library. It is never unloaded, since workers and results outlive the interpreter."""
 
     def __init__(self) -> None:
-        self.library = Library(
-            _object_code(), [ENTRY, STATE, HANDLER, RUN_TABLE, RESET_POOL], _numpy_functions()
-        )
+        self.library = Library(_object_code(), [ENTRY, STATE, HANDLER, RUN_TABLE, RESET_POOL], _numpy_functions())
         self.state = (ctypes.c_int64 * State.SIZE).from_address(self.library[STATE])
         self._entry = _MethodDef(b"call", self.library[ENTRY], _METH_FASTCALL, None)
         self._new_function = _python_api(
             "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
         )
         self._handler_name = b"mem_handler"
-        new_capsule = _python_api(
-            "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
-        )
+        new_capsule = _python_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
         self._handler = new_capsule(self.library[HANDLER], self._handler_name, None)
         self.state[State.MEMORY_HANDLER] = id(self._handler)
         self.state[State.NDARRAY] = id(np.ndarray)
@@ -68,7 +59,7 @@ class Support:
 
     def _start(self) -> None:
         ctypes.PYFUNCTYPE(None)(self.library[RESET_POOL])()
-        self.state[State.MAIN_THREAD] = threading.main_thread().ident
+        self.state[State.MAIN_THREAD] = threading.main_thread().ident or 0
 
     def entry_point(self, owner: tuple[object, ...]) -> Callable[..., Any]:
         """A built-in function that runs the native entry point for `owner`."""
@@ -108,9 +99,7 @@ def _default_threads() -> int:
     if text.isdecimal() and int(text) > 0:
         return min(int(text), MOST_THREADS)
     if text:
-        warnings.warn(
-            f"FUSETRACE_NUM_THREADS={text!r} is not a positive integer, and is ignored", stacklevel=2
-        )
+        warnings.warn(f"FUSETRACE_NUM_THREADS={text!r} is not a positive integer, and is ignored", stacklevel=2)
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(usable, _cpu_quota() or usable, MOST_THREADS)
 
@@ -140,7 +129,5 @@ def _object_code() -> bytes:
 
 def _numpy_functions() -> dict[str, int]:
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-    address = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        capsule, None
-    )
+    address = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(capsule, None)
     return {name: ctypes.c_uint64.from_address(address + 8 * n).value for name, n in NUMPY_API.items()}

@@ -11,11 +11,7 @@ from fusetrace.codegen import target
 from fusetrace.ir.passes import hooks
 
 hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
 

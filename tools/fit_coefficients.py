@@ -75,7 +75,7 @@ FITS = {
         lambda x: -mp.log(mp.erfc(x)) / x - 1,
         lambda x: x * mp.erfc(x) / mp.erf(x),
         lambda bits: (0, {32: 4, 64: 6}[bits]),
-        {32: 9, 64: 22},
+        {32: 9, 64: 23},
     ),
 }
 
@@ -98,7 +98,4 @@ def solve(fit: Fit, bits: int) -> list[float]:
 if __name__ == "__main__":
     print('"""Polynomials by precision, from the constant term up. Written by tools/fit_coefficients.py."""')
     for name, fit in FITS.items():
-        print(
-            f"\n# {fit.about}\n{name}: dict[int, list[float]] =",
-            {bits: solve(fit, bits) for bits in fit.terms},
-        )
+        print(f"\n# {fit.about}\n{name}: dict[int, list[float]] =", {bits: solve(fit, bits) for bits in fit.terms})

@@ -141,9 +141,7 @@ class Tracer:
             array = evaluate(current(), self.read()).view()
         except NoValueError as missing:
             message = f"{need} needs the value of a traced {self.array_type}, which comes from {missing}"
-            raise TracingError(
-                f"{message} and is not known while tracing. {advice}".strip(), user_source()
-            ) from None
+            raise TracingError(f"{message} and is not known while tracing. {advice}".strip(), user_source()) from None
         array.flags.writeable = False
         return array
 
@@ -155,7 +153,7 @@ class Tracer:
         return PYTHON_TYPES[self.dtype.kind] if self.form == "python" else self.dtype.type
 
 
-def new(value: Operand, ordered: bool = True, form: Form | None = None) -> Tracer:
+def new(value: Operand, ordered: bool = True, form: Form | None = None) -> Any:
     """An array with memory of its own. Unless told otherwise, one with no axes is a NumPy scalar."""
     storage = Storage(current(), value, ordered or len(value.shape) < 2)
     return Tracer(storage, form or ("array" if value.shape else "scalar"))

@@ -32,11 +32,7 @@ def names_in(code: CodeType) -> Names:
     reads = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
     loads = collections.Counter(i.argval for i in instructions if i.opname in reads)
     for inner in (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
-        named, attributes, loads = (
-            [*named, *inner.globals],
-            attributes | inner.attributes,
-            loads + inner.loads,
-        )
+        named, attributes, loads = ([*named, *inner.globals], attributes | inner.attributes, loads + inner.loads)
     return Names(tuple(dict.fromkeys(named)), frozenset(attributes), loads)
 
 
@@ -73,9 +69,7 @@ class Functions(Attributes):
 
     def make(self, cls: Any, extra: Any, entries: Entries) -> Any:
         parts = {name: entries.get(name, getattr(extra, name)) for name in (*self.names, "__globals__")}
-        copy = FunctionType(
-            extra.__code__, parts.pop("__globals__"), extra.__name__, None, parts.pop("__closure__")
-        )
+        copy = FunctionType(extra.__code__, parts.pop("__globals__"), extra.__name__, None, parts.pop("__closure__"))
         for name, value in parts.items():
             setattr(copy, name, value)
         copy.__qualname__, copy.__module__, copy.__doc__ = extra.__qualname__, extra.__module__, extra.__doc__

@@ -20,27 +20,8 @@ import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.tracer.array import Tracer
-from fusetrace.tracer.callables import (
-    CELLS,
-    CLASSES,
-    FUNCTIONS,
-    MODULES,
-    NAMESPACES,
-    WRAPPERS,
-    Override,
-    names_in,
-)
-from fusetrace.tracer.containers import (
-    DICTS,
-    INSTANCES,
-    LISTS,
-    TUPLES,
-    Kind,
-    Registered,
-    is_users,
-    kind_of,
-    slots_of,
-)
+from fusetrace.tracer.callables import CELLS, CLASSES, FUNCTIONS, MODULES, NAMESPACES, WRAPPERS, Override, names_in
+from fusetrace.tracer.containers import DICTS, INSTANCES, LISTS, TUPLES, Kind, Registered, is_users, kind_of, slots_of
 from fusetrace.tracer.creation import MAKERS, stand_in
 from fusetrace.tracer.inputs import Inputs, Place, import_array, is_foreign_array, why_untraceable
 from fusetrace.tracer.sources import user_source
@@ -102,9 +83,7 @@ class Captures:
         obj, guards = place.obj, self.guards
         if known := self.held.get(id(obj)):
             if obj is known.place.obj:
-                guards.test(
-                    place, "same", known.place.register, f"is no longer the same object as {known.place.path}"
-                )
+                guards.test(place, "same", known.place.register, f"is no longer the same object as {known.place.path}")
             return known
         held = Held(place, role, name)
         start = len(guards.rows)
@@ -164,15 +143,15 @@ class Captures:
     def _keep(self, held: Held) -> None:
         """Guard on a static value."""
         place, obj = held.place, held.place.obj
-        failure = (
-            f"is no longer {reprlib.repr(obj) if type(obj) in _ATOMS else 'the same ' + type(obj).__name__}"
-        )
+        failure = f"is no longer {reprlib.repr(obj) if type(obj) in _ATOMS else 'the same ' + type(obj).__name__}"
         if type(obj) in (int, float, str, bytes) or isinstance(obj, KEYED):
             self.guards.same_value(place, failure)
         elif isinstance(obj, Hashable):
             self.guards.test(place, "equal", obj, failure)
         elif held.role is Role.ARGUMENT:
-            message = f"the argument `{place.path}` is a {type(obj).__name__}, which is no array or container, and cannot be"
+            message = (
+                f"the argument `{place.path}` is a {type(obj).__name__}, which is no array or container, and cannot be"
+            )
             raise InvalidTypeError(
                 f"{message} hashed as a static value. Give its class to ft.tree.register.", user_source()
             )
@@ -213,27 +192,16 @@ class Captures:
             items = place if isinstance(place.obj, tuple | list) else guards.apply(place, list)
             guards.test(items, "length", len(entries), f"no longer has {len(entries)} items")
             steps = {key: (items, "item", n) for n, key in enumerate(entries)}
-        elif (
-            kind is DICTS
-            or isinstance(kind, Registered)
-            or (kind is INSTANCES and not slots_of(type(place.obj)))
-        ):
+        elif kind is DICTS or isinstance(kind, Registered) or (kind is INSTANCES and not slots_of(type(place.obj))):
             table = (
                 place
                 if type(place.obj) is dict
-                else guards.apply(
-                    place, vars if kind is INSTANCES and hasattr(place.obj, "__dict__") else kind.entries
-                )
+                else guards.apply(place, vars if kind is INSTANCES and hasattr(place.obj, "__dict__") else kind.entries)
             )
-            guards.test(
-                table, "keys", tuple(entries), f"has other {'attributes' if kind is INSTANCES else 'keys'}"
-            )
+            guards.test(table, "keys", tuple(entries), f"has other {'attributes' if kind is INSTANCES else 'keys'}")
             steps = {key: (table, "lookup", key) for key in entries}
         for key, child in entries.items():
-            yield (
-                key,
-                guards.step(*steps.get(key, (place, "attribute", key)), child, place.path + kind.label(key)),
-            )
+            yield (key, guards.step(*steps.get(key, (place, "attribute", key)), child, place.path + kind.label(key)))
 
     def _open_function(self, held: Held) -> None:
         place, function, guards = held.place, held.place.obj, self.guards
@@ -251,9 +219,7 @@ class Captures:
             elif is_own:
                 path = f"{function.__name__}.{key}"
                 self._link(
-                    held,
-                    key,
-                    self.visit(guards.step(place, "attribute", key, part, path), Role.CAPTURED, held.name),
+                    held, key, self.visit(guards.step(place, "attribute", key, part, path), Role.CAPTURED, held.name)
                 )
         if is_own:
             names = names_in(function.__code__)
@@ -265,9 +231,7 @@ class Captures:
     def _closure(self, place: Place, function: FunctionType) -> Held:
         closure = Held(place, Role.CAPTURED, "", TUPLES)
         for n, (name, cell) in enumerate(zip(function.__code__.co_freevars, place.obj)):
-            self._link(
-                closure, n, self.visit(self.guards.step(place, "item", n, cell, name), Role.CAPTURED, name)
-            )
+            self._link(closure, n, self.visit(self.guards.step(place, "item", n, cell, name), Role.CAPTURED, name))
         return closure
 
     def _namespace(self, table: dict[str, Any]) -> Held:
@@ -293,9 +257,7 @@ class Captures:
         (table,) = gc.get_referents(vars(cls))  # the dict behind the read-only proxy
         held.contents = CLASSES.entries(cls)
         self._scopes.append((held, self.guards.root(table, cls.__name__)))
-        special = {
-            name for name, x in held.contents.items() if name.startswith("__") and isinstance(x, FunctionType)
-        }
+        special = {name for name, x in held.contents.items() if name.startswith("__") and isinstance(x, FunctionType)}
         self._attributes |= special.difference(_NEVER_CALLED_IMPLICITLY)
         for base in cls.__bases__:
             self._visit_class(base)

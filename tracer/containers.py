@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import enum
-import functools
 import typing
 from collections.abc import Callable, Hashable, Iterable
 from types import MemberDescriptorType, SimpleNamespace
@@ -99,9 +98,7 @@ class Dicts(Kind):
     def extra(self, obj: Any) -> Any:
         if type(obj) is dict:
             return None
-        return obj.default_factory if isinstance(obj, collections.defaultdict) else None, _attributes(
-            obj
-        ) is obj
+        return obj.default_factory if isinstance(obj, collections.defaultdict) else None, _attributes(obj) is obj
 
     def empty(self, cls: Any, extra: Any) -> Any:
         obj = cls.__new__(cls)
@@ -198,7 +195,6 @@ def _is_transparent(obj: object) -> bool:
     return dataclasses.is_dataclass(cls) or any(isinstance(x, np.ndarray) for x in _attributes(obj).values())
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_pure_python(cls: type) -> bool:
     """Whether no base class is written in C, and so has state of its own."""
     bases = [base for base in cls.__mro__ if base not in (object, SimpleNamespace, typing.Generic)]
@@ -207,7 +203,6 @@ def _is_pure_python(cls: type) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
 def slots_of(cls: type) -> dict[str, Any]:
     """The descriptors of the `__slots__` of a class and its bases."""
     bases = [base for base in cls.__mro__ if "__slots__" in vars(base)]
@@ -223,4 +218,4 @@ def _is_set(slot: Any, obj: object) -> bool:
 
 
 def _attributes(obj: object) -> Entries:
-    return object.__getattribute__(obj, "__dict__") if type(obj).__dictoffset__ else {}  # type: ignore[no-any-return]
+    return object.__getattribute__(obj, "__dict__") if type(obj).__dictoffset__ else {}

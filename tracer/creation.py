@@ -48,9 +48,7 @@ def stand_in(function: Any, for_library: bool = False) -> Callable[..., Any]:
 
 def _zeroed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Leftover bytes would have to be kept as a constant, while zeros take no memory."""
-    if function is np.empty or (
-        function is np.ndarray and len(args) <= 2 and kwargs.keys() <= {"shape", "dtype"}
-    ):
+    if function is np.empty or (function is np.ndarray and len(args) <= 2 and kwargs.keys() <= {"shape", "dtype"}):
         return np.zeros
     return np.zeros_like if function is np.empty_like else function
 
@@ -80,30 +78,32 @@ class _WatchedModule(ModuleType):
 
 
 def _seen_from(frame: FrameType, trace: Trace, name: str, value: Any) -> Any:
+    asked, is_called = _attribute_loads(frame.f_code).get(frame.f_lasti, (None, False))
+    # Cython code has no frame of its own, and would take a stand-in's result for an ndarray unchecked.
+    # An import in the middle of the trace would keep what it gets.
+    if asked != name or frame.f_code.co_name == "<module>":
+        return value
     module = frame.f_globals.get("__name__")
     in_library = package_of(module) not in trace.root.packages and is_library(module)
-    if frame.f_code.co_name == "<module>":  # an import in the middle of the trace would keep what it gets
-        return value
     if name == "random" and not in_library:
         warnings.warn(FROZEN_RANDOM, stacklevel=3)
     if not callable(value) or (isinstance(value, type) and value not in RULES):
         return value
-    if frame.f_lasti in _called_attributes(frame.f_code) or (id(value) in MAKERS and not in_library):
+    if is_called or (id(value) in MAKERS and not in_library):
         return stand_in(value, in_library)
     return value
 
 
 @functools.lru_cache(maxsize=1024)
-def _called_attributes(code: CodeType) -> frozenset[int]:
-    """The offsets of the attribute loads in `code` whose result is called at once, as in `np.f(x)`."""
-    called = set()
+def _attribute_loads(code: CodeType) -> dict[int, tuple[str, bool]]:
+    """By offset, the name that each attribute load asks for, and whether it is called at once."""
+    loads = {}
     latest: dict[object, dis.Instruction] = {}  # by where in the source the expression starts
     for instruction in dis.get_instructions(code):
-        if instruction.positions is None or instruction.positions.col_offset is None:
-            continue
-        start = instruction.positions.lineno, instruction.positions.col_offset
+        start = instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
         if instruction.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") and start in latest:
-            called.add(latest[start].offset)
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            loads[latest[start].offset] = latest[start].argval, True
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+            loads[instruction.offset] = instruction.argval, False
             latest[start] = instruction
-    return frozenset(called)
+    return loads

@@ -70,9 +70,7 @@ def call(function: Any, rule: Rule | None, args: Sequence[Any], kwargs: Mapping[
         return guarded(_name(function), rule.function, args, kwargs)
     except UnsupportedError as error:
         what = f"{_name(function)} {error}".strip()
-    advice = (
-        f"fusetrace cannot trace {what}: write it with other functions, or call it outside the traced one."
-    )
+    advice = f"fusetrace cannot trace {what}: write it with other functions, or call it outside the traced one."
     try:
         return _in_numpy(function, args, kwargs, lambda x: x.value(_name(function), advice))
     except ValueError as error:
@@ -106,9 +104,7 @@ def _name(function: Any) -> str:
     return prefix + str(getattr(function, "__qualname__", function.__name__)).strip("_")
 
 
-def _in_numpy(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], reveal: Callable[[Tracer], Array]
-) -> Any:
+def _in_numpy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], reveal: Callable[[Tracer], Array]) -> Any:
     """Let NumPy do the call on plain arrays, and wrap the arrays that it makes."""
     inputs: list[tuple[Array, Any]] = []
 
@@ -130,9 +126,7 @@ def _in_numpy(
         for array, given in inputs:
             if result is array:
                 return given
-        shared = [
-            given for array, given in inputs if result.base is not None and np.may_share_memory(result, array)
-        ]
+        shared = [given for array, given in inputs if result.base is not None and np.may_share_memory(result, array)]
         if not active() or result.dtype not in DTYPE_NAMES or not all(isinstance(x, Tracer) for x in shared):
             return result
         wrapped = wrap_real(result)

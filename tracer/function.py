@@ -40,11 +40,7 @@ class Finish:
     @property
     def is_trivial(self) -> bool:
         """Whether the one result is all there is to it."""
-        return (
-            self.structure is LEAF
-            and self.picks == [0]
-            and not (self.statics or self.numbers or self.assignments)
-        )
+        return self.structure is LEAF and self.picks == [0] and not (self.statics or self.numbers or self.assignments)
 
     def __call__(self, *given: Any) -> Any:
         objects = [*given, *self.statics]
@@ -108,10 +104,7 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 
 
 def trace_call(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    static: Collection[int | str] = (),
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], static: Collection[int | str] = ()
 ) -> Traced:
     """Trace `function(*args, **kwargs)`. The arguments whose position or keyword is in `static` count as captured."""
     trace = CallTrace(function, args, kwargs)
@@ -128,9 +121,9 @@ def trace_call(
 
 def _home_packages(function: Any) -> frozenset[str]:
     """The package that a callable comes from, whose code is the user's even if it is installed."""
-    while (
-        inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None)
-    ) is not None and callable(inner):
+    while (inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None)) is not None and callable(
+        inner
+    ):
         function = inner
     module = getattr(function, "__module__", None)
     return frozenset([package_of(module)] if module and not is_standard(module) else []) - {
@@ -146,8 +139,7 @@ def _visit_arguments(trace: CallTrace, names: Sequence[str], static: Collection[
     guards.test(args, "length", len(args.obj), "has another number of arguments")
     guards.test(kwargs, "keys", tuple(kwargs.obj), "has other keywords")
     places = {
-        n: guards.step(args, "item", n, x, names[n] if n < len(names) else f"args[{n}]")
-        for n, x in enumerate(args.obj)
+        n: guards.step(args, "item", n, x, names[n] if n < len(names) else f"args[{n}]") for n, x in enumerate(args.obj)
     }
     for key, place in (
         places | {key: guards.step(kwargs, "lookup", key, x, key) for key, x in kwargs.obj.items()}
@@ -187,8 +179,7 @@ class _Results:
     def traced(self, name: str, result: Any, rebindings: Sequence[Rebinding]) -> Traced:
         structure = self.add(result, is_assigned=False)
         assignments = [
-            (r.holder.kind, self.expose(r.holder), r.key, self.add(r.value, is_assigned=True))
-            for r in rebindings
+            (r.holder.kind, self.expose(r.holder), r.key, self.add(r.value, is_assigned=True)) for r in rebindings
         ]
         trace, count = self.trace, len(self.tracers)
         outputs: list[Operand] = [x.read() for x in self.tracers]
@@ -204,9 +195,7 @@ class _Results:
         )
         scalars = frozenset(n for n, x in enumerate(self.tracers) if x.form != "array")
         graph = observe("traced", trace.finish(name, outputs))
-        return Traced(
-            graph, written, trace.guards, [x.place for x in trace.inputs.all], scalars, self.exposed, finish
-        )
+        return Traced(graph, written, trace.guards, [x.place for x in trace.inputs.all], scalars, self.exposed, finish)
 
     def expose(self, held: Held) -> int:
         self.exposed.append(held.place.register)
@@ -224,11 +213,7 @@ class _Results:
             if held := callers(leaf):
                 self.picks.append((self.exposed, self.expose(held)))
             elif isinstance(leaf, Tracer) or (type(leaf) is np.ndarray and leaf.dtype in DTYPE_NAMES):
-                position = (
-                    self.assigned.setdefault(id(leaf), len(self.tracers))
-                    if is_assigned
-                    else len(self.tracers)
-                )
+                position = self.assigned.setdefault(id(leaf), len(self.tracers)) if is_assigned else len(self.tracers)
                 self.tracers += [lift(leaf)] if position == len(self.tracers) else []
                 self.picks.append((self.tracers, position))
             else:

@@ -92,9 +92,7 @@ class Inputs:
         """The traced array for an ndarray, a NumPy scalar or a float. If it `may_be_static`, tracing can read it."""
         obj = place.obj
         self.guards.same_type(place)
-        form: Form = (
-            "array" if isinstance(obj, np.ndarray) else "scalar" if isinstance(obj, np.generic) else "python"
-        )
+        form: Form = "array" if isinstance(obj, np.ndarray) else "scalar" if isinstance(obj, np.generic) else "python"
         array = np.asarray(obj)
         type = ArrayType(np.dtype(array.dtype.newbyteorder("=").str), array.shape)
         if form == "array":
@@ -102,8 +100,7 @@ class Inputs:
             if array.size and (first := self._by_memory.get(_memory(array))):
                 return self._alias(place, first)
         origin = Origin(
-            f"`{place.path}`",
-            (lambda: self._reveal(place, type)) if may_be_static or form == "python" else None,
+            f"`{place.path}`", (lambda: self._reveal(place, type)) if may_be_static or form == "python" else None
         )
         param = self.trace.input(type, re.sub(r"\W+", ".", place.path).strip("."), origin)
         storage = Storage(self.trace, param, array.strides)
@@ -131,10 +128,7 @@ class Inputs:
             self.guards.test(place, "same", first.place.register, failure)
             return first.tracer
         self.guards.test(
-            self.guards.apply(place, _memory),
-            "matches",
-            self.guards.apply(first.place, _memory).register,
-            failure,
+            self.guards.apply(place, _memory), "matches", self.guards.apply(first.place, _memory).register, failure
         )
         return first.tracer.through(None, place.obj.flags.writeable)
 
@@ -160,7 +154,7 @@ def why_untraceable(obj: Array | np.generic) -> str:
     if isinstance(obj, np.ndarray) and any(
         getattr(type(obj), name) is not getattr(np.ndarray, name) for name in own_rules
     ):
-        return f"is a {type(obj).__name__}, whose arithmetic differs from an ndarray's; pass np.asarray of it if that is meant"
+        return f"is a {type(obj).__name__}, whose arithmetic is not an ndarray's; pass np.asarray of it instead"
     return ""
 
 

@@ -27,9 +27,7 @@ def collect_rebindings(captures: Captures) -> list[Rebinding]:
 
     Bookkeeping, such as a counter or a log, is a Python side effect: it stays done, and is not guarded.
     """
-    containers = [
-        held for held in dict.fromkeys(captures.held.values()) if held.kind and held.kind.is_mutable
-    ]
+    containers = [held for held in dict.fromkeys(captures.held.values()) if held.kind and held.kind.is_mutable]
     now = [(held, held.kind.entries(held.seen)) for held in containers if held.kind]
     for override in captures.overrides:
         override.withdraw()

@@ -27,11 +27,7 @@ def static_key(obj: object) -> Hashable:
     """A value that is equal for objects that no function could tell apart."""
     content: object
     if isinstance(obj, np.ndarray | np.generic):
-        content = (
-            obj.dtype,
-            obj.shape,
-            tuple(map(static_key, obj.flat)) if obj.dtype.hasobject else obj.tobytes(),
-        )
+        content = (obj.dtype, obj.shape, tuple(map(static_key, obj.flat)) if obj.dtype.hasobject else obj.tobytes())
     elif isinstance(obj, float | complex):
         content = struct.pack("dd", obj.real, obj.imag)
     elif isinstance(obj, slice | range):

@@ -47,9 +47,7 @@ class Storage:
         "value",
     )
 
-    def __init__(
-        self, trace: Trace, content: Operand | Array, strides: tuple[int, ...] | bool = True
-    ) -> None:
+    def __init__(self, trace: Trace, content: Operand | Array, strides: tuple[int, ...] | bool = True) -> None:
         self.trace = trace
         self.value = content if isinstance(content, Operand) else None
         self.real = None if isinstance(content, Operand) else content
@@ -127,9 +125,7 @@ class Trace(Builder):
             return Constant(array.copy())
         bits = array.view(f"u{array.itemsize}")
         if array.size == 0 or (bits.flat[0] == bits.flat[-1] and bits.min() == bits.max()):
-            return movement.full(
-                self, ArrayType(array.dtype, array.shape), array.flat[0] if array.size else 0
-            )
+            return movement.full(self, ArrayType(array.dtype, array.shape), array.flat[0] if array.size else 0)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
             self._constants[key] = Constant(np.frombuffer(key[2], array.dtype).reshape(array.shape))

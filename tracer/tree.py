@@ -57,8 +57,7 @@ class Structure:
         if self.cls is None:
             return "*" if self.count else repr(self.extra)
         named = [
-            f"{key}={child}" if isinstance(key, str) else repr(child)
-            for key, child in zip(self.keys, self.children)
+            f"{key}={child}" if isinstance(key, str) else repr(child) for key, child in zip(self.keys, self.children)
         ]
         return f"{self.cls.__name__}({', '.join(named)})"
 
@@ -122,9 +121,7 @@ def flatten_like(structure: Structure, tree: Any, what: str) -> list[Any]:
             for key, child in zip(wanted.keys, wanted.children):
                 visit(child, entries[key], path + wanted.kind.label(key))
         elif flatten(obj)[0] and (is_array(obj) or wanted.extra is None):
-            raise InvalidValueError(
-                f"{what}{path} should be {wanted}, but is {flatten(obj)[1]}", user_source()
-            )
+            raise InvalidValueError(f"{what}{path} should be {wanted}, but is {flatten(obj)[1]}", user_source())
 
     visit(structure, tree, "")
     return parts

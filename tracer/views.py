@@ -167,9 +167,7 @@ class Picked(View):
         return b.emit(indexing.gather, x, *[index() for index in self.indices], axes=self.axes)
 
     def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
-        return b.emit(
-            indexing.scatter, old(), new, *[index() for index in self.indices], axes=self.axes, combine=None
-        )
+        return b.emit(indexing.scatter, old(), new, *[index() for index in self.indices], axes=self.axes, combine=None)
 
     def of(self, array: Array) -> Array:
         """Some such view, which is good for its strides."""

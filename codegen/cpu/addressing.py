@@ -20,7 +20,7 @@ class Lanes(NamedTuple):
     """The iterations of a vector loop that run together."""
 
     counter: Counter
-    count: int
+    width: int
 
 
 class Addressing:
@@ -55,17 +55,15 @@ class Addressing:
     def pointer(self, buffer: Buffer, at: Size) -> Val:
         """The address of an element in the first lane. Its slow-changing terms are added first."""
         element = memory_type(buffer.type.dtype)
-        return functools.reduce(
-            lambda p, term: p.at(term, element), self._terms(at, False), self.pointers[buffer]
-        )
+        return functools.reduce(lambda p, term: p.at(term, element), self._terms(at, False), self.pointers[buffer])
 
     def stride(self, at: Size) -> Size | None:
         """How far apart the lanes' elements are, or None if they are scattered."""
-        return stride_of(at, self.lanes.counter) if self.lanes and self.lanes.count > 1 else 0
+        return stride_of(at, self.lanes.counter) if self.lanes and self.lanes.width > 1 else 0
 
     def load(self, buffer: Buffer, at: Size) -> Val:
         """The element in each lane; a scalar if all lanes read the same."""
-        stride, count = self.stride(at), self.lanes.count if self.lanes else 1
+        stride, count = self.stride(at), self.lanes.width if self.lanes else 1
         if stride == 0:
             value = self._read(buffer, self.pointer(buffer, at), 1)
         elif isinstance(stride, int) and abs(stride) <= _LONGEST_SHUFFLED_STRIDE:
@@ -78,7 +76,7 @@ class Addressing:
 
     def store(self, buffer: Buffer, at: Size, value: Val) -> None:
         """Write the element in each lane."""
-        stride, count = self.stride(at), self.lanes.count if self.lanes else 1
+        stride, count = self.stride(at), self.lanes.width if self.lanes else 1
         value = to_memory(value, buffer.type.dtype)
         if stride in (0, 1):
             self.pointer(buffer, at).store(value.spread(count))
@@ -92,17 +90,15 @@ class Addressing:
     def _read(self, buffer: Buffer, pointer: Val, count: int) -> Val:
         type = Type(memory_type(buffer.type.dtype).name, count)
         text = f"load {type}, {pointer}, align {type.bits // 8}"
-        return self.f.pure(
-            type, text, pointer, floor=self._floors.get(buffer, 0), version=self._versions[buffer]
-        )
+        return self.f.pure(type, text, pointer, floor=self._floors.get(buffer, 0), version=self._versions[buffer])
 
     def _lane_pointers(self, buffer: Buffer, at: Size) -> list[Val]:
         assert self.lanes is not None
         element, stride = memory_type(buffer.type.dtype), self.stride(at)
         if stride is None:
             offsets = self.value(at, all_lanes=True)
-            return [self.pointers[buffer].at(offsets.lane(n), element) for n in range(self.lanes.count)]
-        return [self.pointer(buffer, at).at(self.value(stride * n), element) for n in range(self.lanes.count)]
+            return [self.pointers[buffer].at(offsets.lane(n), element) for n in range(self.lanes.width)]
+        return [self.pointer(buffer, at).at(self.value(stride * n), element) for n in range(self.lanes.width)]
 
     def _terms(self, size: Size, all_lanes: bool) -> list[Val]:
         """The terms of `size`, summed by the loop that they change in; the constant comes last."""
@@ -121,9 +117,9 @@ class Addressing:
         if isinstance(atom, Binary):
             return self._binary(atom, self.value(atom.a, all_lanes), self.value(atom.b, all_lanes))
         assert isinstance(atom, Symbol)
-        if all_lanes and self.lanes and atom is self.lanes.counter and self.lanes.count > 1:
-            steps = ", ".join(f"i64 {n}" for n in range(self.lanes.count))
-            return self.symbols[atom] + Val(self.f, Type("i64", self.lanes.count), f"<{steps}>")
+        if all_lanes and self.lanes and atom is self.lanes.counter and self.lanes.width > 1:
+            steps = ", ".join(f"i64 {n}" for n in range(self.lanes.width))
+            return self.symbols[atom] + Val(self.f, Type("i64", self.lanes.width), f"<{steps}>")
         return self.symbols[atom]
 
     def _binary(self, atom: Binary, a: Val, b: Val) -> Val:

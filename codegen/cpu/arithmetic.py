@@ -86,9 +86,7 @@ def _shift(instruction: str) -> Callable[[Val, Val], Val]:
 
     def shift(x: Val, count: Val) -> Val:
         shifted = x.binary(instruction, count.intrinsic("umin", x.type.bits - 1))
-        return (
-            shifted if instruction == "ashr" else count.binary("icmp ult", x.type.bits, I1).select(shifted, 0)
-        )
+        return shifted if instruction == "ashr" else count.binary("icmp ult", x.type.bits, I1).select(shifted, 0)
 
     return shift
 
@@ -123,12 +121,7 @@ def _signed_abs(x: Val) -> Val:
 
 _COMMON: Rules = {"select": Val.select, "equal": Val.eq, "not_equal": Val.ne}
 _ORDERED: Rules = {"less": operator.lt, "less_equal": operator.le}
-_RING: Rules = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negative": operator.neg,
-}
+_RING: Rules = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg}
 _BITS: Rules = {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
@@ -140,12 +133,7 @@ _UNSIGNED_ORDER: Rules = {
     "less_equal": _instruction("icmp ule", I1),
     "absolute": lambda x: x,
 }
-_BOOL: Rules = {
-    "add": operator.or_,
-    "maximum": operator.or_,
-    "multiply": operator.and_,
-    "minimum": operator.and_,
-}
+_BOOL: Rules = {"add": operator.or_, "maximum": operator.or_, "multiply": operator.and_, "minimum": operator.and_}
 _UNSIGNED: Rules = {
     "floor_divide": _unsigned_division("udiv"),
     "remainder": _unsigned_division("urem"),

@@ -85,9 +85,7 @@ class _Tiling:
         narrowest = max(_NARROWEST_BLOCK // self.dtype.itemsize, self.tile.columns)
         depth = _even(self.k, min(room // narrowest, 1024), 4)
         wanted = math.ceil(min(_WANTED_TASKS, self.work // (4 * TASK_WORK) + 1) / self.batches)
-        width = _even(
-            self.n, min(room // depth, max(narrowest, estimate(self.n) // wanted)), self.tile.columns
-        )
+        width = _even(self.n, min(room // depth, max(narrowest, estimate(self.n) // wanted)), self.tile.columns)
         wanted = math.ceil(wanted / math.ceil(estimate(self.n) / width))
         least = _TALL_BLOCK if wanted <= _WANTED_TASKS // 4 else _TALL_BLOCK // 4
         height = max(least, math.ceil(estimate(self.m) / wanted))
@@ -120,9 +118,7 @@ class _Tiling:
         if row_stride is not None and term_stride == 1:
             return [self.multiply(None, row_stride)]
         batch = tuple(c.limit for c in self.left_batch())
-        packed = Buffer(
-            ArrayType(self.dtype, (*batch, ceil_div(self.m, self.tile.rows), self.k, self.tile.rows))
-        )
+        packed = Buffer(ArrayType(self.dtype, (*batch, ceil_div(self.m, self.tile.rows), self.k, self.tile.rows)))
         return [self.pack_left(packed), self.multiply(packed, 1)]
 
     def left_batch(self) -> list[Counter]:
@@ -166,9 +162,7 @@ class _Tiling:
         # With one block of terms a strip is finished at once; otherwise the whole block's sums wait.
         finished = strip if term_blocks.extent == 1 else rows
         sums = Buffer(ArrayType(self.dtype, (finished.limit, self.width)), "local")
-        panels = Buffer(
-            ArrayType(self.dtype, (self.width // tile.columns, self.depth, tile.columns)), "local"
-        )
+        panels = Buffer(ArrayType(self.dtype, (self.width // tile.columns, self.depth, tile.columns)), "local")
         left = Address(self.of.left.buffer, self.read(self.of.left, m=strip.start, k=terms.start).at)
         pointers = (
             Address(sums, (strip.start - finished.start, panel.start - columns.start)),

@@ -28,8 +28,6 @@ from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops.reduction import identity
 from fusetrace.ir.sizes import Size, symbols_of
 
-_LARGEST_ON_STACK = 512
-
 
 def write_kernel(module: Module, function: Function, target: Target) -> int:
     """Add `function` to `module`, and return the bytes of scratch memory that a task needs."""
@@ -73,9 +71,9 @@ class _Writer:
     def place_locals(self, scratch: Val) -> int:
         used = 0
         for buffer in (b for b in buffers_of(self.function.body) if b.space == "local"):
-            nbytes = buffer.type.nbytes
-            if isinstance(nbytes, int) and nbytes <= _LARGEST_ON_STACK:
-                self.memory.pointers[buffer] = self.f.stack(nbytes)
+            # Only scalars go on the stack: LLVM 22's SROA miscompiles arrays that are used at mixed widths.
+            if buffer.type.size == 1:
+                self.memory.pointers[buffer] = self.f.stack(buffer.type.dtype.itemsize)
             else:
                 self.memory.pointers[buffer] = scratch.at(used)
                 used += padded_bytes(buffer)
@@ -132,7 +130,7 @@ class _Writer:
 
     def add_to_total(self, s: Store, value: Val) -> None:
         assert self.vector_loop and self.memory.lanes
-        (loop, depth), count = self.vector_loop, self.memory.lanes.count
+        (loop, depth), count = self.vector_loop, self.memory.lanes.width
         widest = loop.widths[0]
         if (key := (s.buffer, s.at[0])) not in self.totals:
             self.totals[key] = s, self.f.variable(self.neutral(s).spread(widest), depth)

@@ -41,9 +41,7 @@ class Tile(NamedTuple):
 
         spare = 1 if target.has_fma else 2
         widths = range(1, target.vector_registers // 8 + 1)
-        tiles = [
-            cls(dtype, min((target.vector_registers - spare) // v - 1, _MOST_ROWS), v, lanes) for v in widths
-        ]
+        tiles = [cls(dtype, min((target.vector_registers - spare) // v - 1, _MOST_ROWS), v, lanes) for v in widths]
         return min(tiles, key=time)
 
     def __str__(self) -> str:
@@ -68,11 +66,7 @@ class Tile(NamedTuple):
             packed = panel.at(k * self.columns, element).at(offset * self.columns, element)
             rights = [packed.at(v * self.lanes, element).load(vector) for v in range(self.vectors)]
             for start, row in zip(starts, totals):
-                factor = (
-                    start.at(k * self.term_stride, element)
-                    .at(offset * self.term_stride, element)
-                    .load(element)
-                )
+                factor = start.at(k * self.term_stride, element).at(offset * self.term_stride, element).load(element)
                 for right, total in zip(rights, row):
                     total.set(right.fma(factor, total.get()))
 

@@ -40,9 +40,7 @@ def _launch_table(program: Program) -> bytes:
     heads = {function: _row_head(n, function) for n, function in enumerate(program.functions)}
     words = array.array("q")
     for launch in program.launches:
-        arguments = [places[buffer] for buffer in launch.buffers] + [
-            (Slot.ZERO, estimate(n)) for n in launch.sizes
-        ]
+        arguments = [places[buffer] for buffer in launch.buffers] + [(Slot.ZERO, estimate(n)) for n in launch.sizes]
         words.extend([Row.ARGUMENTS + 2 * len(arguments), *heads[launch.function]])
         words.extend(word for argument in arguments for word in argument)
     return words.tobytes()

@@ -46,11 +46,7 @@ def _coalesce(body: Body) -> Body:
             statement = statement._replace(body=_coalesce(statement.body))
             (inner, *others) = statement.body
             if isinstance(inner, Loop) and not others:
-                statement = (
-                    _merged(statement, inner, inner.body)
-                    or _merged(inner, statement, inner.body)
-                    or statement
-                )
+                statement = _merged(statement, inner, inner.body) or _merged(inner, statement, inner.body) or statement
         result.append(statement)
     return tuple(result)
 
@@ -63,26 +59,20 @@ def _merged(slow: Loop, fast: Loop, body: Body) -> Loop | None:
     for statement, path in walk(body):
         if isinstance(statement, Call) or any(loop.extent != loop.counter.limit for loop in path):
             return None
-        if isinstance(statement, Store) and (slow.counter in statement.over) != (
-            fast.counter in statement.over
-        ):
+        if isinstance(statement, Store) and (slow.counter in statement.over) != (fast.counter in statement.over):
             return None
     for address in _addresses(body):
         stride = stride_of(address, fast.counter)
         if stride is None or stride_of(address, slow.counter) != stride * fast.extent:
             return None
     both = counter(slow.counter.name + fast.counter.name, slow.extent * fast.extent)
-    return Loop(
-        both, both.limit, substitute_body(body, {slow.counter: 0, fast.counter: both.size}), slow.role
-    )
+    return Loop(both, both.limit, substitute_body(body, {slow.counter: 0, fast.counter: both.size}), slow.role)
 
 
 def _copies(body: Body) -> float:
     """The most times that a statement of `body` is repeated by unrolling; infinite if it has real loops."""
     loops = [s for s in body if isinstance(s, Loop)]
-    return max(
-        (_copies(s.body) * estimate(s.extent) if s.mode == "unrolled" else math.inf for s in loops), default=1
-    )
+    return max((_copies(s.body) * estimate(s.extent) if s.mode == "unrolled" else math.inf for s in loops), default=1)
 
 
 def _unroll(body: Body) -> Body:

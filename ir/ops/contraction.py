@@ -3,8 +3,6 @@
 import string
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fusetrace.ir.graph import Operand, Primitive
 from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import Array, ArrayType

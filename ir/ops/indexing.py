@@ -83,7 +83,7 @@ class Slice(Primitive):
         return _window_type(self, x, window)
 
     def evaluate(self, x: Array, window: Window) -> Array:
-        return x[_numpy_index(window)]  # type: ignore[index,no-any-return]
+        return x[_numpy_index(window)]  # type: ignore[index]
 
     def simplify(self, b: Builder, x: Operand, window: Window) -> Operand | None:
         if window == whole(x.shape):
@@ -122,9 +122,7 @@ class Update(Primitive):
         return x if 0 in new.shape else None
 
 
-def _picked_type(
-    primitive: Primitive, x: Operand, indices: tuple[Operand, ...], axes: tuple[int, ...]
-) -> ArrayType:
+def _picked_type(primitive: Primitive, x: Operand, indices: tuple[Operand, ...], axes: tuple[int, ...]) -> ArrayType:
     rest = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     primitive.require(0 < len(indices) == len(axes) == len(x.shape) - len(rest), "one index for each axis")
     shape = indices[0].shape
@@ -166,14 +164,10 @@ class Scatter(Primitive):
         self.require(combine is None or combine in COMBINERS, "unknown way to combine")
         return x.type
 
-    def evaluate(
-        self, x: Array, new: Array, *indices: Array, axes: tuple[int, ...], combine: str | None
-    ) -> Array:
+    def evaluate(self, x: Array, new: Array, *indices: Array, axes: tuple[int, ...], combine: str | None) -> Array:
         return self.write(x.copy(), new, *indices, axes=axes, combine=combine)
 
-    def write(
-        self, x: Array, new: Array, *indices: Array, axes: tuple[int, ...], combine: str | None
-    ) -> Array:
+    def write(self, x: Array, new: Array, *indices: Array, axes: tuple[int, ...], combine: str | None) -> Array:
         """Evaluate in place."""
         view, clamped = _lead(x, indices, axes)
         if combine is None:

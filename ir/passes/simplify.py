@@ -27,9 +27,7 @@ class Simplifier(Builder):
             self.seen[key] = self._cheapest(primitive, operands, params)
         return self.seen[key]
 
-    def _cheapest(
-        self, primitive: Primitive, operands: Sequence[Operand], params: Params
-    ) -> Sequence[Operand]:
+    def _cheapest(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Sequence[Operand]:
         if folded := _fold(primitive, operands, params):
             return [folded]
         simpler = primitive.simplify(self, *operands, **params)

@@ -53,16 +53,7 @@ class Writer:
         return lambda: np.array(sample(*shape, dtype=dtype, seed=seed), order="F" if layout == "F" else "C")
 
     def source(self, length):
-        kinds = [
-            self.unary,
-            self.binary,
-            self.binary,
-            self.cast,
-            self.where,
-            self.view,
-            self.view,
-            self.reduce,
-        ]
+        kinds = [self.unary, self.binary, self.binary, self.cast, self.where, self.view, self.view, self.reduce]
         kinds += [self.reduce, self.product, self.join, self.gather, self.assign, self.assign, self.make]
         for _ in range(6 * length):
             if len(self.lines) < length:
@@ -91,11 +82,7 @@ class Writer:
         name = self.random.choice(names + names[-2:] * 2)
         x = self.values[name]
         limit = 2 if x.dtype == np.float16 else 30
-        if (
-            exact
-            and x.dtype.kind == "f"
-            and not plainly(lambda: ((x == np.rint(x)) & (abs(x) <= limit)).all())
-        ):
+        if exact and x.dtype.kind == "f" and not plainly(lambda: ((x == np.rint(x)) & (abs(x) <= limit)).all()):
             return f"({name} > 1).astype('{x.dtype}')", x
         return name, x
 
@@ -143,9 +130,7 @@ class Writer:
 
     def where(self):
         name = self.pick()[0]
-        return self.random.choice(
-            [f"np.where({name} > 0, {name}, {self.operand()})", f"np.clip({name}, 1, 3)"]
-        )
+        return self.random.choice([f"np.where({name} > 0, {name}, {self.operand()})", f"np.clip({name}, 1, 3)"])
 
     def view(self):
         name, x = self.pick()
@@ -171,7 +156,8 @@ class Writer:
         axis = self.random.choice([self.axis(x), self.axis(x), None, (0, -1) if function == "sum" else None])
         if x.dtype == np.float16 and x.size > 500:
             return None
-        return f"{name}.{function}(axis={axis}{', keepdims=True' if function != 'cumsum' and self.random.random() < 0.5 else ''})"
+        keep = ", keepdims=True" if function != "cumsum" and self.random.random() < 0.5 else ""
+        return f"{name}.{function}(axis={axis}{keep})"
 
     def product(self):
         (a, x), (b, y) = self.pick(exact=True), self.pick(exact=True)
@@ -213,24 +199,13 @@ class Writer:
             return None
         index = self.positions(x) if self.random.random() < 0.2 else self.index(x.shape)
         value = self.random.choice(
-            [
-                self.operand(),
-                f"{name}[{self.index(x.shape)}]",
-                f"{name}[{index}] * 2",
-                f"{name}[{index}][::-1]",
-            ]
+            [self.operand(), f"{name}[{self.index(x.shape)}]", f"{name}[{index}] * 2", f"{name}[{index}][::-1]"]
         )
-        if x.dtype.kind in "iu" and (
-            value == "0.5" or np.asarray(self.values.get(value, 0)).dtype.kind == "f"
-        ):
+        if x.dtype.kind in "iu" and (value == "0.5" or np.asarray(self.values.get(value, 0)).dtype.kind == "f"):
             return None
         if self.random.random() < 0.5 and "=" not in index:
             return f"{name}[{index}] {self.random.choice('+-*')}= {value}"
-        return (
-            f"{name}[{index}] = np.copy({value})"
-            if name in value and x.ndim == 1
-            else f"{name}[{index}] = {value}"
-        )
+        return f"{name}[{index}] = np.copy({value})" if name in value and x.ndim == 1 else f"{name}[{index}] = {value}"
 
     def make(self):
         name, x = self.pick()

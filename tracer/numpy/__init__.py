@@ -13,15 +13,4 @@ from fusetrace.tracer.numpy import (
     values,
 )
 
-__all__ = [
-    "einsum",
-    "indexing",
-    "joining",
-    "making",
-    "methods",
-    "products",
-    "reductions",
-    "shapes",
-    "ufuncs",
-    "values",
-]
+__all__ = ["einsum", "indexing", "joining", "making", "methods", "products", "reductions", "shapes", "ufuncs", "values"]

@@ -99,14 +99,12 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     for axis in range(-max(map(len, shapes), default=0), 0):
         sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
         if len(sizes) > 1:
-            raise ValueError(
-                f"operands could not be broadcast together with shapes {' '.join(map(str, shapes))}"
-            )
+            raise ValueError(f"operands could not be broadcast together with shapes {' '.join(map(str, shapes))}")
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)
 
 
-def stretch(x: Tracer, shape: Shape) -> Operand:
+def stretch(x: ArrayLike, shape: Shape) -> Operand:
     """The value of `x`, to be assigned to an array of `shape`."""
     extra = max(0, x.ndim - len(shape))
     fits = all(n in (1, m) for n, m in zip(reversed(x.shape), (*reversed(shape), *[1] * extra)))
@@ -143,9 +141,7 @@ def deliver(result: Any, out: ArrayLike, casting: Any = "same_kind") -> Any:
 def check_cast(source: DType, result: DType, casting: Any) -> None:
     """Refuse what the `casting` rule forbids."""
     if not np.can_cast(source, result, casting):
-        raise TypeError(
-            f"Cannot cast array data from {source!r} to {result!r} according to the rule {casting!r}"
-        )
+        raise TypeError(f"Cannot cast array data from {source!r} to {result!r} according to the rule {casting!r}")
 
 
 def check(ok: Any, error: type[Exception], message: str, detail: Any = 0) -> None:
@@ -160,7 +156,7 @@ def as_array(x: Tracer) -> Any:
     return x if x.form == "array" else x.through(None)
 
 
-def copied(x: Tracer, ordered: bool = True) -> Any:
+def copied(x: ArrayLike, ordered: bool = True) -> Any:
     """A new ndarray with the contents of `x`."""
     return new(x.read(), ordered, "array")
 

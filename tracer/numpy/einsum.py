@@ -83,13 +83,9 @@ def _without_repeats(term: Term) -> Term:
     for first, second in itertools.combinations(range(len(term.labels)), 2):
         if term.labels[first] == term.labels[second]:
             if term.array.shape[first] != term.array.shape[second]:
-                raise ValueError(
-                    f"dimensions in an operand for collapsing index {term.labels[first]!r} don't match"
-                )
+                raise ValueError(f"dimensions in an operand for collapsing index {term.labels[first]!r} don't match")
             rest = [label for n, label in enumerate(term.labels) if n not in (first, second)]
-            return _without_repeats(
-                Term(diagonal_view(term.array, 0, first, second), [*rest, term.labels[first]])
-            )
+            return _without_repeats(Term(diagonal_view(term.array, 0, first, second), [*rest, term.labels[first]]))
     return term
 
 
@@ -134,15 +130,9 @@ def _einsum(
         raise ValueError(f"{len(given)} operands do not fit the subscripts {subscripts!r}")
     terms = [Term(x, _labels(part, x.ndim)) for x, part in zip(map(lift, given), inputs.split(","))]
     if not arrow:
-        output = "..." + "".join(
-            sorted(letter for letter in inputs if inputs.count(letter) == 1 and letter.isalpha())
-        )
-    labels = _labels(
-        output, None, max(sum(isinstance(label, int) for label in term.labels) for term in terms)
-    )
-    if len(set(labels)) < len(labels) or not set(labels) <= {
-        label for term in terms for label in term.labels
-    }:
+        output = "..." + "".join(sorted(letter for letter in inputs if inputs.count(letter) == 1 and letter.isalpha()))
+    labels = _labels(output, None, max(sum(isinstance(label, int) for label in term.labels) for term in terms))
+    if len(set(labels)) < len(labels) or not set(labels) <= {label for term in terms for label in term.labels}:
         raise ValueError(f"the output subscripts {output!r} must each appear once, and in some input")
     terms = [_without_repeats(term) for term in terms]
     if len(terms) == 1 and labels and len(labels) == len(terms[0].labels) and out is None:

@@ -55,10 +55,8 @@ def _comparison(name: str, swapped: bool = False) -> Callable[..., Any]:
         if x.dtype == y.dtype:
             return each(PRIMITIVES[name], x, y)
         # An int64 and a uint64: a negative value is below all of the other's.
-        negative, answer = (
-            (x < 0, getattr(np, name)(0, 1)) if x.dtype == INT64 else (y < 0, getattr(np, name)(1, 0))
-        )
-        return np.where(negative, answer, each(PRIMITIVES[name], cast(x, UINT64), cast(y, UINT64)))[()]
+        negative, answer = (x < 0, getattr(np, name)(0, 1)) if x.dtype == INT64 else (y < 0, getattr(np, name)(1, 0))
+        return _choose(negative, answer, each(PRIMITIVES[name], cast(x, UINT64), cast(y, UINT64)))
 
     return compare
 
@@ -68,7 +66,8 @@ def _logical(name: str) -> Callable[..., Any]:
 
 
 def _choose(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Any:
-    return np.where(condition, x, y)[()]
+    chosen: Any = np.where(condition, x, y)
+    return chosen[()]
 
 
 FORMULAS.update(
@@ -179,9 +178,7 @@ def _nextafter(x: ArrayLike, y: ArrayLike) -> Any:
     bits = _bits(x)
     moved = apply(elementwise.bitcast, _choose((x < y) == (x > 0), bits + 1, bits - 1), dtype=x.dtype)
     moved = _choose(x == 0, np.copysign(np.finfo(x.dtype).smallest_subnormal, y), moved)
-    return _choose(
-        np.isnan(x) | np.isnan(y), math.nan, _choose(x == y, x if x.dtype == FLOAT16 else y, moved)
-    )
+    return _choose(np.isnan(x) | np.isnan(y), math.nan, _choose(x == y, x if x.dtype == FLOAT16 else y, moved))
 
 
 @_formula("spacing")

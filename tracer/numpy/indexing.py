@@ -12,7 +12,7 @@ from fusetrace.ir.ops.indexing import Span
 from fusetrace.ir.sizes import Shape, Size
 from fusetrace.ir.types import BOOL, INT64
 from fusetrace.tracer.array import Tracer, new
-from fusetrace.tracer.dispatch import UnsupportedError, implements, has_tracers
+from fusetrace.tracer.dispatch import UnsupportedError, has_tracers, implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     along,
@@ -33,11 +33,9 @@ from fusetrace.tracer.numpy.ufuncs import METHODS
 from fusetrace.tracer.trace import current
 from fusetrace.tracer.views import Picked, Reshaped, Sliced
 
-_MASK_ADVICE = (
-    "The result's shape would depend on the data. Keep the shape with np.where(mask, x, 0) instead."
-)
+_MASK_ADVICE = "The result's shape would depend on the data. Keep the shape with np.where(mask, x, 0) instead."
 _SLICE_ADVICE = "For a window of fixed length at a traced position, index with `start + np.arange(length)`."
-_NOT_AN_INDEX = "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean arrays are valid indices"
+_NOT_AN_INDEX = "only integers, slices, ellipsis, None and integer or boolean arrays are valid indices"
 
 
 @dataclass
@@ -65,11 +63,7 @@ class Selection:
         indices, lead = self._indices(), range(len(self.picked_shape))
         value = current().emit(indexing.gather, self.view.read(), *indices, axes=tuple(self.arrays))
         result = new(value, self.view.is_ordered and list(self.arrays) == list(range(len(self.arrays))))
-        return (
-            np.moveaxis(result, lead, [self.position + axis for axis in lead])
-            if self.position and lead
-            else result
-        )
+        return np.moveaxis(result, lead, [self.position + axis for axis in lead]) if self.position and lead else result
 
     def scatter(self, values: Tracer, combine: str | None = None) -> None:
         """Write the chosen elements."""
@@ -115,9 +109,7 @@ def select(x: Tracer, index: Any) -> Selection:
         view, arrays = view.through(Picked(tuple(arrays), tuple(array.read for array in arrays.values()))), {}
     # Index arrays that stand together keep their place, and any others come first.
     picks = [
-        n
-        for n, entry in enumerate(entries)
-        if not (entry is None or entry is Ellipsis or isinstance(entry, slice))
+        n for n, entry in enumerate(entries) if not (entry is None or entry is Ellipsis or isinstance(entry, slice))
     ]
     together = bool(arrays) and picks[-1] - picks[0] == len(picks) - 1
     position = sum(entry is not Ellipsis for entry in entries[: picks[0]]) if together else 0
@@ -133,8 +125,10 @@ def _entry(entry: Any) -> Any:
     if entry is None or entry is Ellipsis or type(entry) in (slice, int, bool):
         return entry
     if not has_tracers(entry):
-        if type(entry) is np.bool_ or (hasattr(entry, "__index__") and not isinstance(entry, np.ndarray)):
-            return bool(entry) if type(entry) is np.bool_ else operator.index(entry)
+        if isinstance(entry, np.bool_):
+            return bool(entry)
+        if hasattr(entry, "__index__") and not isinstance(entry, np.ndarray):
+            return operator.index(entry)
         array = np.asarray(entry)
         entry = array.astype(INT64) if array.size == 0 and array is not entry else array
     entry = lift(entry) if getattr(entry, "dtype", INT64).kind in "biu" else None
@@ -179,9 +173,7 @@ def _span(entry: slice, size: Size) -> Span:
         for p in (entry.start, entry.stop, entry.step)
     ]
     positions = range(*slice(*parts).indices(operator.index(size)))  # type: ignore[arg-type]
-    return Span(
-        positions.start if positions else 0, len(positions), positions.step if len(positions) > 1 else 1
-    )
+    return Span(positions.start if positions else 0, len(positions), positions.step if len(positions) > 1 else 1)
 
 
 def _out_of_range(axis: int, size: Size) -> str:
@@ -207,12 +199,7 @@ def _in_range(index: ArrayLike, axis: int, size: Size) -> Any:
         raise IndexError(_out_of_range(axis, size).replace(" {}", ""))
     index = cast(index, INT64)
     low, high = index.min(), index.max()
-    check(
-        (low >= -size) & (high < size),
-        IndexError,
-        _out_of_range(axis, size),
-        np.where(high >= size, high, low),
-    )
+    check((low >= -size) & (high < size), IndexError, _out_of_range(axis, size), np.where(high >= size, high, low))
     return np.where(index < 0, index + size, index)[()]
 
 
@@ -234,12 +221,12 @@ def setitem(x: ArrayLike, index: Any, value: ArrayLike) -> None:
     is_plain_list = isinstance(value, list | tuple) and not has_tracers(value)
     value = cast(np.array(value, x.dtype) if is_plain_list else value, x.dtype)
     if _is_mask(index) and not value.shape and index.shape == x.shape[: index.ndim]:
-        x.write(np.where(index.reshape(index.shape + (1,) * (x.ndim - index.ndim)), value, x).read())
+        np.copyto(x, value, where=index.reshape(index.shape + (1,) * (x.ndim - index.ndim)))
         return
     chosen = select(x, index)
     if chosen.arrays:
         chosen.scatter(value)
-    elif chosen.is_element and value.shape:
+    elif chosen.is_element and value.array_type.size != 1:
         raise ValueError("setting an array element with a sequence.")
     elif not (value.storage is x.storage and value.views == chosen.view.views):  # as ends `x[i] += y`
         chosen.view.write(stretch(value, chosen.view.shape))
@@ -270,11 +257,7 @@ def _take(a: ArrayLike, indices: ArrayLike, axis: Any = None, out: Any = None, m
         raise TypeError("indices must be integers")
     indices = cast(indices, INT64)
     indices = (
-        indices % a.shape[axis]
-        if mode == "wrap"
-        else indices.clip(0, a.shape[axis] - 1)
-        if mode == "clip"
-        else indices
+        indices % a.shape[axis] if mode == "wrap" else indices.clip(0, a.shape[axis] - 1) if mode == "clip" else indices
     )
     return deliver(new(getitem(a, along(axis, as_array(indices))).read()), out)
 

@@ -29,9 +29,7 @@ from fusetrace.tracer.numpy.base import (
 
 
 @implements(np.concatenate)
-def concatenate(
-    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
-) -> Any:
+def concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     """`np.concatenate`."""
     given = list(arrays)
     if not given:
@@ -127,11 +125,7 @@ def _rearrange(x: ArrayLike, axis: int, positions: Array) -> Any:
 
 def _pairs(values: Any, ndim: int) -> Sequence[Any]:
     """An argument of `np.pad` as a before and an after for each axis."""
-    return (
-        [(values, values)] * ndim
-        if is_python_number(values)
-        else list(np.broadcast_to(lift(values), (ndim, 2)))
-    )
+    return [(values, values)] * ndim if is_python_number(values) else list(np.broadcast_to(lift(values), (ndim, 2)))
 
 
 @implements(np.pad)
@@ -153,7 +147,7 @@ def _pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any
             x = _rearrange(x, axis, np.pad(np.arange(x.shape[axis]), width, mode)) if any(width) else x
             continue
         if mode in ("maximum", "minimum", "mean"):
-            edge = {"maximum": np.max, "minimum": np.min, "mean": np.mean}[mode](x, axis, keepdims=True)
+            edge = getattr(x, mode.removesuffix("imum"))(axis, keepdims=True)
             sides = [np.rint(edge) if mode == "mean" and x.dtype.kind in "iu" else edge] * 2
         elif mode in ("constant", "empty"):
             sides = list(fills[axis])
@@ -184,7 +178,7 @@ def _roll(a: ArrayLike, shift: Any, axis: Any = None) -> Any:
 def _tile(A: ArrayLike, reps: Any) -> Any:
     x, counts = lift(A), shape_argument(reps)
     ndim = max(x.ndim, len(counts))
-    pairs = list(zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape))
+    pairs: list[Any] = list(zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape))
     spread = np.broadcast_to(
         x.reshape([n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair]
     )
@@ -203,9 +197,7 @@ def _repeat(a: ArrayLike, repeats: Any, axis: Any = None) -> Any:
 
 
 @implements(np.meshgrid)
-def _meshgrid(
-    *xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy"
-) -> tuple[Any, ...]:
+def _meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Any, ...]:
     if indexing not in ("xy", "ij"):
         raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))

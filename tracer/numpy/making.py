@@ -7,7 +7,7 @@ import numpy as np
 
 from fusetrace.ir.types import DTYPE_NAMES, FLOAT64
 from fusetrace.tracer.array import PYTHON_TYPES, Tracer, new, wrap_real
-from fusetrace.tracer.dispatch import RULES, Rule, implements, has_tracers
+from fusetrace.tracer.dispatch import has_tracers, implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     as_array,
@@ -52,9 +52,7 @@ def array(
     x = _converted(object, dtype)
     if order in ("C", "F"):
         turn = np.transpose if order == "F" else as_array
-        x = turn(
-            fresh(turn(x)) if copy else itself_or_copy(turn(x), lambda layout: layout.flags.c_contiguous)
-        )
+        x = turn(fresh(turn(x)) if copy else itself_or_copy(turn(x), lambda layout: layout.flags.c_contiguous))
     elif copy:
         x = fresh(x, x.is_ordered)
     if copy is False and not (isinstance(object, Tracer) and x.storage is object.storage):
@@ -67,12 +65,8 @@ def _asarray(a: ArrayLike, dtype: Any = None, order: Any = None, *, copy: bool |
     return array(a, dtype, copy=copy, order=order)
 
 
-implements(np.ascontiguousarray, aliases=True)(
-    lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1)
-)
-implements(np.asfortranarray, aliases=True)(
-    lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1)
-)
+implements(np.ascontiguousarray, aliases=True)(lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1))
+implements(np.asfortranarray, aliases=True)(lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1))
 implements(np.copy)(lambda a, order="K", subok=False: array(a, order=order))
 
 
@@ -137,12 +131,7 @@ def _full_like(a: ArrayLike, fill_value: ArrayLike, *args: Any, **kwargs: Any) -
 
 @implements(np.linspace)
 def _linspace(
-    start: ArrayLike,
-    stop: ArrayLike,
-    num: int = 50,
-    endpoint: bool = True,
-    retstep: bool = False,
-    dtype: Any = None,
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None
 ) -> Any:
     working, num = result_type(start, stop, 1.0), plain(num)
     start, stop, intervals = cast(start, working), cast(stop, working), num - bool(endpoint)
@@ -201,19 +190,12 @@ def _fill_diagonal(a: ArrayLike, val: ArrayLike) -> None:
 @implements(np.result_type)
 def _result_type(*arrays_and_dtypes: Any) -> Any:
     def model(x: Any) -> Any:
-        return (
-            x
-            if not isinstance(x, Tracer)
-            else PYTHON_TYPES[x.dtype.kind]()
-            if x.form == "python"
-            else x.dtype
-        )
+        return x if not isinstance(x, Tracer) else PYTHON_TYPES[x.dtype.kind]() if x.form == "python" else x.dtype
 
     return np.result_type(*map(model, arrays_and_dtypes))
 
 
-def _uninitialized(shape: Any, dtype: Any = FLOAT64) -> Any:
-    return wrap_real(np.zeros(shape_argument(shape), supported(dtype)))  # type: ignore[arg-type]
-
-
-RULES[np.ndarray] = Rule(_uninitialized)
+@implements(np.zeros, np.empty, np.ndarray)
+def _zeros(shape: Any, dtype: Any = FLOAT64) -> Any:
+    sizes: Any = shape_argument(shape)
+    return wrap_real(np.zeros(sizes, supported(dtype)))

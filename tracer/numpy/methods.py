@@ -22,9 +22,7 @@ _BRANCH_ADVICE = (
     "Branch inside the program with ft.cond(pred, if_true, if_false, *operands), loop with ft.while_loop, or "
     "choose between values with np.where(pred, a, b)."
 )
-_NUMBER_ADVICE = (
-    "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or pass it as a Python number."
-)
+_NUMBER_ADVICE = "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or pass it as a Python number."
 _ARRAY_ADVICE = (
     "Something wants a plain ndarray here: a library that fusetrace cannot see into, or an array from a cache "
     "or a C extension that is indexed or written with a traced value. Wrap such an array in np.array(...) first."
@@ -86,10 +84,7 @@ def _getitem(x: Tracer, index: Any) -> Any:
 
 def _is_basic(index: Any) -> bool:
     parts = index if type(index) is tuple else (index,)
-    return all(
-        p is None or p is Ellipsis or type(p) in (slice, int) or issubclass(type(p), np.integer)
-        for p in parts
-    )
+    return all(p is None or p is Ellipsis or type(p) in (slice, int) or issubclass(type(p), np.integer) for p in parts)
 
 
 _subscript = _own("__getitem__", indexing.getitem, aliases=True)
@@ -117,9 +112,7 @@ def _conversion(function: Callable[..., Any], need: str, advice: str = _NUMBER_A
 def _as_index(x: Tracer) -> int:
     if x.shape or x.dtype.kind == "f":  # says so without revealing the value, since NumPy often only asks
         raise InvalidTypeError(f"a {x.array_type} cannot be interpreted as an integer", user_source())
-    return operator.index(
-        _python_value(x, "a size or Python index", "Pass it as a Python int, which is static.")
-    )
+    return operator.index(_python_value(x, "a size or Python index", "Pass it as a Python int, which is static."))
 
 
 def _as_ndarray(x: Tracer, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -167,9 +160,7 @@ _MEMBERS: dict[str, Any] = {
     **OPERATORS,
     **{name: _borrowed(name) for name in _SAME_AS_FUNCTION.split()},
     "astype": _own("astype", making.astype, aliases=True),
-    "clip": _own(
-        "clip", lambda x, min=None, max=None, out=None, **kwargs: np.clip(x, min, max, out, **kwargs)
-    ),
+    "clip": _own("clip", lambda x, min=None, max=None, out=None, **kwargs: np.clip(x, min, max, out, **kwargs)),
     "conj": _own("conj", lambda x: x, aliases=True),
     "conjugate": _own("conjugate", lambda x: x, aliases=True),
     "copy": _own("copy", _copy),
@@ -178,9 +169,7 @@ _MEMBERS: dict[str, Any] = {
     "reshape": _own(
         "reshape", lambda x, *shape, **kwargs: shapes.reshape(x, _one_or_many(shape), **kwargs), aliases=True
     ),
-    "transpose": _own(
-        "transpose", lambda x, *axes: np.transpose(x, _one_or_many(axes or (None,))), aliases=True
-    ),
+    "transpose": _own("transpose", lambda x, *axes: np.transpose(x, _one_or_many(axes or (None,))), aliases=True),
     "view": _own("view", _view, aliases=True),
     "item": lambda x, *at: x.value("`.item()`", _NUMBER_ADVICE).item(*at),
     "tolist": lambda x: x.value("`.tolist()`", "Iterate over the array instead.").tolist(),
@@ -197,7 +186,7 @@ _MEMBERS: dict[str, Any] = {
     "__setitem__": _own("__setitem__", indexing.setitem),
     "__len__": _length,
     "__iter__": _iterate,
-    "__contains__": lambda x, value: bool((x == value).any()),
+    "__contains__": lambda x, value: bool(x.size and (x == value).any()),
     "__bool__": _conversion(bool, "`if`, `while`, `and`, `or` or `not`", _BRANCH_ADVICE),
     "__int__": _conversion(int, "`int()`"),
     "__float__": _conversion(float, "`float()` or a `math` function"),

@@ -75,9 +75,7 @@ def _evaluate(ufunc: np.ufunc, *args: ArrayLike) -> Any:
 def _defers(other: object) -> bool:
     """Whether the other operand's own method must get its turn."""
     if (
-        isinstance(
-            other, Tracer | np.ndarray | np.generic | int | float | complex | list | tuple | range | str
-        )
+        isinstance(other, Tracer | np.ndarray | np.generic | int | float | complex | list | tuple | range | str)
         or other is None
     ):
         return False
@@ -110,9 +108,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **{
-        f"__{name}__": _operator(name, ufunc) for name, ufunc in (_ARITHMETIC | _COMPARISONS | _UNARY).items()
-    },
+    **{f"__{name}__": _operator(name, ufunc) for name, ufunc in (_ARITHMETIC | _COMPARISONS | _UNARY).items()},
     **{f"__r{name}__": _operator(name, ufunc, reflected=True) for name, ufunc in _ARITHMETIC.items()},
     **{f"__i{name}__": _in_place(ufunc) for name, ufunc in _ARITHMETIC.items() if name != "divmod"},
 }

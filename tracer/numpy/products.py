@@ -30,9 +30,7 @@ def _mismatch(a: ArrayLike, b: ArrayLike) -> ValueError:
 def _batched(a: ArrayLike, left: str, b: ArrayLike, right: str, out: Any, dtype: Any) -> Any:
     """A product of the last axes, which `left` and `right` name, summed over "k". The others broadcast."""
     if a.ndim < len(left) or b.ndim < len(right):
-        raise ValueError(
-            f"an operand does not have enough dimensions: the shapes are {a.shape} and {b.shape}"
-        )
+        raise ValueError(f"an operand does not have enough dimensions: the shapes are {a.shape} and {b.shape}")
     if a.shape[left.index("k") - len(left)] != b.shape[right.index("k") - len(right)]:
         raise _mismatch(a, b)
     batch = broadcast_shapes(a.shape[: -len(left)], b.shape[: -len(right)])
@@ -86,16 +84,12 @@ def _dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
 
 implements(np.inner)(lambda a, b: _over_last(lift(a), lift(b), -1))
 implements(np.vdot)(lambda a, b: _dot(lift(a).flatten(), lift(b).flatten()))
-implements(np.outer)(
-    lambda a, b, out=None: np.multiply(lift(a).flatten()[:, None], lift(b).flatten(), out=out)
-)
+implements(np.outer)(lambda a, b, out=None: np.multiply(lift(a).flatten()[:, None], lift(b).flatten(), out=out))
 implements(np.linalg.multi_dot)(lambda arrays, *, out=None: deliver(functools.reduce(_dot, arrays), out))
 
 
 @implements(np.trace)
-def _trace(
-    a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
-) -> Any:
+def _trace(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None) -> Any:
     return np.diagonal(lift(a), offset, axis1, axis2).sum(-1, dtype, out)
 
 

@@ -41,9 +41,7 @@ def _loop_dtype(ufunc: np.ufunc, x: ArrayLike, dtype: Any, out: Any) -> DType:
     """The dtype that NumPy reduces in: small integers widen for sums and products."""
     out = out[0] if type(out) is tuple else out
     if out is not None and dtype is None:
-        return supported(
-            ufunc.resolve_dtypes((out.dtype, x.dtype, None), reduction=True, casting="unsafe")[0]
-        )
+        return supported(ufunc.resolve_dtypes((out.dtype, x.dtype, None), reduction=True, casting="unsafe")[0])
     return supported(np.asarray(ufunc.reduce(np.ones(1, x.dtype), dtype=dtype)).dtype)
 
 
@@ -70,11 +68,7 @@ def reduce(
     """`ufunc.reduce`."""
     x = lift(array)
     axes, dtype = _axes(x, axis), _loop_dtype(ufunc, x, dtype, out)
-    if (
-        ufunc.identity is None
-        and initial is None
-        and (where is not True or any(x.shape[a] == 0 for a in axes))
-    ):
+    if ufunc.identity is None and initial is None and (where is not True or any(x.shape[a] == 0 for a in axes)):
         cause = "zero-size array to" if where is True else "a where= mask needs an initial= in"
         raise ValueError(f"{cause} reduction operation {ufunc.__name__} which has no identity")
     if ufunc.__name__ in _COMBINES:
@@ -117,9 +111,7 @@ def accumulate(ufunc: np.ufunc, array: ArrayLike, axis: Any = 0, dtype: Any = No
         raise UnsupportedError
     x = lift(array)
     x = cast(x, _loop_dtype(ufunc, x, dtype, out))
-    result = apply(
-        reduction.accumulate, x, combine=_COMBINES[ufunc.__name__], axis=axis_argument(axis, x.ndim)
-    )
+    result = apply(reduction.accumulate, x, combine=_COMBINES[ufunc.__name__], axis=axis_argument(axis, x.ndim))
     return deliver(result, out, "unsafe")
 
 
@@ -201,21 +193,14 @@ def _var(
 
 
 @implements(np.std)
-def _std(
-    a: ArrayLike, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+def _std(a: ArrayLike, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **kwargs: Any) -> Any:
     variance = _var(a, axis, dtype, None, *args, **kwargs)
     return deliver(cast(np.sqrt(variance), variance.dtype), out, "unsafe")
 
 
 @implements(np.average)
 def _average(
-    a: ArrayLike,
-    axis: Any = None,
-    weights: ArrayLike = None,
-    returned: bool = False,
-    *,
-    keepdims: bool = False,
+    a: ArrayLike, axis: Any = None, weights: ArrayLike = None, returned: bool = False, *, keepdims: bool = False
 ) -> Any:
     a = lift(a)
     if weights is None:
@@ -225,9 +210,7 @@ def _average(
         weights, axes = lift(weights), axes_argument(axis, a.ndim)
         if weights.shape != a.shape:
             if axis is None or weights.shape != tuple(a.shape[n] for n in axes):
-                raise (TypeError if axis is None else ValueError)(
-                    "the shape of weights must fit the axis of a"
-                )
+                raise (TypeError if axis is None else ValueError)("the shape of weights must fit the axis of a")
             weights = weights.transpose(np.argsort(axes)).reshape(
                 [m if n in axes else 1 for n, m in enumerate(a.shape)]
             )
@@ -270,9 +253,7 @@ def _count_nonzero(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) ->
 
 
 @implements(np.diff)
-def _diff(
-    a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
-) -> Any:
+def _diff(a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None) -> Any:
     a = lift(a)
     if n < 0 or not a.shape:
         raise ValueError("needs an order that is not negative, and an array with at least one axis")
@@ -293,11 +274,7 @@ def _diff(
 def _norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = lift(x)
     x, axes = x if x.dtype.kind == "f" else cast(x, FLOAT64), axes_argument(axis, x.ndim)
-    if (ord is None and (axis is None or len(axes) <= 2)) or (ord, len(axes)) in (
-        (2, 1),
-        ("fro", 2),
-        ("f", 2),
-    ):
+    if (ord is None and (axis is None or len(axes) <= 2)) or (ord, len(axes)) in ((2, 1), ("fro", 2), ("f", 2)):
         squares = (x * x).sum(axes)
         result = np.where(squares == 0, 0, np.sqrt(squares))[()]  # so that the derivative at 0 is 0
     elif len(axes) == 1 and not isinstance(ord, str):

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusetrace.ir.sizes import Shape, Size, product
 from fusetrace.ir.types import Array
-from fusetrace.tracer.array import Tracer, entangle, new, wrap_real
+from fusetrace.tracer.array import entangle, new, wrap_real
 from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
@@ -25,14 +25,12 @@ from fusetrace.tracer.numpy.base import (
 from fusetrace.tracer.views import Diagonal, Reshaped, Stretched, Transposed
 
 
-def fresh(x: Tracer, ordered: bool = True) -> Any:
+def fresh(x: ArrayLike, ordered: bool = True) -> Any:
     """A copy of `x`, which stays a plain array underneath if `x` is one."""
-    return (
-        wrap_real(x.as_real().copy("C" if ordered else "K")) if x.is_real else new(x.read(), ordered, "array")
-    )
+    return wrap_real(x.as_real().copy("C" if ordered else "K")) if x.is_real else new(x.read(), ordered, "array")
 
 
-def itself_or_copy(x: Tracer, suits: Callable[[Array], bool]) -> Any:
+def itself_or_copy(x: ArrayLike, suits: Callable[[Array], bool]) -> Any:
     """`x` if NumPy would find that its layout `suits`, and else a copy in C order."""
     layout = x.layout()
     result = x if layout is not None and suits(layout) else fresh(x)
@@ -43,8 +41,8 @@ def itself_or_copy(x: Tracer, suits: Callable[[Array], bool]) -> Any:
 
 
 def _only_splits_axes(old: Shape, shape: Shape) -> bool:
-    ends = set(itertools.accumulate(shape, lambda a, b: a * b, initial=1))
-    return 0 in old or ends.issuperset(itertools.accumulate(old, lambda a, b: a * b))
+    old_ends, ends = ({product(sizes[:n]) for n in range(len(sizes) + 1)} for sizes in (old, shape))
+    return 0 in old or old_ends <= ends
 
 
 def _can_view(layout: Array, shape: Shape) -> bool:
@@ -240,6 +238,8 @@ def _unstack(x: ArrayLike, *, axis: int = 0) -> tuple[Any, ...]:
 
 implements(np.shape)(lambda a: lift(a).shape)
 implements(np.ndim)(lambda a: lift(a).ndim)
+implements(np.isscalar)(np.isscalar)
+implements(np.iterable)(np.iterable)
 implements(np.isrealobj)(lambda x: True)
 implements(np.iscomplexobj)(lambda x: False)
 

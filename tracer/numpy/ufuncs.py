@@ -38,11 +38,7 @@ def ufunc_rule(ufunc: np.ufunc, method: str) -> Rule | None:
     homes = np._core.umath, sys.modules.get("scipy.special")  # type: ignore[attr-defined]
     known = ufunc.__name__ in FORMULAS and any(getattr(home, ufunc.__name__, None) is ufunc for home in homes)
     same_as_numpy = getattr(np, ufunc.__name__, ufunc) is ufunc or ufunc.__name__ == "clip"
-    return (
-        Rule(functools.partial(METHODS[method], ufunc))
-        if known and same_as_numpy and method in METHODS
-        else None
-    )
+    return Rule(functools.partial(METHODS[method], ufunc)) if known and same_as_numpy and method in METHODS else None
 
 
 def call_ufunc(
@@ -58,9 +54,7 @@ def call_ufunc(
     """`ufunc(*args)`."""
     only("order", order, ["K", "C"])
     if not ufunc.nin <= len(args) <= ufunc.nargs:
-        raise TypeError(
-            f"takes from {ufunc.nin} to {ufunc.nargs} positional arguments but {len(args)} were given"
-        )
+        raise TypeError(f"takes from {ufunc.nin} to {ufunc.nargs} positional arguments but {len(args)} were given")
     inputs = [x if is_python_number(x) else lift(x) for x in args[: ufunc.nin]]
     outs = args[ufunc.nin :] or (out if type(out) is tuple else (out,))
     outs = (*outs, *[None] * (ufunc.nout - len(outs)))
@@ -74,13 +68,7 @@ def call_ufunc(
 
 def _kind(x: ArrayLike) -> Any:
     """What NumPy chooses a loop by: a dtype, or the type of a Python number."""
-    kind = (
-        type(x)
-        if not isinstance(x, Tracer)
-        else PYTHON_TYPES[x.dtype.kind]
-        if x.form == "python"
-        else x.dtype
-    )
+    kind = type(x) if not isinstance(x, Tracer) else PYTHON_TYPES[x.dtype.kind] if x.form == "python" else x.dtype
     return BOOL if kind is bool else kind
 
 

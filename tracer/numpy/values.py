@@ -50,9 +50,7 @@ def _select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defa
 
 
 @implements(np.clip)
-def _clip(
-    a: ArrayLike, a_min: ArrayLike = None, a_max: ArrayLike = None, out: Any = None, **kwargs: Any
-) -> Any:
+def _clip(a: ArrayLike, a_min: ArrayLike = None, a_max: ArrayLike = None, out: Any = None, **kwargs: Any) -> Any:
     a, low, high = lift(a), kwargs.pop("min", a_min), kwargs.pop("max", a_max)
     a = cast(a, a.dtype)
     if a.dtype.kind in "iu":  # a Python int beyond the dtype is no bound at all
@@ -61,9 +59,7 @@ def _clip(
     if low is None and high is None:
         return np.positive(a, out=out, **kwargs)
     if low is None or high is None:
-        return (
-            np.minimum(a, high, out=out, **kwargs) if low is None else np.maximum(a, low, out=out, **kwargs)
-        )
+        return np.minimum(a, high, out=out, **kwargs) if low is None else np.maximum(a, low, out=out, **kwargs)
     return np._core.umath.clip(a, low, high, out=out, **kwargs)  # type: ignore[attr-defined]
 
 
@@ -73,13 +69,7 @@ def _round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Any:
     if a.dtype.kind in "iu" and decimals >= 0:
         return deliver(np.positive(a), out)
     scale = 10.0 ** abs(decimals)
-    result = (
-        np.rint(a)
-        if decimals == 0
-        else np.rint(a * scale) / scale
-        if decimals > 0
-        else np.rint(a / scale) * scale
-    )
+    result = np.rint(a) if decimals == 0 else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
     return deliver(cast(result, a.dtype) if a.dtype.kind in "iu" else result, out)
 
 
@@ -94,9 +84,7 @@ def _isclose(
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(
-    x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
+def _nan_to_num(x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     result = x = lift(x)
     if x.dtype.kind == "f":
         limits = np.finfo(x.dtype)

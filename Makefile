@@ -1,0 +1,28 @@
+# Each target sets up its own virtual environment, so all it needs is Python 3.11 or later.
+PYTHON ?= python3
+
+.PHONY: demo test lint gpt2 clean
+.PRECIOUS: .venv-%/ready
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest -q -n auto --maxprocesses 4
+
+lint: .venv-lint/ready
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/mypy --strict fusetrace
+	.venv-lint/bin/lint-imports
+
+gpt2: .venv-examples/ready
+	.venv-examples/bin/python examples/gpt2.py
+
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e '.$(if $(filter demo,$*),,[$*])'
+	touch $@
+
+clean:
+	rm -rf .venv-* build *.egg-info

@@ -1,0 +1,84 @@
+"""What fuses, and what memory a program plans for."""
+
+import numpy as np
+import pytest
+from oracle import check, normal
+
+import fusetrace as ft
+
+
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def layer_norm(x, g):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * g
+
+
+def gravity(pos, m):
+    d = pos[None] - pos[:, None]
+    r2 = (d * d).sum(-1) + 0.01
+    return (d * (m / (r2 * np.sqrt(r2)))[..., None]).sum(1)
+
+
+def smooth_twice(u):
+    for _ in range(2):
+        u = 0.2 * (u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+    return u
+
+
+def momentum(w, v, g):
+    v *= 0.9
+    v += g
+    w -= 0.1 * v
+
+
+ROWS, ROW = (500, 300), (300,)
+CASES = {  # a function, its arguments' shapes, its kernels, and the arrays of the first shape that it stores
+    "elementwise": (lambda x: 0.5 * x * (1 + np.tanh(0.8 * (x + 0.04 * x**3))), [ROWS], 1, 0),
+    "two outputs": (lambda x: (np.exp(x) + 1, np.exp(x) * x), [ROWS], 1, 0),
+    "views": (lambda x: (x.T[::2] * 2).reshape(-1, 10)[::-1] + 1, [ROWS], 1, 0),
+    "sum of products": (lambda x, y: (x * np.sin(y)).sum(), [ROWS, ROWS], 1, 0),
+    "softmax": (softmax, [ROWS], 1, 0),
+    "softmax of a batch": (softmax, [(7, 100, 200)], 1, 0),
+    "layer norm": (layer_norm, [ROWS, ROW], 1, 0),
+    "rows and columns": (lambda x: (softmax(x).sum(0), x.sum(1)), [ROWS], 1, 0),
+    "argmax": (lambda x: x.argmax(1), [ROWS], 1, 0),
+    "column centring": (lambda x: x - x.mean(0), [ROWS], 3, 0),
+    "pairs": (gravity, [(700, 3), (700,)], 1, 0),
+    "stencil": (smooth_twice, [(700, 700)], 1, 0),
+    "in place": (momentum, [ROWS] * 3, 1, 0),
+    "stack": (lambda x: np.stack([np.sin(x), np.cos(x)], -1), [ROWS], 1, 0),
+    "dense layer": (lambda x, w, b: np.maximum(x @ w.T + b, 0), [ROWS, (300, 300), ROW], 1, 0),
+    "two layers": (lambda x, w: np.tanh(np.tanh(x @ w) @ w), [ROWS, (300, 300)], 2, 1),
+    "eight layers": (lambda x, w: [x := np.tanh(x @ w / 20) for _ in range(8)][-1], [ROWS, (300, 300)], 8, 2),
+    "matrix-vector and back": (lambda x, w: np.tanh(x @ w) @ x, [ROWS, ROW], 1, 0),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_and_memory(name):
+    function, shapes, kernels, stored = CASES[name]
+    args = [normal(*shape, seed=n) for n, shape in enumerate(shapes)]
+    lowered = ft.lower(function, *args)
+    assert lowered.num_kernels == kernels
+    assert stored * args[0].nbytes <= lowered.peak_bytes < stored * args[0].nbytes + 1_000_000
+    check(function, *args, rtol=1e-9, atol=1e-9)
+
+
+def test_equal_kernels_are_compiled_once():
+    def layers(x, ws):
+        for w in ws:
+            x = softmax(x @ w)
+        return x
+
+    def functions(count):
+        return ft.lower(layers, normal(*ROWS), [normal(300, 300) for _ in range(count)]).dump("llvm").count("\ndefine ")
+
+    assert functions(12) == functions(2)
+
+
+def test_a_refused_fusion_gives_its_reason():
+    text = ft.lower(lambda x: x - x.sum(0), normal(*ROWS)).dump("loops")
+    assert "a new kernel because it needs the loop before it to have finished" in text

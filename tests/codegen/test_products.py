@@ -1,0 +1,54 @@
+"""Matrix products of every shape and layout, exact on whole numbers."""
+
+import numpy as np
+import pytest
+from oracle import check, sample
+
+SHAPES = [
+    (1, 300, 200),
+    (200, 300, 1),
+    (3, 70, 90),
+    (5, 5, 100),
+    (6, 16, 64),
+    (37, 53, 41),
+    (130, 2500, 75),
+    (401, 33, 530),
+    (90, 3, 90),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("m", "k", "n"), SHAPES)
+def test_each_operand_as_it_is_and_transposed(m, k, n, dtype, every_width):
+    a, b = sample(m, k, dtype=dtype), sample(k, n, dtype=dtype, seed=1)
+    check(lambda a, b, at, bt: (a @ b, at.T @ b + 1, a @ bt.T, (at.T @ bt.T).T), a, b, a.T.copy(), b.T.copy())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: x @ w,
+        lambda x, w: x.mT @ x,
+        lambda x, w: w @ x.mT,
+        lambda x, w: x[:, ::-2, 1:] @ w[1:, ::3],
+        lambda x, w: np.einsum("bij,bik->jk", x, x),
+        lambda x, w: np.einsum("bij,jk->kib", x, w),
+        lambda x, w: np.einsum("bij,cij->bic", x, x),
+        lambda x, w: np.tensordot(x[:, 1:], x[:, 1:], ((1, 0), (1, 0))),
+        lambda x, w: np.tensordot(w, x[:, 1:], (0, 2)),
+        lambda x, w: x.swapaxes(0, 1).reshape(30, -1) @ np.tile(w, (7, 1)),
+        lambda x, w: (x @ w).reshape(7, 30, 2, 12).swapaxes(1, 2) * 2,
+        lambda x, w: (x + 1) @ np.ones((24, 9)) + np.broadcast_to(w[0], (30, 24)) @ w[:, :9],
+        lambda x, w: w.__imatmul__(w),
+        lambda x, w: w.__isub__(x[0].T @ x[1]),
+        lambda x, w: (x.astype("i4") @ w.astype("i2"), (x > 0) @ (w > 3), x.astype("f2") @ w.astype("f2")),
+    ],
+)
+def test_batches_views_and_epilogues(function):
+    check(function, sample(7, 30, 24), sample(24, 24, seed=1))
+
+
+def test_nan_and_infinity_stay_in_their_rows_and_columns():
+    a, b = sample(13, 20) + 9, sample(20, 19) + 9
+    a[-1, 3], b[4, -1] = np.nan, np.inf
+    check(np.matmul, a, b)

@@ -1,0 +1,60 @@
+"""Random programs give exactly NumPy's results and leave exactly its arguments."""
+
+import random
+
+from hypothesis import assume, given, note, settings
+from hypothesis import strategies as st
+from oracle import assert_same, plainly
+from random_programs import random_program
+
+import fusetrace as ft
+from fusetrace.ir.interpreter import interpret
+from fusetrace.ir.passes import optimize
+from fusetrace.tracer.function import trace_call
+
+# A seed, and not Hypothesis's own choices, which favour the simplest and so give short programs.
+seeds = st.integers(0, 2**32).map(random.Random)
+
+
+def compare(run, generator, large=False):
+    source, program, makers = random_program(generator, large)
+    note(source)
+    expected_arguments, arguments = ([make() for make in makers] for _ in range(2))
+    expected = plainly(program, *expected_arguments)
+    try:
+        assert_same(plainly(run, program, arguments), expected)
+    except ft.TracingError as error:
+        assume("view or a copy" not in str(error))
+        raise
+    assert_same(arguments, expected_arguments)
+
+
+def compiled(program, arguments):
+    return ft.jit(program)(*arguments)
+
+
+def interpreted(program, arguments):
+    traced = trace_call(program, tuple(arguments), {})
+    leaves = [leaf.obj for leaf in traced.leaves]
+    outputs = [x.copy() for x in interpret(optimize(traced.graph), leaves)]
+    for position in reversed(traced.written):
+        leaves[position][...] = outputs.pop()
+    return traced.complete(outputs)
+
+
+@settings(max_examples=300)
+@given(seeds)
+def test_interpreted(generator):
+    compare(interpreted, generator)
+
+
+@settings(max_examples=200)
+@given(seeds)
+def test_small(every_width, generator):
+    compare(compiled, generator)
+
+
+@settings(max_examples=60)
+@given(seeds)
+def test_large_enough_for_threads_and_tiles(every_width, generator):
+    compare(compiled, generator, large=True)

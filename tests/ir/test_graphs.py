@@ -1,0 +1,94 @@
+"""The printer, verifier, interpreter and passes."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.errors import InternalError, Source
+from fusetrace.ir.graph import Constant, Value
+from fusetrace.ir.interpreter import interpret
+from fusetrace.ir.ops import checks, elementwise, movement, reduction
+from fusetrace.ir.passes import optimize
+from fusetrace.ir.printer import format_graph
+from fusetrace.ir.sizes import Symbol
+from fusetrace.ir.types import FLOAT64, INT64, ArrayType
+from fusetrace.ir.verifier import verify
+
+
+def build(function, shape=(3,)):
+    b = Builder()
+    b.source = Source("/somewhere/model.py", 7)
+    return b.finish("f", function(b, b.param(ArrayType(FLOAT64, shape), "x")))
+
+
+def names(graph):
+    return [op.primitive.name for op in graph.ops]
+
+
+def test_text_has_types_and_lines():
+    lines = format_graph(build(lambda b, x: [b.emit(elementwise.add, x, Constant(1.5))])).splitlines()
+    assert lines[0] == "func f(%x: f64[3]) {"
+    assert lines[1].split() == ["%1:", "f64[3]", "=", "add(%x,", "1.5:f64)", "#", "model.py:7"]
+
+
+def test_an_ill_typed_operation_cannot_be_built():
+    with pytest.raises(InternalError, match="one dtype"):
+        build(lambda b, x: [b.emit(elementwise.add, x, Constant(1))])
+
+
+def test_the_verifier_finds_each_kind_of_damage():
+    graph = build(lambda b, x: [b.emit(elementwise.exp, b.emit(elementwise.sin, x))])
+    verify(graph)
+    first, second = graph.ops
+    retyped = dataclasses.replace(second, results=(Value(ArrayType(INT64, (3,))),))
+    for ops, message in [((second, first), "not defined"), ((first, first), "twice"), ((first, retyped), "wrong type")]:
+        with pytest.raises(InternalError, match=message):
+            verify(dataclasses.replace(graph, ops=ops))
+
+
+def test_repeats_are_merged_constants_folded_and_dead_code_removed():
+    def f(b, x):
+        b.emit(elementwise.cos, x)
+        one = movement.broadcast_to(b, b.emit(elementwise.subtract, Constant(3.0), Constant(2.0)), (3,))
+        return [
+            b.emit(
+                elementwise.add,
+                b.emit(elementwise.sin, x),
+                b.emit(elementwise.sin, b.emit(elementwise.multiply, x, one)),
+            )
+        ]
+
+    assert names(optimize(build(f))) == ["sin", "add"]
+
+
+def test_only_exact_identities_are_used():
+    graph = optimize(
+        build(lambda b, x: [b.emit(elementwise.add, x, Constant(0.0)), b.emit(elementwise.multiply, x, Constant(0.0))])
+    )
+    plus, times = interpret(graph, [np.array([-0.0, np.inf, 1])])
+    assert not np.signbit(plus[0])
+    assert np.isnan(times[1])
+
+
+def test_a_check_survives_and_raises_with_its_line():
+    def f(b, x):
+        ok = b.emit(elementwise.less, x, Constant(1.0))
+        b.apply(checks.check, [ok, Constant(4)], {"error": "IndexError", "message": "bad {}"})
+        return []
+
+    with pytest.raises(IndexError, match=r'bad 4\n  File "/somewhere/model.py", line 7'):
+        interpret(optimize(build(f, ())), [np.array(2.0)])
+
+
+def test_one_graph_serves_every_size():
+    n = Symbol("n").size
+
+    def f(b, x):
+        return [b.emit(reduction.reduce, b.emit(movement.reshape, x, shape=(n, 2, 3)), combine="add", axes=(1,))]
+
+    graph = optimize(build(f, (n, 6)))
+    for rows in (0, 1, 5):
+        x = np.arange(rows * 6.0).reshape(rows, 6)
+        np.testing.assert_array_equal(interpret(graph, [x])[0], x.reshape(rows, 2, 3).sum(1))

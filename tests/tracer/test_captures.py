@@ -1,0 +1,194 @@
+"""What a function reads besides its arguments is read again on every call."""
+
+import collections
+import dataclasses
+import functools
+import threading
+import types
+
+import numpy as np
+import pytest
+
+import fusetrace as ft
+
+X = np.ones(2)
+
+
+def module(source, **names):
+    result = types.ModuleType("users_module")
+    vars(result).update(np=np, ft=ft, **names)
+    exec(source, vars(result))
+    return result
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "f = lambda i: W[i]",
+        "def helper(i): return np.take(W, i)\nf = lambda i: helper(i)",
+        "def make(w): return lambda i: w[i]\nf = make(W)",
+        "def f(i, w=W): return w[i]",
+        "def f(i, *, w=W): return w[i]",
+        "import functools\nf = functools.partial(lambda w, i: w[i], W)",
+        "P = {'layers': [(None, W)]}\nf = lambda i: P['layers'][0][1][i]",
+        "class M:\n  def __init__(s): s.w = W\n  def __call__(s, i): return s.w[i]\nf = M()",
+        "class M:\n  __slots__ = 'w'\n  def get(s, i): return s.w[i]\nm = M(); m.w = W; f = m.get",
+        "class M:\n  w = W\nclass N(M): pass\nn = N(); f = lambda i: n.w[i]",
+        "class M:\n  @property\n  def w(s): return W\n  @staticmethod\n  def g(i): return M().w[i]\nf = M.g",
+        "import types\nother = types.ModuleType('other'); other.table = W\nf = lambda i: other.table[i]",
+        "inner = ft.jit(lambda i: W[i])\nf = lambda i: inner(i) + 0 * inner(0)",
+        "take = W.take\nf = lambda i: take(i)",
+        "def f(i, n=2): return f(i, n - 1) if n else W[i]",
+        "@np.errstate(all='ignore')\ndef f(i): return [W[j] for j in [i]][0]",
+    ],
+)
+def test_a_captured_array_is_live_and_can_be_indexed(source):
+    m = module(source, W=np.arange(3.0))
+    f, ids = ft.jit(m.f), np.array([2, 0])
+    assert f(ids).tolist() == [2, 0]
+    m.W += 10
+    assert f(ids).tolist() == [12, 10]
+    assert f.cache_info().traces == 1
+    assert type(m.f(ids)) is np.ndarray
+
+
+def test_rebinding_a_global_array_or_function_is_seen():
+    m = module("act = np.negative\nf = ft.jit(lambda x: act(x * W))", W=np.array([1.0, 2]))
+    m.f(X)
+    m.W = np.array([3.0, 4])
+    assert (m.f(X).tolist(), m.f.cache_info().traces) == ([-3, -4], 1)
+    m.act = np.square
+    assert m.f(X).tolist() == [9, 16]
+    assert "act" in m.f.cache_info().last_retrace
+
+
+def test_a_redefined_method_is_seen():
+    m = module("class M:\n  def k(s): return 2\nm = M()\nf = ft.jit(lambda x: x * m.k())")
+    m.f(X)
+    m.M.k = lambda self: 3
+    assert m.f(X)[0] == 3
+
+
+def test_a_captured_array_whose_value_is_needed_is_guarded_on_it():
+    m = module(
+        "f = ft.jit(lambda x: x[mask].sum() * np.median(W))", mask=np.array([True, False]), W=np.array([1.0, 2, 9])
+    )
+    assert (m.f(X), m.f(X), m.f.cache_info().traces) == (2, 2, 1)
+    m.mask[1] = True
+    assert m.f(X) == 4
+    m.W[1] = 3
+    assert m.f(X) == 6
+
+
+def test_writes_and_assignments_to_captured_state_happen_once_a_call():
+    source = """
+def make():
+    total = np.zeros(2)
+    @ft.jit
+    def step(x):
+        global W, last
+        nonlocal total
+        V[0] += 1
+        W = W * 2
+        total = total + x
+        last = x + 1
+    return step, lambda: total
+"""
+    m = module(source, W=np.ones(2), V=np.zeros(1))
+    step, total = m.make()
+    first = m.W
+    for _ in range(3):
+        step(X)
+    assert (m.W[0], m.V[0], total()[0], m.last[0], first[0]) == (8, 3, 3, 2, 1)
+    assert step.cache_info().traces <= 2
+
+
+def test_bookkeeping_happens_only_when_tracing():
+    m = module(
+        "calls = 0\nlog = []\n@ft.jit\ndef f(x):\n  global calls\n  calls += 1\n  log.append('traced')\n  return x * W",
+        W=X * 2,
+    )
+    for _ in range(3):
+        m.f(X)
+    assert (m.calls, m.log, m.f.cache_info().traces) == (1, ["traced"], 1)
+
+
+def test_a_counter_that_is_read_is_never_frozen():
+    m = module("t = 0\n@ft.jit\ndef f(x):\n  global t\n  t += 1\n  return x * t")
+    assert [m.f(X)[0] for _ in range(3)] == [1, 2, 3]
+
+
+@dataclasses.dataclass
+class Model:
+    w: np.ndarray
+    scale: float = 1.0
+
+    @ft.jit
+    def step(self, g):
+        self.w = self.w - self.scale * g
+        return self
+
+
+def test_an_instance_is_a_tree_of_its_arrays():
+    model = Model(np.zeros(2))
+    model.step(X)
+    returned = model.step(X)
+    assert (model.w[0], returned.w[0], Model.step.cache_info().traces) == (-2, -2, 1)
+    assert not np.shares_memory(returned.w, model.w)
+    model.scale = 3.0
+    assert model.step(X).w[0] == -5
+    assert "self.scale" in Model.step.cache_info().last_retrace
+
+
+def test_rebinding_entries_reaches_the_caller():
+    @ft.jit
+    def f(state):
+        state["a"], state["b"][0] = state["b"][0], state["a"] + 1
+
+    for _ in range(2):
+        state = {"a": np.zeros(1), "b": [second := np.ones(1) * 5]}
+        f(state)
+        assert state["a"] is second and state["b"][0] == 1
+
+
+@pytest.mark.parametrize("state", [{"a": X}, {}, collections.OrderedDict(n=1)])
+def test_changing_a_structure_is_refused_and_nothing_is_lost(state):
+    before = list(state)
+    with pytest.raises(ft.TracingError, match="adds or removes entries of `d`"):
+        ft.jit(lambda d, x: d.update(new=x))(state, X)
+    assert list(state) == before
+
+
+def test_objects_that_point_back_at_their_parent():
+    parent = types.SimpleNamespace(w=np.ones(2))
+    parent.child = types.SimpleNamespace(parent=parent)
+    assert ft.jit(lambda p: p.child.parent.w * (p.child.parent is p))(parent)[0] == 1
+
+
+def test_a_new_lambda_with_the_same_code_does_not_retrace():
+    apply = ft.jit(lambda g, x: g(x))
+    assert [apply(lambda x: x * w, X)[0] for w in (X * 2, X * 3)] == [2, 3]  # noqa: B023
+    assert apply.cache_info().traces == 1
+
+
+def test_other_threads_see_the_real_arrays_during_a_trace():
+    m = module("class M:\n  w = W\ndef f(x):\n  look()\n  return x * W * M.w", W=X * 2)
+    seen = []
+
+    @functools.cache  # which hides it from the walk
+    def look():
+        thread = threading.Thread(target=lambda: seen.extend(map(type, [m.W, m.M.w, np.zeros(1)])))
+        thread.start()
+        thread.join()
+
+    m.look = look
+    assert ft.jit(m.f)(X)[0] == 4
+    assert seen == [np.ndarray] * 3
+    assert vars(m.M)["w"] is m.W
+
+
+@pytest.mark.parametrize("draw", ["np.random.rand(2)", "rng.random(2)", "rand(2)"])
+def test_numpys_random_numbers_warn(draw):
+    m = module(f"f = ft.jit(lambda x: x + {draw})", rng=np.random.default_rng(0), rand=np.random.rand)
+    with pytest.warns(UserWarning, match="ft.random"):
+        m.f(X)
