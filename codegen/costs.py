@@ -12,8 +12,10 @@ from fusetrace.ir.sizes import Size, bounds_of
 SHORT_AXIS = 4  # an axis this short is unrolled, and a longer one vectorized
 UNROLL_LIMIT = 16  # the most copies of a statement that unrolling makes
 KERNEL_LIMIT = 600  # the most instructions in one kernel, since LLVM's time grows faster than they do
+LAUNCH_WORK = 500  # the cost of calling a kernel
 TASK_WORK = 2**16  # a task this large is worth handing to another thread
 PARALLEL_WORK = 4 * TASK_WORK  # a kernel this large is worth waking the threads for
+LONGEST_TASK = 2**30  # a program can be interrupted only between tasks
 
 _VARYING_SIZE = 1024  # stands in for a size that is not known yet
 _COSTS = {
@@ -22,6 +24,7 @@ _COSTS = {
         5: "divide sqrt sign",
         20: "exp exp2 expm1 log log2 log1p tanh floor_divide remainder fmod",
         30: "sin cos erf",
+        90: "philox_low philox_high",
         60: "power gcd cbrt hypot log10 tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erfc",
     }.items()
     for name in names.split()

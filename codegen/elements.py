@@ -68,9 +68,9 @@ class Elements:
         self.ops[op] = None
         return _RULES.get(op.primitive, _elementwise)(self, op, index)
 
-    def compute(self, primitive: Primitive, dtype: DType, *args: Scalar, relaxed: bool = False) -> Temp:
+    def compute(self, primitive: Primitive, dtype: DType, *args: Scalar) -> Temp:
         """Add an arithmetic statement."""
-        self.body.append(Compute(result := Temp(dtype), primitive, args, relaxed))
+        self.body.append(Compute(result := Temp(dtype), primitive, args))
         return result
 
     def load(self, buffer: Buffer, index: Index) -> Temp:
@@ -124,7 +124,7 @@ def product_term(e: Elements, op: Op, positions: Mapping[int, Size]) -> Rule:
     labels = op.params["labels"]
     left = yield op.operands[0], tuple(positions[label] for label in labels.left)
     right = yield op.operands[1], tuple(positions[label] for label in labels.right)
-    return e.compute(elementwise.multiply, op.result.dtype, left, right, relaxed=True)
+    return e.compute(elementwise.product, op.result.dtype, left, right)
 
 
 def _elementwise(e: Elements, op: Op, index: Index) -> Rule:
@@ -190,7 +190,7 @@ def _fold(e: Elements, combine: str, dtype: DType, terms: list[Scalar]) -> Scala
     if not terms:
         return Constant(reduction.identity(combine, dtype))
     primitive = reduction.COMBINERS[combine]
-    return functools.reduce(lambda a, b: e.compute(primitive, dtype, a, b, relaxed=True), terms)
+    return functools.reduce(lambda a, b: e.compute(primitive, dtype, a, b), terms)
 
 
 _RULES: dict[Primitive, Callable[[Elements, Op, Index], Rule]] = {

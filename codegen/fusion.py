@@ -5,11 +5,14 @@ loop. Whether it may (`_obstacle`) is kept apart from whether it should (`_drawb
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
-from fusetrace.codegen.costs import KERNEL_LIMIT, PARALLEL_WORK, estimate, weight, work
+from fusetrace.codegen.blocks import Control, Fence
+from fusetrace.codegen.costs import KERNEL_LIMIT, LONGEST_TASK, PARALLEL_WORK, estimate, weight, work
 from fusetrace.codegen.dependence import STATUS, Footprint, same_iteration
-from fusetrace.codegen.loops import Body, Buffer, Counter, Loop, Role, enclose, whole_loop
+from fusetrace.codegen.loops import Body, Buffer, Counter, Loop, Role, enclose, strip, whole_loop
+from fusetrace.codegen.lowering import Step
 from fusetrace.codegen.nests import Nest
 from fusetrace.codegen.products import Product
 from fusetrace.ir.graph import Op
@@ -29,15 +32,18 @@ class Group:
     reason: str
 
 
+Fused: TypeAlias = "Group | Control[Fused]"
+
+
 @dataclass(eq=False)
 class _Node:
-    """A loop over `counter` around `items`; with no counter, a straight body or a product."""
+    """A loop over `counter` around `items`; with no counter, a straight body, a product or control flow."""
 
     footprint: Footprint
     weight: int
     work: int
     ops: list[Op]
-    content: Nest | Product | None = None
+    content: Nest | Product | Control[Fused] | None = None
     counter: Counter | None = None
     role: Role = "free"
     items: list["_Node"] = field(default_factory=list)
@@ -57,16 +63,50 @@ class _Node:
         return (Loop(self.counter, self.counter.limit, inner, self.role),)
 
 
-def fuse(steps: Sequence[Nest | Product], arguments: set[Buffer]) -> list[Group]:
+def fuse(steps: Sequence[Step], arguments: set[Buffer]) -> list[Fused]:
     """The kernels that do `steps`. Writes to `arguments` stay on their side of every check."""
+    return _pack(_nodes(steps, arguments))
+
+
+def _nodes(steps: Sequence[Step], arguments: set[Buffer]) -> list[_Node]:
+    closed: list[_Node] = []
     items: list[_Node] = []
     for step in steps:
-        if isinstance(step, Product):
+        if isinstance(step, Fence):
+            closed, items = closed + items, []
+        elif isinstance(step, Control):
+            items.append(_control(step, arguments))
+        elif isinstance(step, Product):
             footprint = Footprint([step.left, step.right, *step.epilogue])
             items.append(_Node(footprint, 0, PARALLEL_WORK, list(step.ops), step, reason="a product starts one"))
         else:
             _place(items, step, _leaf(step, arguments), 0)
-    return _pack(items)
+    return closed + items
+
+
+def _control(step: Control[Step], arguments: set[Buffer]) -> _Node:
+    """A loop around one small kernel moves into that kernel. Other control flow stays between kernels."""
+    nodes = [_nodes(body, arguments) for body in step.bodies]
+    footprint = Footprint()
+    footprint.reads = {step.predicate: {()}} if step.predicate else {}
+    for node in (node for body in nodes for node in body):
+        footprint.add(node.footprint)
+    control = Control(step.op, [_pack(body) for body in nodes], step.buffers, step.counter, step.predicate)
+    (group, *others), each = control.bodies[0] or [None], sum(node.work for node in nodes[0])
+    if (
+        step.counter
+        and isinstance(group, Group)
+        and isinstance(group.code, tuple)
+        and not others
+        and each < PARALLEL_WORK
+    ):
+        loop = Loop(step.counter, step.counter.limit, group.code, "serial")
+        if (total := each * estimate(loop.extent)) <= LONGEST_TASK:
+            ops = [step.op, *group.ops]
+            return _Node(footprint, weight(group.code), total, ops, Nest((), (loop,), ops), reason="a loop starts one")
+        header, chunk = strip(loop, LONGEST_TASK // each)
+        control = replace(control, bodies=[[replace(group, code=(chunk,))]], counter=header.counter)
+    return _Node(footprint, 0, PARALLEL_WORK, [step.op], control)
 
 
 def _leaf(nest: Nest, arguments: set[Buffer]) -> _Node:
@@ -158,17 +198,21 @@ def _make_adjacent(items: list[_Node], position: int, leaf: _Node) -> str:
     return ""
 
 
-def _pack(items: Sequence[_Node]) -> list[Group]:
+def _pack(items: Sequence[_Node]) -> list[Fused]:
     """A group for each item, except that neighbours too small for threads run as one."""
-    groups: list[Group] = []
+    groups: list[Fused] = []
     room = time = 0
     for item in items:
-        code = item.content if isinstance(item.content, Product) else item.body()
-        if item.weight <= room and item.work < time:
-            assert isinstance(groups[-1].code, tuple) and isinstance(code, tuple)
-            groups[-1].code += code
-            groups[-1].ops += item.ops
+        if isinstance(item.content, Control):
+            groups.append(item.content)
+            time = 0
+        elif item.weight <= room and item.work < time:
+            last = groups[-1]
+            assert isinstance(last, Group) and isinstance(last.code, tuple)
+            last.code += item.body()
+            last.ops += item.ops
         else:
+            code = item.content if isinstance(item.content, Product) else item.body()
             groups.append(Group(code, list(item.ops), item.reason or "it has no loop to share"))
             room, time = KERNEL_LIMIT, PARALLEL_WORK
         room, time = room - item.weight, time - item.work

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from fusetrace.codegen.costs import KERNEL_LIMIT, cost_of, estimate, is_short
 from fusetrace.codegen.products import is_tiled
-from fusetrace.ir.graph import Op, Operand, is_literal
+from fusetrace.ir.graph import Constant, Op, Operand, is_literal
 from fusetrace.ir.ops.contraction import contract
 from fusetrace.ir.ops.elementwise import Elementwise
 from fusetrace.ir.ops.indexing import gather, scatter, slice_, update
 from fusetrace.ir.ops.movement import broadcast, iota, reshape, transpose
 from fusetrace.ir.ops.reduction import reduce
+from fusetrace.ir.regions.base import in_place_pairs
 from fusetrace.ir.sizes import Shape, Size, product
 
 VIEWS = (broadcast, reshape, transpose, slice_)
@@ -29,6 +30,13 @@ class Reader(NamedTuple):
     nest: int  # the position of the operation that the nest belongs to
     route: int  # identifies the views between the value and the nest
     needs_memory: bool = False
+
+
+class Overwrite(NamedTuple):
+    """Where a value's memory is taken over, and by what."""
+
+    position: int
+    successor: Operand
 
 
 Readers = dict[Reader, float]  # with the number of elements that each reads
@@ -49,22 +57,29 @@ def can_inline(op: Op) -> bool:
     return isinstance(op.primitive, Elementwise) or op.primitive in (*VIEWS, gather, iota)
 
 
-def overwrites(ops: Sequence[Op], kept: set[Operand]) -> dict[Operand, int]:
-    """The values whose last use is a write to them, which can reuse their memory, with its position."""
+def overwrites(ops: Sequence[Op], kept: set[Operand]) -> dict[Operand, Overwrite]:
+    """The values whose last use is a write to them, which can reuse their memory."""
     last_use = {x: position for position, op in enumerate(ops) for x in op.operands}
-    targets = ((op.operands[0], position) for position, op in enumerate(ops) if op.primitive in IN_PLACE)
-    return {x: position for x, position in targets if last_use[x] == position and x not in kept}
+    found = {}
+    for position, op in enumerate(ops):
+        for result, operand in in_place_pairs(op).items():
+            x = op.operands[operand]
+            is_also_read = bool(op.regions) and op.operands.count(x) > 1
+            if last_use[x] == position and not (x in kept or isinstance(x, Constant) or is_also_read):
+                found[x] = Overwrite(position, op.results[result])
+    return found
 
 
-def choose_stored(ops: Sequence[Op], outputs: set[Operand], overwritten: dict[Operand, int]) -> set[Op]:
+def choose_stored(ops: Sequence[Op], outputs: set[Operand], overwritten: dict[Operand, Overwrite]) -> set[Op]:
     """The operations that get a loop nest. Walks backwards, so that all readers of a value are known."""
     return _Chooser(ops, outputs, overwritten).choose()
 
 
 class _Chooser:
-    def __init__(self, ops: Sequence[Op], outputs: set[Operand], overwritten: dict[Operand, int]) -> None:
+    def __init__(self, ops: Sequence[Op], outputs: set[Operand], overwritten: dict[Operand, Overwrite]) -> None:
         self.ops, self.overwritten = ops, overwritten
         self.forced = outputs | {op.operands[0] for op in ops if op.primitive in IN_PLACE}
+        self.forced |= {x for op in ops if op.regions for x in op.operands}
         self.producers: dict[Operand, Op] = {x: op for op in ops for x in op.results}
         self.costs = _recomputation_costs(ops)
         self.readers: dict[Operand, Readers] = collections.defaultdict(dict)
@@ -88,7 +103,7 @@ class _Chooser:
         last_read = max(reader.nest for reader in readers)
         return (
             op.result in self.forced
-            or any(self.overwritten.get(x, last_read) < last_read for x in op.operands)
+            or any(self.overwritten[x].position < last_read for x in op.operands if x in self.overwritten)
             or (any(reader.needs_memory for reader in readers) and not self.keeps_strides(op))
         )
 
@@ -123,7 +138,7 @@ def _operand_readers(op: Op, reader: Reader, count: float) -> Iterator[tuple[Ope
     if op.primitive is contract and is_tiled(op):
         yield from ((x, Reader(reader.nest, n, True), count) for n, x in enumerate(op.operands))
         return
-    for n, x in enumerate(op.operands):
+    for n, x in enumerate(() if op.regions else op.operands):
         if n > 0 or op.primitive not in IN_PLACE:
             route = hash((reader.route, op.primitive, n, *op.params.values()))
             yield x, reader._replace(route=route), count * _reads_per_element(op, n)

@@ -86,12 +86,11 @@ class Position(NamedTuple):
 
 
 class Compute(NamedTuple):
-    """An elementwise primitive. A `relaxed` multiplication and addition may become one FMA."""
+    """An elementwise primitive."""
 
     result: Temp
     primitive: Primitive
     args: tuple[Scalar, ...]
-    relaxed: bool = False
 
 
 class Store(NamedTuple):

@@ -3,17 +3,26 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
+from fusetrace.codegen import blocks
+from fusetrace.codegen.blocks import Block, Control, Fence
 from fusetrace.codegen.dependence import Footprint
 from fusetrace.codegen.elements import Elements, picked_index, product_term, window_index
-from fusetrace.codegen.inlining import IN_PLACE, can_inline, choose_stored, overwrites
-from fusetrace.codegen.loops import Buffer, Check, Counter, Index, Load, Store, Temp, index_symbols
+from fusetrace.codegen.inlining import can_inline, choose_stored, overwrites
+from fusetrace.codegen.loops import Buffer, Check, Counter, Index, Load, Store, Temp, counter, index_symbols
 from fusetrace.codegen.nests import Nest, arrange, span
 from fusetrace.codegen.products import Product, is_tiled
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Primitive, Value
 from fusetrace.ir.ops import checks, contraction, indexing, movement, reduction
+from fusetrace.ir.regions.base import in_place_pairs
+from fusetrace.ir.regions.cond import BRANCHES, cond
+from fusetrace.ir.regions.loop import while_
+from fusetrace.ir.regions.scan import scan
 from fusetrace.ir.sizes import Shape, Size, Symbol
 from fusetrace.ir.types import ArrayType
+
+Step: TypeAlias = "Nest | Product | Fence | Control[Step]"
 
 
 @dataclasses.dataclass
@@ -23,95 +32,48 @@ class Lowered:
     inputs: list[Buffer]
     outputs: list[Buffer]
     constants: list[Buffer]
-    steps: list[Nest | Product]
+    steps: list[Step]
 
 
 def lower(graph: Graph, written: Sequence[int]) -> Lowered:
     """The last outputs of `graph` are stored back into the parameters whose positions are `written`."""
-    count = len(graph.outputs) - len(written)
-    producers = {x: op for op in graph.ops for x in op.results}
-    results = [_without_reshape(x, producers) for x in graph.outputs[:count]]
-    finals = {graph.params[position]: x for position, x in zip(written, graph.outputs[count:], strict=True)}
-    ops, results, kept = _with_write_backs(graph.ops, results, finals)
-    ops = _needed(ops, kept)
-
     inputs = [Buffer(x.type) for x in graph.params]
     constants: dict[Operand, Buffer] = {x: Buffer(x.type) for x in graph.constants()}
-    buffers = dict(zip(graph.params, inputs)) | constants
-    overwritten = overwrites(ops, kept | (buffers.keys() - finals.keys()))
     numbers = {op: n for n, op in enumerate(op for op in graph.walk() if op.primitive is checks.check)}
-    lowering = _Lowering(buffers, numbers, overwritten)
-    lowering.run(ops, choose_stored(ops, kept, overwritten))
+    lowering = _Lowering(constants, numbers, depth=0)
+    results = lowering.run(blocks.of_function(graph, inputs, written))
     outputs = lowering.claim(results, taken={*inputs, *constants.values()})
     return Lowered(inputs, outputs, list(constants.values()), lowering.steps)
 
 
-def _without_reshape(x: Operand, producers: Mapping[Value, Op]) -> Operand:
-    """The value with the same bytes as `x`."""
-    op = producers.get(x)  # type: ignore[call-overload]
-    return op.operands[0] if op and op.primitive is movement.reshape else x
-
-
-def _needed(ops: Sequence[Op], kept: set[Operand]) -> list[Op]:
-    used = kept | {x for op in ops for x in op.operands}
-    return [op for op in ops if op.has_effect or not used.isdisjoint(op.results)]
-
-
-def _with_write_backs(
-    ops: Sequence[Op], results: list[Operand], finals: Mapping[Value, Operand]
-) -> tuple[list[Op], list[Operand], set[Operand]]:
-    """Make each final value end up in its parameter's memory. Also returns what must be kept.
-
-    A chain of in-place writes does that by itself. Any other value is written over the parameter, by
-    an `update` that comes as soon as both the value is known and the parameter is no longer read.
-    """
-    # Old contents that outlive their parameter are copied first.
-    old = {x: Value(x.type) for x in (*results, *finals.values()) if x in finals}
-    ops = [_op(movement.reshape, [x], copy, shape=x.shape) for x, copy in old.items()] + list(ops)
-    results = [old.get(x, x) for x in results]
-    values = [old.get(x, x) for x in finals.values()]
-    overwritten = overwrites(ops, {*results, *values})
-    last_seen = {x: position for position, op in enumerate(ops) for x in (*op.operands, *op.results)}
-    defined = {x: position for position, op in enumerate(ops) for x in op.results}
-    kept = set(results)
-    after: dict[int, list[Op]] = {}
-    for param, value in zip(finals, values):
-        end: Operand = param
-        while end in overwritten:
-            end = ops[overwritten[end]].result
-        if end is not value:
-            end = Value(param.type)
-            write = _op(indexing.update, [param, value], end, window=indexing.whole(param.shape))
-            after.setdefault(max(last_seen.get(param, -1), defined.get(value, -1)), []).append(write)  # type: ignore[call-overload]
-        kept.add(end)
-    merged = after.get(-1, []) + [new for n, op in enumerate(ops) for new in (op, *after.get(n, ()))]
-    return merged, results, kept
-
-
-def _op(primitive: Primitive, operands: Sequence[Operand], result: Value, **params: object) -> Op:
-    return Op(primitive, tuple(operands), params, (result,), None)
-
-
 class _Lowering:
-    def __init__(
-        self, buffers: dict[Operand, Buffer], check_numbers: Mapping[Op, int], overwritten: dict[Operand, int]
-    ) -> None:
-        self.buffers, self.check_numbers, self.overwritten = buffers, check_numbers, overwritten
+    def __init__(self, constants: Mapping[Operand, Buffer], check_numbers: Mapping[Op, int], depth: int) -> None:
+        self.constants, self.check_numbers, self.depth = constants, check_numbers, depth
+        self.buffers = dict(constants)
         self.inlined: dict[Operand, Op] = {}
-        self.steps: list[Nest | Product] = []
+        self.steps: list[Step] = []
 
-    def run(self, ops: Sequence[Op], stored: set[Op]) -> None:
-        for position, op in enumerate(ops):
+    def run(self, block: Block) -> list[Operand]:
+        """Lower a block, and return its results."""
+        self.buffers |= block.buffers
+        ops, results, kept = block.with_write_backs()
+        overwritten = overwrites(ops, kept | (block.buffers.keys() - block.finals.keys()))
+        stored = choose_stored(ops, kept, overwritten)
+        for op in ops:
             if op not in stored:
                 self.inlined[op.result] = op
                 continue
-            if op.primitive in IN_PLACE:
-                x = op.operands[0]
-                self.buffers[op.result] = self.buffers[x] if self.overwritten.get(x) == position else self.copy(x)
-            else:
-                self.buffers.update((x, Buffer(x.type)) for x in op.results)
-            if not any(0 in x.shape for x in op.results):
+            starts = {op.results[result]: op.operands[operand] for result, operand in in_place_pairs(op).items()}
+            for result in op.results:
+                if (x := starts.get(result)) is None:
+                    self.buffers[result] = Buffer(result.type)
+                else:
+                    self.buffers[result] = (
+                        self.buffers[x] if x in overwritten and overwritten[x].successor is result else self.copy(x)
+                    )
+            if op.regions or not any(0 in x.shape for x in op.results):
                 (_Lowering.map if can_inline(op) else _RULES[op.primitive])(self, op)
+        return results
 
     def claim(self, results: Sequence[Operand], taken: set[Buffer]) -> list[Buffer]:
         """A buffer of its own for each result."""
@@ -227,6 +189,29 @@ class _Lowering:
         epilogue = (Store(buffer, at, result),)
         self.steps.append(Product(batch, rows, columns, summed, left, right, result, epilogue, [*e.ops, op]))
 
+    def control(
+        self, op: Op, steps: Sequence[Block], over: Counter | None = None, predicate: Buffer | None = None
+    ) -> None:
+        bodies = []
+        for block in steps:
+            bodies.append((inner := _Lowering(self.constants, self.check_numbers, self.depth + 1)).steps)
+            inner.run(block)
+        held = [self.buffers[x] for x in (*op.operands, *op.results) if x in self.buffers] + [predicate] * bool(
+            predicate
+        )
+        self.steps.append(Control(op, bodies, list(filter(None, held)), over, predicate))
+
+    def scan(self, op: Op) -> None:
+        step = counter("tuvw"[self.depth] if self.depth < 4 else f"t{self.depth}_", op.params["length"])
+        self.control(op, [blocks.of_loop(op, self.buffers, step)], over=step)
+
+    def while_(self, op: Op) -> None:
+        self.control(op, [blocks.of_loop(op, self.buffers)], predicate=self.buffers[op.results[0]])
+
+    def cond(self, op: Op) -> None:
+        branches = [blocks.of_branch(op, op.params[name], self.buffers) for name in BRANCHES]
+        self.control(op, branches, predicate=self.buffers[op.operands[0]])
+
     def check(self, op: Op) -> None:
         e, counters, _ = self.begin(())
         ok, detail = (e.element(x, ()) for x in op.operands)
@@ -243,9 +228,13 @@ def _reduction(buffer: Buffer, at: Index, value: Temp | Constant, combine: str, 
 _RULES: dict[Primitive, Callable[[_Lowering, Op], None]] = {
     indexing.update: _Lowering.update,
     indexing.scatter: _Lowering.scatter,
-    movement.concatenate: _Lowering.concatenate,
+    indexing.concatenate: _Lowering.concatenate,
     reduction.reduce: _Lowering.reduce,
     reduction.accumulate: _Lowering.accumulate,
     contraction.contract: _Lowering.contract,
     checks.check: _Lowering.check,
+    movement.barrier: lambda lowering, _: lowering.steps.append(Fence()),
+    scan: _Lowering.scan,
+    while_: _Lowering.while_,
+    cond: _Lowering.cond,
 }

@@ -2,8 +2,9 @@
 
 import collections
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from fusetrace.codegen.blocks import Control
 from fusetrace.codegen.loops import (
     Body,
     Buffer,
@@ -21,7 +22,7 @@ from fusetrace.codegen.loops import (
     Temp,
     buffers_of,
 )
-from fusetrace.codegen.program import Function, Kernel, Program
+from fusetrace.codegen.program import Function, Kernel, Planned, Program
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.printer import format_scalar
 from fusetrace.ir.sizes import Size, atoms_of
@@ -40,11 +41,26 @@ def _launches(program: Program) -> Iterator[str]:
     header = ", ".join(f"{name}: {buffer.type}" for buffer, name in names.items())
     names |= {buffer: f"arena+{offset}" for buffer, offset in program.offsets.items()}
     yield f"program {program.name}({header}), arena of {program.arena_bytes} bytes:"
-    for n, kernel in enumerate(program.kernels):
-        yield f"  # {_lines(kernel)}" + (f"; a new kernel because {kernel.group.reason}" if n else "")
-        for launch in kernel.launches:
+    yield from _steps(program.steps, names, "  ")
+
+
+def _steps(steps: Sequence[Planned], names: dict[Buffer, str], indent: str) -> Iterator[str]:
+    for n, step in enumerate(steps):
+        if isinstance(step, Control):
+            predicate = step.predicate and names[step.predicate]
+            head = (
+                f"for {step.counter} < {step.counter.limit}"
+                if step.counter
+                else f"{'while' if step.is_while else 'if'} {predicate}"
+            )
+            for title, body in zip((head, "else"), step.bodies):
+                yield f"{indent}{title}:"
+                yield from _steps(body, names, indent + "  ")
+            continue
+        yield f"{indent}# {_lines(step)}" + (f"; a new kernel because {step.group.reason}" if n else "")
+        for launch in step.launches:
             arguments = [names[buffer] for buffer in launch.buffers] + [str(size) for size in launch.sizes]
-            yield f"  {launch.function.name}({', '.join(arguments)})"
+            yield f"{indent}{launch.function.name}({', '.join(arguments)})"
 
 
 def _lines(kernel: Kernel) -> str:

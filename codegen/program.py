@@ -1,12 +1,17 @@
 """The whole plan of a program: its kernels, the order of their launches, and its memory."""
 
 import collections
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
+from fusetrace.codegen.blocks import Control, controls, leaves
+from fusetrace.codegen.costs import LAUNCH_WORK, estimate, work
 from fusetrace.codegen.cpu.gemm import tile_product
 from fusetrace.codegen.cpu.schedule import schedule
-from fusetrace.codegen.fusion import Group, fuse
+from fusetrace.codegen.fusion import Fused, Group, fuse
 from fusetrace.codegen.locals import localize
 from fusetrace.codegen.loops import Body, Buffer, Loop, buffers_of
 from fusetrace.codegen.lowering import lower
@@ -26,6 +31,11 @@ class Function:
     body: Body
     buffers: list[Buffer]
     sizes: list[Symbol]
+
+    @functools.cached_property
+    def work(self) -> int:
+        """The cost of one launch."""
+        return work(self.body)
 
     def split_tasks(self) -> tuple[list[Loop], Body]:
         """The parallel loops, and the body of one task."""
@@ -53,6 +63,9 @@ class Kernel:
     launches: list[Launch]
 
 
+Planned: TypeAlias = "Kernel | Control[Planned]"
+
+
 @dataclass
 class Program:
     """What the target compiles. A buffer that the caller does not pass has an offset in the arena."""
@@ -61,9 +74,24 @@ class Program:
     inputs: list[Buffer]
     outputs: list[Buffer]
     constants: list[Buffer]
-    kernels: list[Kernel]
+    steps: list[Planned]
     offsets: dict[Buffer, int]
     arena_bytes: int
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Every kernel, those in loops and branches included."""
+        return list(leaves(self.steps))
+
+    @property
+    def counters(self) -> list[Symbol]:
+        """The counters of the loops between kernels."""
+        return list(dict.fromkeys(control.counter for control in controls(self.steps) if control.counter))
+
+    @property
+    def work(self) -> float:
+        """The cost of a call; infinite if it has a loop of unknown length."""
+        return sum(map(_work, self.steps))
 
     @property
     def launches(self) -> list[Launch]:
@@ -80,17 +108,41 @@ def plan(graph: Graph, written: Sequence[int], target: Target) -> Program:
     """Plan `graph`, whose last outputs go back into the parameters at the positions `written`."""
     lowered = lower(graph, written)
     passed = {*lowered.inputs, *lowered.outputs, *lowered.constants}
-    groups = fuse(lowered.steps, set(lowered.inputs))
-    phases = [tile_product(g.code, target) if isinstance(g.code, Product) else [g.code] for g in groups]
-    users = collections.Counter(buffer for bodies in phases for body in bodies for buffer in buffers_of(body))
-    shared = passed | {buffer for buffer, count in users.items() if count > 1}
+    fused = fuse(lowered.steps, set(lowered.inputs))
+    phases = {id(g): tile_product(g.code, target) if isinstance(g.code, Product) else [g.code] for g in leaves(fused)}
+    users = collections.Counter(buffer for bodies in phases.values() for body in bodies for buffer in buffers_of(body))
+    shared = passed.union([b for b, count in users.items() if count > 1], *[c.buffers for c in controls(fused)])
     functions = _Functions(target)
-    kernels = [
-        Kernel(group, [launch for body in bodies for launch in functions.launches(localize(body, shared))])
-        for group, bodies in zip(groups, phases)
-    ]
-    steps = [[b for b in launch.buffers if b not in passed] for kernel in kernels for launch in kernel.launches]
-    return Program(graph.name, lowered.inputs, lowered.outputs, lowered.constants, kernels, *plan_arena(steps))
+
+    def planned(step: Fused) -> Planned:
+        if isinstance(step, Control):
+            bodies = [list(map(planned, body)) for body in step.bodies]
+            return Control(step.op, bodies, step.buffers, step.counter, step.predicate)
+        return Kernel(
+            step, [launch for body in phases[id(step)] for launch in functions.launches(localize(body, shared))]
+        )
+
+    steps = list(map(planned, fused))
+    offsets, size = plan_arena([[b for b in dict.fromkeys(used) if b not in passed] for used in _uses(steps)])
+    return Program(graph.name, lowered.inputs, lowered.outputs, lowered.constants, steps, offsets, size)
+
+
+def _uses(steps: Sequence[Planned]) -> Iterator[list[Buffer]]:
+    """The buffers that are needed at each point. Those of a loop are needed from its start to its end."""
+    for step in steps:
+        if isinstance(step, Control):
+            yield step.buffers
+            yield from (used for body in step.bodies for used in _uses(body))
+            yield step.buffers
+        else:
+            yield from (launch.buffers for launch in step.launches)
+
+
+def _work(step: Planned) -> float:
+    if isinstance(step, Kernel):
+        return sum(launch.function.work + LAUNCH_WORK for launch in step.launches)
+    once = sum(_work(inner) for body in step.bodies for inner in body)
+    return once * estimate(step.counter.limit) if step.counter else math.inf if step.is_while else once
 
 
 class _Functions:

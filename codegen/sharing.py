@@ -16,8 +16,11 @@ from fusetrace.codegen.loops import (
     Simple,
     Store,
     Temp,
+    accesses,
+    index_symbols,
     readdress,
     rewrite,
+    walk,
 )
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, atoms_of, map_atoms
@@ -43,6 +46,7 @@ class Outliner:
         """`body`, whose indices are flat, in the standard form."""
         renaming = _Renaming(self)
         body = rewrite(readdress(body, renaming.access), renaming.statement)
+        renaming.sizes |= {counter: counter.size for counter in sorted(_free_counters(body), key=str)}
         buffers = {new: old for old, new in renaming.buffers.items() if old.space == "memory"}
         return Outline(body, buffers, renaming.sizes)
 
@@ -50,6 +54,16 @@ class Outliner:
         """The first candidate that was offered for `key`."""
         first: T = self._standard.setdefault((type(candidate), key), candidate)
         return first
+
+
+def _free_counters(body: Body) -> set[Symbol]:
+    """The counters of the loops around a kernel, which it takes as parameters."""
+    free: set[Symbol] = set()
+    for statement, path in walk(body):
+        sizes = [at[0] for _, at, _ in accesses(statement)] + [loop.extent for loop in path]
+        sizes += [statement.value] if isinstance(statement, Position) else []
+        free |= index_symbols(tuple(sizes)).difference(loop.counter for loop in path)
+    return free
 
 
 class _Renaming:
@@ -72,7 +86,7 @@ class _Renaming:
             case Position():
                 return Position(self.temp(s.result), self.size(s.value))
             case Compute():
-                return Compute(self.temp(s.result), s.primitive, tuple(map(self.scalar, s.args)), s.relaxed)
+                return Compute(self.temp(s.result), s.primitive, tuple(map(self.scalar, s.args)))
             case Store():
                 start = s.start and self.standard(s.start.key, s.start)
                 return s._replace(at=(self.size(s.at[0]),), value=self.scalar(s.value), start=start)

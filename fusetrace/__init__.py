@@ -12,10 +12,40 @@ The names in `__all__` are the public interface. The packages `ir`, `tracer`, `c
 are the compiler's stages, and are internal.
 """
 
-from fusetrace import tree
+from fusetrace import random, tree
+from fusetrace._control import cond, fori_loop, scan, while_loop
+from fusetrace._custom import checkpoint, custom_function, custom_vjp
 from fusetrace._jit import CacheInfo, jit, set_num_threads
 from fusetrace._lower import Lowered, lower
+from fusetrace._transforms import grad, hessian, jacfwd, jacrev, jvp, pullback, stop_gradient, value_and_grad, vjp, vmap
 from fusetrace.ir.errors import Error, TracingError
 
 __version__ = "0.1.0"
-__all__ = ["CacheInfo", "Error", "Lowered", "TracingError", "jit", "lower", "set_num_threads", "tree"]
+__all__ = [
+    "CacheInfo",
+    "Error",
+    "Lowered",
+    "TracingError",
+    "checkpoint",
+    "cond",
+    "custom_function",
+    "custom_vjp",
+    "fori_loop",
+    "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jit",
+    "jvp",
+    "lower",
+    "pullback",
+    "random",
+    "scan",
+    "set_num_threads",
+    "stop_gradient",
+    "tree",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
+]

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
 
+from fusetrace._calls import checked_trace
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
-from fusetrace.ir.passes import optimize
+from fusetrace.ir.passes.optimize import optimize
 from fusetrace.runtime import support
-from fusetrace.runtime.calls import CallPlan, Dispatch, Signature, find_overlap
+from fusetrace.runtime.calls import CallPlan, Dispatch, Signature
 from fusetrace.runtime.executable import Executable
 from fusetrace.runtime.guards import FIRST_ROW, Guard
-from fusetrace.tracer.function import Traced, captured, name_of, parameter_names, trace_call
+from fusetrace.tracer.function import Traced, captured, name_of, parameter_names
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
 
@@ -167,15 +168,8 @@ class Compiler:
         return CacheInfo(self._dispatch.hits if self._dispatch else 0, self._traces, self._last_retrace)
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-        """Trace a call, and refuse it if it writes to arguments that overlap."""
-        with support.tracing():
-            traced = trace_call(self.fun, args, kwargs, self.static)
-        if overlap := find_overlap([leaf.obj for leaf in traced.leaves], traced.written):
-            written, other = (f"`{traced.leaves[n].path}`" for n in overlap)
-            shared = "its own elements overlap" if written == other else f"it shares part of its memory with {other}"
-            advice = "Pass a copy, or pass the whole array and slice it inside."
-            raise InvalidValueError(f"{name_of(self.fun)} writes to {written}, but {shared}. {advice}", user_source())
-        return traced
+        """Trace a call."""
+        return checked_trace(self.fun, args, kwargs, self.static)
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if active():

@@ -12,7 +12,7 @@ from fusetrace.codegen.program import Program, plan
 from fusetrace.codegen.target import host
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.graph import Graph
-from fusetrace.ir.passes import optimize
+from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.printer import format_graph
 
 

@@ -1,11 +1,13 @@
 """Building a graph, one type-checked operation at a time."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from fusetrace.ir.errors import Source
-from fusetrace.ir.graph import Graph, Op, Operand, Params, Primitive, Value
+from fusetrace.ir.graph import Flags, Graph, Op, Operand, Params, Primitive, Value
 from fusetrace.ir.types import ArrayType
+
+T = TypeVar("T")
 
 
 class Builder:
@@ -60,3 +62,34 @@ class Builder:
         """`graph`, with every operation passed through this builder."""
         arguments = [self.param(param.type, param.name) for param in graph.params]
         return self.finish(graph.name, self.inline(graph, arguments))
+
+
+def build(name: str, types: Iterable[ArrayType], body: Callable[[Builder, list[Operand]], Iterable[Operand]]) -> Graph:
+    """The graph that `body` emits, given a builder and parameters of these types."""
+    b = Builder()
+    return b.finish(name, list(body(b, [b.param(type) for type in types])))
+
+
+def types_of(operands: Iterable[Operand]) -> list[ArrayType]:
+    """The type of each operand."""
+    return [x.type for x in operands]
+
+
+def pick(items: Iterable[T], flags: Flags, wanted: bool = True) -> list[T]:
+    """The items whose flag is `wanted`."""
+    return [item for item, flag in zip(items, flags, strict=True) if flag == wanted]
+
+
+def merge(flags: Flags, if_true: Iterable[T], if_false: Iterable[T] | None = None) -> list[Any]:
+    """The inverse of `pick`. Without `if_false`, its places hold None."""
+    chosen, others = iter(if_true), iter(if_false or ())
+    return [next(chosen) if flag else next(others, None) for flag in flags]
+
+
+def cut(items: Sequence[T], *counts: int) -> list[list[T]]:
+    """Runs of these lengths, and then the rest."""
+    runs = []
+    for count in counts:
+        runs.append(list(items[:count]))
+        items = items[count:]
+    return [*runs, list(items)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -62,6 +62,11 @@ def is_literal(operand: Operand) -> bool:
 
 
 Params: TypeAlias = Mapping[str, Any]
+Flags: TypeAlias = Sequence[bool]
+Operands: TypeAlias = Sequence[Operand]
+Tangents: TypeAlias = Sequence[Operand | None]  # None is a zero that is never computed
+# What an operand adds to its cotangent: a value, or a function that adds to the sum so far in place.
+Addend: TypeAlias = Operand | Callable[[Operand], Operand] | None
 PRIMITIVES: dict[str, Primitive] = {}
 
 
@@ -70,9 +75,11 @@ class Primitive:
 
     The rules take the operation's parameters as keywords. They speak of one result; a primitive
     with any other number sets `single_result = False`, and its rules return sequences.
+    `ir.regions.base.Region` adds what a primitive with nested graphs needs.
     """
 
     single_result: ClassVar[bool] = True
+    is_transient: ClassVar[bool] = False  # whether it matters only to transforms, and so must `expand`
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -89,6 +96,25 @@ class Primitive:
     def simplify(self, b: Builder, *args: Any, **params: Any) -> Any:
         """A cheaper operand with the same bits, emitted into `b`, or None."""
         return None
+
+    def jvp(self, b: Builder, *args: Any, **params: Any) -> Any:
+        """The tangent of a float result, or None, given `(operands, tangents, result)`."""
+        raise NotImplementedError
+
+    def transpose(self, b: Builder, *args: Any, **params: Any) -> Any:
+        """An `Addend` for each operand that the result is linear in, given `(cotangent, operands, linear)`.
+
+        An operand that is `linear` has no value here, only a type.
+        """
+        return [None] * len(args[1])
+
+    def batch(self, b: Builder, *args: Any, **params: Any) -> Any:
+        """The result with a new first axis, given `(size, operands, batched)`. Batched operands have it too."""
+        raise NotImplementedError
+
+    def expand(self, b: Builder, operands: Operands, params: Params) -> Operands:
+        """The results in terms of other primitives."""
+        raise NotImplementedError
 
     def has_effect(self, params: Params) -> bool:
         """Whether the operation must run even if nothing reads its results."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusetrace.ir.errors import Error
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Params, Primitive
-from fusetrace.ir.ops.indexing import Span
+from fusetrace.ir.ops.indexing import Scatter, Span, Update
 from fusetrace.ir.sizes import Poly, Size, Symbol, substitute
 from fusetrace.ir.types import Array
 
@@ -21,11 +21,11 @@ def evaluate(primitive: Primitive, arrays: Sequence[Array], params: Params) -> l
 
 def run_op(op: Op, env: dict[Operand, Array], sizes: Mapping[Symbol, Size] | None = None) -> None:
     """Add the results of `op` to `env`, which holds its operands."""
-    params = {name: _resolve(param, sizes) for name, param in op.params.items()} if sizes else op.params
+    params = _resolved(op, sizes)
     try:
         results = evaluate(op.primitive, [read(x, env) for x in op.operands], params)
     except Error as error:
-        raise (error if op.regions else type(error)(str(error), op.source)) from None
+        raise (error if "\n" in str(error) else type(error)(str(error), op.source)) from None
     env.update(zip(op.results, results, strict=True))
 
 
@@ -36,16 +36,68 @@ def read(operand: Operand, env: Mapping[Operand, Array]) -> Array:
 
 def interpret(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     """The outputs of `graph`. They may be views of the arguments, of constants or of each other."""
-    env: dict[Operand, Array] = dict(zip(graph.params, arguments, strict=True))
-    sizes = bind_sizes(graph, arguments)
-    last_use = {x: op for op in graph.ops for x in (*op.results, *op.operands)}
-    kept = set(graph.outputs)
-    for op in graph.ops:
-        run_op(op, env, sizes)
-        for x in (*op.operands, *op.results):
-            if last_use[x] is op and x not in kept:
+    return Interpreter(graph).run(arguments, set())
+
+
+class Interpreter:
+    """Runs one graph, any number of times. A write is in place when the array is ours and dies there."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        last_use: dict[Operand, Op | None] = {x: op for op in graph.ops for x in (*op.results, *op.operands)}
+        last_use |= dict.fromkeys(graph.outputs)
+        self.dying = [[x for x in {*op.operands, *op.results} if last_use[x] is op] for op in graph.ops]
+        writes = (op for op in graph.ops if isinstance(op.primitive, Update | Scatter))
+        self.overwritten = {op.operands[0]: op for op in writes if last_use[op.operands[0]] is op}
+        self.owned_carries: set[Operand] = set()
+
+    def run(self, arguments: Sequence[Array], owned: set[Operand]) -> list[Array]:
+        """The outputs. `owned` holds the values whose memory nothing else shares, and is kept up to date."""
+        env: dict[Operand, Array] = dict(zip(self.graph.params, arguments, strict=True))
+        sizes = bind_sizes(self.graph, arguments)
+        for op, dying in zip(self.graph.ops, self.dying):
+            if isinstance(op.primitive, Update | Scatter):
+                self._write(op.primitive, op, env, _resolved(op, sizes), owned)
+            else:
+                run_op(op, env, sizes)
+                for x in owned.intersection(op.operands):
+                    self._keep_apart(x, op, env, owned)
+            for x in dying:
                 env.pop(x, None)
-    return [read(x, env) for x in graph.outputs]
+        return [read(x, env) for x in self.graph.outputs]
+
+    def iterate(self, arguments: Sequence[Array], first: int, count: int) -> list[Array]:
+        """`run`, for a loop that passes the first `count` outputs back as the arguments from `first` on."""
+        outputs = self.run(arguments, owned := self.owned_carries)
+        carried = zip(self.graph.params[first : first + count], self.graph.outputs)
+        self.owned_carries = {param for param, x in carried if x in owned and self.graph.outputs.count(x) == 1}
+        return outputs
+
+    def _write(
+        self, primitive: Update | Scatter, op: Op, env: dict[Operand, Array], params: Params, owned: set[Operand]
+    ) -> None:
+        target, *others = [read(x, env) for x in op.operands]
+        is_ours = (
+            op.operands[0] in owned
+            and self.overwritten.get(op.operands[0]) is op
+            and op.operands.count(op.operands[0]) == 1
+        )
+        with np.errstate(all="ignore"):
+            env[op.result] = primitive.write(target if is_ours else target.copy(), *others, **params)
+        owned.add(op.result)
+
+    def _keep_apart(self, x: Operand, op: Op, env: dict[Operand, Array], owned: set[Operand]) -> None:
+        """Copy a small view of an owned array, and give up owning one that has a large view."""
+        for result in op.results:
+            if np.may_share_memory(env[result], env[x]):
+                if env[result].size < env[x].size:
+                    env[result] = env[result].copy()
+                else:
+                    owned.discard(x)
+
+
+def _resolved(op: Op, sizes: Mapping[Symbol, Size] | None) -> Params:
+    return {name: _resolve(param, sizes) for name, param in op.params.items()} if sizes else op.params
 
 
 def bind_sizes(graph: Graph, arguments: Sequence[Array]) -> dict[Symbol, Size]:

@@ -54,7 +54,7 @@ class CallPlan:
         self._list(Plan.LEAVES, itertools.starmap(self._leaf, enumerate(executable.inputs)))
         self._list(Plan.WRITTEN, executable.written)
         self._list(Plan.RESULTS, itertools.starmap(self._result, enumerate(executable.results)))
-        self._list(Plan.CONSTANTS, [array.ctypes.data for array in executable.constants])
+        self._list(Plan.CONSTANTS, [array.ctypes.data for array in executable.constants] + [0] * executable.counters)
         self._list(Plan.EXPOSED, signature.exposed)
 
     @property

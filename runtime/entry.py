@@ -46,7 +46,7 @@ class Plan(IntEnum):
     LEAVES = 10
     WRITTEN = 12  # positions among the leaves
     RESULTS = 14
-    CONSTANTS = 16
+    CONSTANTS = 16  # the rest of the frame
     EXPOSED = 18  # registers
     SIZE = 20
 

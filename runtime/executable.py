@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fusetrace.codegen import machine
-from fusetrace.codegen.costs import work
 from fusetrace.codegen.cpu.abi import PROGRAM, RUN_TABLE, Status
 from fusetrace.codegen.cpu.module import emit
 from fusetrace.codegen.printer import format_program
@@ -21,7 +20,7 @@ from fusetrace.runtime import cache
 from fusetrace.runtime.loader import Library
 from fusetrace.runtime.support import support
 
-_HEADER = struct.Struct("<qq?")  # the arena's bytes, each thread's scratch bytes, and whether it is long
+_HEADER = struct.Struct("<qqq?")  # arena bytes, each thread's scratch bytes, loop counters, and whether it is long
 _LONG_WORK = 2**19  # some tens of microseconds; releasing the GIL for less would slow other threads
 
 
@@ -40,7 +39,7 @@ class Executable:
         entry = None if os.environ.get("FUSETRACE_DUMP") else cache.read(name)
         if entry is None:
             cache.write(name, entry := _compile(graph, written, target))
-        self.arena_bytes, self.scratch_bytes, self.is_long = _HEADER.unpack_from(entry)
+        self.arena_bytes, self.scratch_bytes, self.counters, self.is_long = _HEADER.unpack_from(entry)
         self._library = Library(entry[_HEADER.size :], [PROGRAM], {RUN_TABLE: support().library[RUN_TABLE]})
         self.address = self._library[PROGRAM]
 
@@ -58,6 +57,5 @@ def _compile(graph: Graph, written: Sequence[int], target: Target) -> bytes:
     if os.environ.get("FUSETRACE_DUMP"):
         dump(graph.name, "loops.txt", format_program(program))
         dump(graph.name, "llvm.ll", text)
-    works = {function: work(function.body) for function in program.functions}
-    is_long = sum(works[launch.function] for launch in program.launches) > _LONG_WORK
-    return _HEADER.pack(program.arena_bytes, scratch_bytes, is_long) + machine.object_code(text, target)
+    header = _HEADER.pack(program.arena_bytes, scratch_bytes, len(program.counters), program.work > _LONG_WORK)
+    return header + machine.object_code(text, target)

@@ -7,6 +7,7 @@ waits only for workers that have joined in, so a sleeping or descheduled one nev
 
 from enum import IntEnum
 
+from fusetrace.codegen.costs import LAUNCH_WORK
 from fusetrace.codegen.cpu.abi import RUN_TABLE, Row, Status
 from fusetrace.codegen.llvm import I32, I64, PTR, VOID, Function, Module, Val
 from fusetrace.codegen.target import Target
@@ -227,6 +228,8 @@ def _run_table(f: Function) -> None:
         with f.when(status.ne(Status.OK), rarely=True):
             f.ret(status)
 
+    with f.when(f.params[4].eq(0)):
+        f.ret(f.call("charge", I32, context.address, LAUNCH_WORK))
     with f.count(0, f.params[4]):
         row = Words(cursor.get())
         cursor.set(row.at(row.get(Row.LENGTH)))

@@ -14,7 +14,7 @@ from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Operand
 from fusetrace.ir.sizes import Shape, strides_of
 from fusetrace.ir.types import Array, ArrayType, DType
-from fusetrace.tracer.concrete import NoValueError, evaluate
+from fusetrace.tracer.concrete import NoValueError, evaluate, is_differentiated
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Storage, active, current
 from fusetrace.tracer.views import Picked, Transposed, View, extend
@@ -57,7 +57,9 @@ class Tracer:
     def is_real(self) -> bool:
         """Whether this is still a plain array underneath, that NumPy itself can work on."""
         owner = self.storage.trace
-        if self.storage.real is None or self.storage.doubt or (owner.is_open and owner is not active()):
+        if self.storage.real is None or self.storage.doubt:
+            return False
+        if (trace := active()) is not owner and (owner.is_open or (trace and self.storage in trace.outer)):
             return False
         return not any(isinstance(view, Picked) for view in self.views)
 
@@ -133,10 +135,16 @@ class Tracer:
             lambda x, view: view.of(x), self.views, as_strided(np.empty(1, type.dtype), shape, steps)
         )
 
-    def value(self, need: str, advice: str = "") -> Array:
-        """The contents, for the use that `need` describes, or an error that says why there are none."""
+    def value(self, need: str, advice: str = "", is_discrete: bool = False) -> Array:
+        """The contents, for the use that `need` describes, or an error that says why there are none.
+
+        Only a use that `is_discrete`, such as a branch, may have a value that is being differentiated.
+        """
         if self.is_real:
             return self.as_real()
+        if not is_discrete and is_differentiated(current(), self.read()):
+            lost = f"{need} takes the value of an array that is being differentiated, and would lose its derivative."
+            raise TracingError(f"{lost} {advice} If no derivative is wanted, use ft.stop_gradient.", user_source())
         try:
             array = evaluate(current(), self.read()).view()
         except NoValueError as missing:

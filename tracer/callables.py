@@ -2,12 +2,13 @@
 
 import collections
 import dis
+import enum
 import functools
 import threading
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from fusetrace.tracer.containers import Entries, Kind
+from fusetrace.tracer.containers import Entries, Kind, is_users, kind_of
 
 
 class Names(NamedTuple):
@@ -191,3 +192,17 @@ WRAPPERS: dict[type, Attributes] = {
     classmethod: Attributes("__func__"),
     property: Attributes("fget", "fset", "fdel"),
 }
+
+
+def any_kind_of(obj: Any) -> Kind | None:
+    """The kind of anything that a walk looks into: a container, or the user's function, class or module."""
+    cls = type(obj)
+    if cls is FunctionType:
+        return FUNCTIONS if obj.__closure__ or is_users(obj.__globals__.get("__name__")) else None
+    if cls is BuiltinMethodType and (obj.__self__ is None or isinstance(obj.__self__, ModuleType | type)):
+        return None
+    if issubclass(cls, type):
+        return CLASSES if is_users(obj.__module__) and not issubclass(obj, enum.Enum) else None
+    if issubclass(cls, ModuleType | _ModuleStandIn):
+        return MODULES if is_users(obj.__name__) else None
+    return CELLS if cls is CellType else WRAPPERS.get(cls) or kind_of(obj)

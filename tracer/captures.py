@@ -13,15 +13,15 @@ import gc
 import reprlib
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from types import BuiltinMethodType, CellType, FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.tracer.array import Tracer
-from fusetrace.tracer.callables import CELLS, CLASSES, FUNCTIONS, MODULES, NAMESPACES, WRAPPERS, Override, names_in
-from fusetrace.tracer.containers import DICTS, INSTANCES, LISTS, TUPLES, Kind, Registered, is_users, kind_of, slots_of
+from fusetrace.tracer.callables import CLASSES, FUNCTIONS, MODULES, NAMESPACES, Override, any_kind_of, names_in
+from fusetrace.tracer.containers import DICTS, INSTANCES, LISTS, TUPLES, Kind, Registered, is_users, slots_of
 from fusetrace.tracer.creation import MAKERS, stand_in
 from fusetrace.tracer.inputs import Inputs, Place, import_array, is_foreign_array, why_untraceable
 from fusetrace.tracer.sources import user_source
@@ -92,7 +92,7 @@ class Captures:
         elif (tracer := self._as_input(place, role)) is not None:
             self._substitute(held, tracer)
             self.held[id(tracer)] = self.held.get(id(tracer), held)
-        elif kind := self._kind(obj):
+        elif kind := any_kind_of(obj):
             held.kind = kind
             if kind is not TUPLES:
                 self.held[id(obj)] = held
@@ -127,18 +127,6 @@ class Captures:
         if role is Role.ARGUMENT and not isinstance(obj, str | bytes):
             raise InvalidTypeError(f"the argument `{place.path}` {reason}", user_source())
         return None
-
-    def _kind(self, obj: Any) -> Kind | None:
-        cls = type(obj)
-        if cls is FunctionType:
-            return FUNCTIONS if obj.__closure__ or is_users(obj.__globals__.get("__name__")) else None
-        if cls is BuiltinMethodType and (obj.__self__ is None or isinstance(obj.__self__, ModuleType | type)):
-            return None
-        if issubclass(cls, type):
-            return CLASSES if is_users(obj.__module__) and not issubclass(obj, enum.Enum) else None
-        if issubclass(cls, ModuleType):
-            return MODULES if is_users(obj.__name__) else None
-        return CELLS if cls is CellType else WRAPPERS.get(cls) or kind_of(obj)
 
     def _keep(self, held: Held) -> None:
         """Guard on a static value."""
@@ -242,7 +230,7 @@ class Captures:
         return self.held[id(table)]
 
     def _visit_class(self, cls: type) -> None:
-        if id(cls) not in self.held and self._kind(cls):
+        if id(cls) not in self.held and any_kind_of(cls):
             self.held[id(cls)] = held = Held(self.guards.root(cls, cls.__name__), Role.CAPTURED, "", CLASSES)
             self._search_class(held)
 

@@ -6,6 +6,7 @@ as Python floats and captured arrays. Asking reveals those, and the caller then 
 
 from fusetrace.ir.graph import Constant, Op, Operand
 from fusetrace.ir.interpreter import read, run_op
+from fusetrace.ir.ops.elementwise import stop_gradient
 from fusetrace.ir.types import Array
 from fusetrace.tracer.trace import Trace
 
@@ -17,14 +18,35 @@ class NoValueError(Exception):
 def evaluate(trace: Trace, x: Operand) -> Array:
     """The value of `x`, which must not be written to."""
     ops, params = _ancestors(trace, x)
-    origins = [trace.origins[param] for param in params]
-    for origin in origins:
-        if origin.reveal is None:
+    for param in params:
+        origin = trace.origins[param]
+        if origin.outside is not None and trace.parent:
+            trace.known[param] = evaluate(trace.parent, origin.outside)
+        elif origin.reveal is not None:
+            trace.known[param] = origin.reveal()
+        else:
             raise NoValueError(origin.description)
-    trace.known.update((param, origin.reveal()) for param, origin in zip(params, origins) if origin.reveal)
     for op in ops:
         run_op(op, trace.known)
     return read(x, trace.known)
+
+
+def is_differentiated(trace: Trace, x: Operand) -> bool:
+    """Whether a derivative that is being taken passes through `x`."""
+    seen: set[Operand] = set()
+    stack = [x]
+    while stack:
+        if (x := stack.pop()) in seen or x.dtype.kind != "f":
+            continue
+        seen.add(x)
+        if origin := trace.origins.get(x):
+            if origin.is_differentiated or (
+                origin.outside and trace.parent and is_differentiated(trace.parent, origin.outside)
+            ):
+                return True
+        elif (op := trace.producers.get(x)) and op.primitive is not stop_gradient:
+            stack += op.operands
+    return False
 
 
 def _ancestors(trace: Trace, x: Operand) -> tuple[list[Op], list[Operand]]:

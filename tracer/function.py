@@ -74,10 +74,10 @@ class Traced:
 class CallTrace(Trace):
     """The outermost trace, whose parameters are the arrays that a Python call reaches."""
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], once: bool) -> None:
         super().__init__(_home_packages(function))
         self.guards = Guards(args, kwargs)
-        self.inputs = Inputs(self, self.guards)
+        self.inputs = Inputs(self, self.guards, once)
         self.captures = Captures(self.inputs)
 
 
@@ -104,10 +104,18 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 
 
 def trace_call(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], static: Collection[int | str] = ()
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    static: Collection[int | str] = (),
+    once: bool = False,
 ) -> Traced:
-    """Trace `function(*args, **kwargs)`. The arguments whose position or keyword is in `static` count as captured."""
-    trace = CallTrace(function, args, kwargs)
+    """Trace `function(*args, **kwargs)`.
+
+    The arguments whose position or keyword is in `static` count as captured. A trace that is run only
+    `once` may depend on any value.
+    """
+    trace = CallTrace(function, args, kwargs, once)
     with trace.opened():
         try:
             arguments = list(_visit_arguments(trace, parameter_names(function), static))

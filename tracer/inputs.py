@@ -83,8 +83,9 @@ class Input:
 class Inputs:
     """Makes a parameter for each distinct array. The same array met twice is one parameter."""
 
-    def __init__(self, trace: Trace, guards: Guards) -> None:
+    def __init__(self, trace: Trace, guards: Guards, all_known: bool) -> None:
         self.trace, self.guards = trace, guards
+        self.all_known = all_known  # whether the trace serves one call only, and so may read any value
         self.all: list[Input] = []
         self._by_memory: dict[object, Input] = {}
 
@@ -100,7 +101,8 @@ class Inputs:
             if array.size and (first := self._by_memory.get(_memory(array))):
                 return self._alias(place, first)
         origin = Origin(
-            f"`{place.path}`", (lambda: self._reveal(place, type)) if may_be_static or form == "python" else None
+            f"`{place.path}`",
+            (lambda: self._reveal(place, type)) if may_be_static or self.all_known or form == "python" else None,
         )
         param = self.trace.input(type, re.sub(r"\W+", ".", place.path).strip("."), origin)
         storage = Storage(self.trace, param, array.strides)

@@ -21,10 +21,12 @@ MOST_OPERATIONS = 1_000_000
 
 
 class Origin(NamedTuple):
-    """Where a parameter came from. `reveal` gives its value, if tracing may depend on that."""
+    """Where a parameter came from, and how to get its value if tracing may depend on that."""
 
     description: str
     reveal: Callable[[], Array] | None = None
+    outside: Operand | None = None  # its value in the enclosing trace
+    is_differentiated: bool = False
 
 
 class Storage:
@@ -38,6 +40,7 @@ class Storage:
         "doubt",
         "escapes",
         "is_argument",
+        "is_counter",
         "layout_matters",
         "real",
         "strides",
@@ -54,6 +57,7 @@ class Storage:
         self.type = ArrayType(content.dtype, content.shape)
         self.strides = strides  # those that NumPy would give it; True for C order, and False if unknown
         self.is_argument = False
+        self.is_counter = False  # a random generator's state, for which the furthest of several lanes is right
         self.layout_matters = False  # whether some array is a view of this one only thanks to its layout
         self.twins: tuple[tuple[Storage, Source | None], ...] = ()  # NumPy may have made these views of it
         self.doubt: str = ""  # why its contents are unknown, after a write to a twin
@@ -135,20 +139,23 @@ class Trace(Builder):
         """What `storage` holds at this point."""
         if storage.doubt:
             raise TracingError(storage.doubt, user_source())
+        if storage in self.outer:
+            return self.outer[storage][1]
         if storage.real is not None and (storage.trace is self or not storage.trace.is_open):
             return self.snapshot(storage.real)
         if storage.trace is self:
             assert storage.value is not None
             return storage.value
-        if storage not in self.outer:
-            self._capture(storage)
+        self._capture(storage)
         return self.outer[storage][1]
 
     def write(self, storage: Storage, value: Operand) -> None:
         """Replace what `storage` holds."""
         if storage.twins:
             _cast_doubt(storage)
-        if not storage.trace.is_open or any(escape() is not None for escape in storage.escapes):
+        if not (storage.trace.is_open or storage in self.outer) or any(
+            escape() is not None for escape in storage.escapes
+        ):
             raise TracingError(
                 "cannot write a traced value into an array that code outside the trace also holds, since that "
                 "code would not see it. Write into a copy (`a = a.copy()`), or pass the array as an argument.",
@@ -162,12 +169,13 @@ class Trace(Builder):
             self.outer[storage] = self.outer[storage][0], value
 
     def _capture(self, storage: Storage) -> None:
-        from fusetrace.tracer.concrete import evaluate  # which builds on this module
-
         if self.parent is None:
             raise _leak_error()
-        parent, outside = self.parent, self.parent.read(storage)
-        param = self.input(storage.type, "", Origin("an outer array", lambda: evaluate(parent, outside)))
+        self.adopt(storage, self.parent.read(storage))
+
+    def adopt(self, storage: Storage, outside: Operand | None = None) -> None:
+        """Give an outer storage a parameter."""
+        param = self.input(storage.type, "", Origin("an array that a rule captures", outside=outside))
         self.outer[storage] = param, param
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.tracer.array import Tracer
-from fusetrace.tracer.containers import INSTANCES, Kind, kind_of
+from fusetrace.tracer.containers import INSTANCES, LISTS, TUPLES, Kind, kind_of
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.statics import static_key
 
@@ -105,23 +105,31 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     return structure.build(iter(given))
 
 
-def flatten_like(structure: Structure, tree: Any, what: str) -> list[Any]:
-    """The part of `tree` at each leaf of `structure`. Dict entries match by key, in any order."""
-    parts: list[Any] = []
+def match_entries(structure: Structure, obj: Any, what: str, lenient: bool) -> list[Any]:
+    """The entries of `obj` in the order of a container's. If `lenient`, tuples and lists stand for each other."""
+    assert structure.kind is not None
+    if lenient and structure.kind in (TUPLES, LISTS) and type(obj) in (tuple, list) and len(obj) == len(structure.keys):
+        return list(obj)
+    entries = structure.kind.entries(obj) if type(obj) is structure.cls else None
+    if entries is None or entries.keys() != set(structure.keys):
+        raise InvalidValueError(f"{what} should be like {structure}, but is {flatten(obj)[1]}", user_source())
+    return [entries[key] for key in structure.keys]
 
-    def visit(wanted: Structure, obj: Any, path: str) -> None:
-        if wanted is LEAF:
-            parts.append(obj)
-        elif wanted.kind is not None:
-            entries = wanted.kind.entries(obj) if type(obj) is wanted.cls else None
-            if entries is None or entries.keys() != set(wanted.keys):
-                raise InvalidValueError(
-                    f"{what}{path} should be like {wanted}, but is {flatten(obj)[1]}", user_source()
-                )
-            for key, child in zip(wanted.keys, wanted.children):
-                visit(child, entries[key], path + wanted.kind.label(key))
-        elif flatten(obj)[0] and (is_array(obj) or wanted.extra is None):
-            raise InvalidValueError(f"{what}{path} should be {wanted}, but is {flatten(obj)[1]}", user_source())
 
-    visit(structure, tree, "")
-    return parts
+def flatten_like(structure: Structure, tree: Any, what: str, lenient: bool = False) -> list[Any]:
+    """The part of `tree` at each leaf of `structure`. Dict entries match by key, in any order.
+
+    If `lenient`, None stands for a whole subtree of None.
+    """
+    if structure is LEAF or (lenient and tree is None):
+        return [tree] * structure.count
+    if structure.kind is None:
+        if not lenient and static_key(tree) != static_key(structure.extra):
+            raise InvalidValueError(f"{what} should be {structure}, but is {tree!r}", user_source())
+        return []
+    parts = zip(structure.keys, structure.children, match_entries(structure, tree, what, lenient))
+    return [
+        leaf
+        for key, child, part in parts
+        for leaf in flatten_like(child, part, what + structure.kind.label(key), lenient)
+    ]

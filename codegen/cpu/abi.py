@@ -3,7 +3,8 @@
     status = program(context, frame)
     status = kernel(frame, arguments, task, scratch)
 
-The frame is an array of words: the slots below, then a pointer for each input, output and constant.
+The frame is an array of words: the slots below, then a pointer for each input, output and constant,
+then room for the counter of each loop between kernels.
 A straight run of launches is a table, which the runtime's `RUN_TABLE` walks. Its rows hold the
 words below, then the arguments. An argument is two words, a slot and an offset, and means their sum.
 """

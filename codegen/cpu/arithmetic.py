@@ -10,14 +10,13 @@ from fusetrace.codegen.cpu.power import power
 from fusetrace.codegen.llvm import I1, Type, Val
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Primitive
+from fusetrace.ir.ops.random import philox
 from fusetrace.ir.types import DType
 
 Rules = dict[str, Callable[..., Val]]
 
 
-def compute(
-    primitive: Primitive, args: Sequence[Val], source: DType, result: DType, relaxed: bool, target: Target
-) -> Val:
+def compute(primitive: Primitive, args: Sequence[Val], source: DType, result: DType, target: Target) -> Val:
     """`primitive` of `args`, the last of which has the dtype `source`."""
     name = primitive.name
     if name in ("convert", "bitcast"):
@@ -26,8 +25,6 @@ def compute(
         return RULES[source.kind][name](*args)
     if name == "power":
         value = power(args[0], args[1], target.has_fma)
-    elif relaxed and name in ("add", "multiply"):
-        value = args[0].binary(f"f{name[:3]} contract", args[1])
     else:
         value = RULES["f"][name](*args)
     return conversions.rounded(value, result)
@@ -121,7 +118,13 @@ def _signed_abs(x: Val) -> Val:
 
 _COMMON: Rules = {"select": Val.select, "equal": Val.eq, "not_equal": Val.ne}
 _ORDERED: Rules = {"less": operator.lt, "less_equal": operator.le}
-_RING: Rules = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg}
+_RING: Rules = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "product": operator.mul,
+    "negative": operator.neg,
+}
 _BITS: Rules = {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
@@ -133,7 +136,13 @@ _UNSIGNED_ORDER: Rules = {
     "less_equal": _instruction("icmp ule", I1),
     "absolute": lambda x: x,
 }
-_BOOL: Rules = {"add": operator.or_, "maximum": operator.or_, "multiply": operator.and_, "minimum": operator.and_}
+_BOOL: Rules = {
+    "add": operator.or_,
+    "maximum": operator.or_,
+    "multiply": operator.and_,
+    "product": operator.and_,
+    "minimum": operator.and_,
+}
 _UNSIGNED: Rules = {
     "floor_divide": _unsigned_division("udiv"),
     "remainder": _unsigned_division("urem"),
@@ -145,6 +154,8 @@ _UNSIGNED: Rules = {
     "left_shift": _shift("shl"),
     "right_shift": _shift("lshr"),
     "gcd": _gcd,
+    "philox_low": lambda *words: philox(*words)[0],
+    "philox_high": lambda *words: philox(*words)[1],
     "count_bits": _intrinsic("ctpop"),
 }
 _SIGNED: Rules = {
@@ -163,6 +174,10 @@ _SIGNED: Rules = {
 _OWN = ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos")
 _LIBM = "fmod cbrt hypot log10 tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erfc"
 _FLOAT: Rules = {
+    # LLVM fuses a multiplication and an addition only if both allow it, and `multiply` does not.
+    "add": _instruction("fadd contract"),
+    "subtract": _instruction("fsub contract"),
+    "product": _instruction("fmul contract"),
     "divide": operator.truediv,
     "floor_divide": lambda x, y: _float_divmod(x, y)[0],
     "remainder": lambda x, y: _float_divmod(x, y)[1],

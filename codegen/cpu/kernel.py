@@ -89,7 +89,7 @@ class _Writer:
                 case Compute():
                     args = [self.scalar(x) for x in s.args]
                     dtypes = s.args[-1].dtype, s.result.dtype
-                    self.temps[s.result] = compute(s.primitive, args, *dtypes, s.relaxed, self.target)
+                    self.temps[s.result] = compute(s.primitive, args, *dtypes, self.target)
                 case Store():
                     self.store(s, self.scalar(s.value))
                 case Check():
@@ -109,7 +109,7 @@ class _Writer:
 
     def combine(self, s: Store, old: Val, value: Val) -> Val:
         assert s.combine is not None
-        return compute(s.combine, [value, old], s.value.dtype, s.value.dtype, bool(s.over), self.target)
+        return compute(s.combine, [value, old], s.value.dtype, s.value.dtype, self.target)
 
     def store(self, s: Store, value: Val) -> None:
         if self.vector_loop and self.vector_loop[0].counter in s.over - symbols_of(s.at[0]):

@@ -2,7 +2,7 @@
 
 import math
 
-from fusetrace.codegen.costs import PARALLEL_WORK, TASK_WORK, estimate, work
+from fusetrace.codegen.costs import LONGEST_TASK, PARALLEL_WORK, TASK_WORK, estimate, work
 from fusetrace.codegen.loops import (
     Body,
     Buffer,
@@ -23,7 +23,6 @@ from fusetrace.ir.sizes import flat_index, product
 from fusetrace.ir.types import ArrayType
 
 _USUAL_TASKS = 64
-_LONGEST_TASK = 2**30  # a program can be interrupted only between tasks
 _SHORTEST_RUN = 256  # the fewest neighbouring elements that a task takes
 _WORK_PER_PART = 256  # the least work that justifies one element of a task's own copy of a reduction
 
@@ -36,7 +35,7 @@ def parallelize(body: Body) -> tuple[Body, Body]:
         return body, ()
     if any(isinstance(statement, Check) for statement, _ in walk(body)):
         return body, ()
-    wanted = max(min(total // TASK_WORK, _USUAL_TASKS), total // _LONGEST_TASK)
+    wanted = max(min(total // TASK_WORK, _USUAL_TASKS), total // LONGEST_TASK)
     headers: list[Loop] = []
     for depth in range(len(loops)):
         loops = _perfect_nest(body)

@@ -4,7 +4,9 @@ from typing import Any
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.errors import COUNTERPARTS, Error, Source
-from fusetrace.ir.graph import Constant, Operand, Params, Primitive
+from fusetrace.ir.graph import Constant, Flags, Operand, Operands, Params, Primitive
+from fusetrace.ir.ops import elementwise, movement, reduction
+from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import BOOL, INT64, Array, ArrayType
 
 _ERRORS = {builtin.__name__: ours for builtin, ours in COUNTERPARTS.items()}
@@ -27,6 +29,14 @@ class Check(Primitive):
 
     def simplify(self, b: Builder, ok: Operand, detail: Operand, **params: Any) -> list[Operand] | None:
         return [] if isinstance(ok, Constant) and ok.array else None
+
+    def batch(self, b: Builder, size: Size, xs: Operands, batched: Flags, **params: Any) -> tuple[Operands, Flags]:
+        ok, detail = (movement.with_batch(b, size, x, flag) for x, flag in zip(xs, batched))
+        failures = b.emit(elementwise.select, ok, Constant(reduction.identity("maximum", INT64)), detail)
+        summary = [
+            b.emit(reduction.reduce, x, combine=c, axes=(0,)) for x, c in ((ok, "minimum"), (failures, "maximum"))
+        ]
+        return b.apply(self, summary, params), []
 
     def has_effect(self, params: Params) -> bool:
         return True

@@ -3,7 +3,9 @@
 import string
 from typing import Any, NamedTuple
 
-from fusetrace.ir.graph import Operand, Primitive
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.graph import Addend, Flags, Operand, Operands, Primitive, Tangents
+from fusetrace.ir.ops import elementwise
 from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import Array, ArrayType
 
@@ -61,6 +63,21 @@ class Contract(Primitive):
         order = batch + rows + columns
         result = (left @ right).reshape([sizes[label] for label in order])
         return result.transpose([order.index(label) for label in labels.out])
+
+    def jvp(self, b: Builder, xs: Operands, ts: Tangents, result: Operand, labels: Labels) -> Operand:
+        parts = [b.emit(self, x, y, labels=labels) for x, y in ((ts[0], xs[1]), (xs[0], ts[1])) if x and y]
+        return b.emit(elementwise.add, *parts) if len(parts) == 2 else parts[0]
+
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags, labels: Labels) -> list[Addend]:
+        left, right, out = labels
+        if not linear[1]:
+            return [b.emit(self, ct, xs[1], labels=Labels(out, right, left)), None]
+        return [None, None if linear[0] else b.emit(self, xs[0], ct, labels=Labels(left, out, right))]
+
+    def batch(self, b: Builder, size: Size, xs: Operands, batched: Flags, labels: Labels) -> Operand:
+        new = max(labels.left + labels.right, default=-1) + 1
+        parts = [(new, *part) if flag else part for part, flag in zip(labels, (*batched, True))]
+        return b.emit(self, *xs, labels=Labels(*parts))
 
 
 contract = Contract("contract")

@@ -4,6 +4,7 @@ Operands have the result's shape, or are scalar constants. There is no promotion
 broadcasting: the tracer writes both out. A primitive named after a ufunc means what that ufunc means.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -12,21 +13,74 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Constant, Operand, Primitive, is_literal
+from fusetrace.ir.graph import (
+    PRIMITIVES,
+    Addend,
+    Constant,
+    Flags,
+    Operand,
+    Operands,
+    Params,
+    Primitive,
+    Tangents,
+    is_literal,
+)
 from fusetrace.ir.ops import movement
+from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import BOOL, DTYPE_NAMES, Array, ArrayType, DType
+
+
+class Term:
+    """An operand with arithmetic, for writing rules. `x.name(y)` is the primitive `name` of `x` and `y`."""
+
+    def __init__(self, b: Builder, value: Operand) -> None:
+        self.b, self.value = b, value
+
+    def __getattr__(self, name: str) -> Callable[..., "Term"]:
+        return lambda *others: self.apply(name, self, *others)
+
+    def apply(self, name: str, *args: "Term | float") -> "Term":
+        """A primitive of terms, and of numbers that take this term's dtype."""
+        operands = [x.value if isinstance(x, Term) else Constant(x, self.value.dtype) for x in args]
+        return Term(self.b, self.b.emit(PRIMITIVES[name], *operands))
+
+    def unless(self, condition: "Term", other: "Term | float") -> "Term":
+        """This, but `other` where `condition` holds."""
+        return self.apply("select", condition, other, self)
+
+    def __add__(self, other: "Term | float") -> "Term":
+        return self.apply("add", self, other)
+
+    def __sub__(self, other: "Term | float") -> "Term":
+        return self.apply("subtract", self, other)
+
+    def __rsub__(self, other: float) -> "Term":
+        return self.apply("subtract", other, self)
+
+    def __mul__(self, other: "Term | float") -> "Term":
+        return self.apply("product", self, other)
+
+    def __rtruediv__(self, other: float) -> "Term":
+        return self.apply("divide", other, self)
+
+    def __neg__(self) -> "Term":
+        return self.apply("negative", self)
+
+
+# A partial derivative, as a function of the operands and then the result. None is zero everywhere.
+Partial = Callable[..., Term] | None
 
 
 class Elementwise(Primitive):
     """The family. `kinds` are the dtype kinds that it takes; all operands have one dtype."""
 
-    def __init__(self, name: str, arity: int, kinds: str, function: Callable[..., Any] | None = None) -> None:
+    def __init__(self, name: str, kinds: str, *partials: Partial, function: Callable[..., Any] | None = None) -> None:
         super().__init__(name)
-        self.arity, self.kinds = arity, kinds
+        self.kinds, self.partials = kinds, partials
         self.function = function or getattr(np, name)
 
     def infer(self, *operands: Operand, **params: Any) -> ArrayType:
-        self.require(len(operands) == self.arity, f"takes {self.arity} operands")
+        self.require(len(operands) == len(self.partials), "has the wrong number of operands")
         shapes = {x.shape for x in operands if not is_literal(x)}
         self.require(len(shapes) <= 1, "operands must have one shape")
         dtype = self.result_dtype(*[x.dtype for x in operands], **params)
@@ -46,26 +100,90 @@ class Elementwise(Primitive):
         if any(new is not old for new, old in zip(bare, operands)):
             shape = self.infer(*operands, **params).shape
             return movement.broadcast_to(b, b.emit(self, *bare, **params), shape)
-        return self.shortcut(b, *operands, **params)
+        return self.shortcut(b, *operands, **params) or self._before_broadcast(b, operands, params)
 
     def shortcut(self, b: Builder, *operands: Any, **params: Any) -> Operand | None:
         """An identity of this primitive that holds for every value, NaN and -0.0 included."""
         return None
 
+    def _before_broadcast(self, b: Builder, operands: Operands, params: Params) -> Operand | None:
+        """If all operands are repeated in the same way, compute first and repeat the result."""
+        sources = {x: b.made_by(x, movement.broadcast) for x in operands if not is_literal(x)}
+        ways = [op.params if op else None for op in sources.values()]
+        if not ways or ways[0] is None or any(way != ways[0] for way in ways):
+            return None
+        small = [op.operands[0] if (op := sources.get(x)) else x for x in operands]
+        return b.emit(movement.broadcast, b.emit(self, *small, **params), **ways[0])
 
-class Arithmetic(Elementwise):
-    """A binary operation for which `x op neutral` is exactly `x`."""
+    def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand | None:
+        terms = [Term(b, movement.broadcast_to(b, x, result.shape)) for x in (*operands, result)]
+        parts = [
+            b.emit(scale, t, d(*terms).value) if d is not _one else t
+            for t, d in zip(tangents, self.partials)
+            if t and d
+        ]
+        return functools.reduce(functools.partial(b.emit, add), parts) if parts else None
 
-    def __init__(self, name: str, kinds: str, neutral: float, commutes: bool = False) -> None:
-        super().__init__(name, 2, kinds)
-        self.neutral, self.commutes = neutral, commutes
+    def batch(self, b: Builder, size: Size, operands: Operands, batched: Flags, **params: Any) -> Operand:
+        spread = [movement.with_batch(b, size, x, flag or is_literal(x)) for x, flag in zip(operands, batched)]
+        return b.emit(self, *spread, **params)
+
+
+class Signed(Elementwise):
+    """A sum of the operands, each with a sign."""
+
+    def __init__(self, name: str, kinds: str, *signs: int) -> None:
+        super().__init__(name, kinds, *[_one] * len(signs))
+        self.signs = signs
+
+    def shortcut(self, b: Builder, *xs: Operand) -> Operand | None:
+        for n, x in enumerate(xs if len(xs) == 2 else ()):
+            if self.signs[1 - n] > 0 and _is_exactly(x, -0.0 * self.signs[n]):
+                return xs[1 - n]
+        return None
+
+    def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand:
+        present = [(t, sign) for t, sign in zip(tangents, self.signs) if t]
+        if len(present) == len(tangents):
+            return b.emit(self, *[t for t, _ in present])
+        return _signed(b, *present[0])
+
+    def transpose(self, b: Builder, ct: Operand, *_: object) -> list[Addend]:
+        return [_signed(b, ct, sign) for sign in self.signs]
+
+
+class Product(Elementwise):
+    """A multiplication. Its derivatives are `scale`."""
+
+    def __init__(self, name: str, kinds: str, function: Callable[..., Any] = np.multiply) -> None:
+        super().__init__(name, kinds, lambda x, y, _: y, lambda x, y, _: x, function=function)
 
     def shortcut(self, b: Builder, x: Operand, y: Operand) -> Operand | None:
-        if is_literal(y) and y.key == Constant(self.neutral, y.dtype).key:
-            return x
-        if self.commutes and is_literal(x) and x.key == Constant(self.neutral, x.dtype).key:
-            return y
-        return None
+        return x if _is_exactly(y, 1) else y if _is_exactly(x, 1) else None
+
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags) -> list[Addend]:
+        return [b.emit(scale, ct, xs[1 - n]) if linear[n] and not linear[1 - n] else None for n in (0, 1)]
+
+
+class ByOne(Elementwise):
+    """Division and powers, which do nothing if the second operand is 1."""
+
+    def shortcut(self, b: Builder, x: Operand, y: Operand) -> Operand | None:
+        return x if _is_exactly(y, 1) else None
+
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags) -> list[Addend]:
+        if self is not divide or linear[1]:
+            return [None, None]
+        return [b.emit(scale, ct, (1 / Term(b, movement.broadcast_to(b, xs[1], ct.shape))).value), None]
+
+
+class Steered(Elementwise):
+    """The first operand, with the derivative of the second, or with none if there is no second."""
+
+    is_transient = True
+
+    def expand(self, b: Builder, operands: Operands, params: Params) -> Operands:
+        return [movement.broadcast_to(b, operands[0], self.infer(*operands).shape)]
 
 
 class Comparison(Elementwise):
@@ -88,6 +206,13 @@ class Select(Elementwise):
             return movement.broadcast_to(b, x if condition.array else y, x.shape or y.shape)
         return None
 
+    def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand:
+        return b.emit(self, operands[0], *[t or Constant(0, result.dtype) for t in tangents[1:]])
+
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags) -> list[Addend]:
+        zero = Constant(0, ct.dtype)
+        return [None] * 3 if linear[0] else [None, b.emit(self, xs[0], ct, zero), b.emit(self, xs[0], zero, ct)]
+
 
 class Convert(Elementwise):
     """A cast to `dtype`, as `astype` does it."""
@@ -99,6 +224,12 @@ class Convert(Elementwise):
 
     def shortcut(self, b: Builder, x: Operand, dtype: DType) -> Operand | None:
         return x if x.dtype == dtype else None
+
+    def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand | None:
+        return tangents[0] and cast(b, tangents[0], result.dtype)
+
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, dtype: DType) -> list[Addend]:
+        return [cast(b, ct, xs[0].dtype) if xs[0].dtype.kind == dtype.kind == "f" else None]
 
 
 class Bitcast(Convert):
@@ -122,6 +253,36 @@ def cast(b: Builder, x: Operand, dtype: DType) -> Operand:
     return x if x.dtype == dtype else b.emit(convert, x, dtype=dtype)
 
 
+def _is_exactly(x: Operand, number: float) -> bool:
+    return is_literal(x) and x.key == Constant(number, x.dtype).key
+
+
+def _signed(b: Builder, x: Operand, sign: int) -> Operand:
+    return x if sign > 0 else b.emit(negative, x)
+
+
+def _one(*terms: Term) -> Term:
+    """Marks a partial derivative of 1, which needs no multiplication."""
+    return terms[0] * 0 + 1
+
+
+def _share(x: Term, y: Term, result: Term) -> Term:
+    """The part of a maximum or minimum that is owed to `x`. A tie is shared equally."""
+    return x.apply("select", x.equal(result), x.apply("select", x.equal(y), 0.5, 1), 0)
+
+
+def _power_by_base(x: Term, y: Term, result: Term) -> Term:
+    """`y * x**(y - 1)`. At `0**0` the exponent is made harmless, so that higher orders are finite too."""
+    lowered = y - 1
+    if uniform_value(y.b, y.value) is None:
+        lowered = lowered.unless(y.equal(0).bitwise_and(x.equal(0)), 1)
+    return y.scale(x.power(lowered))
+
+
+def _cosine(side: Term, length: Term) -> Term:
+    return side.divide(length.unless(length.equal(0), 1))
+
+
 def _special(name: str) -> Callable[[Array], Array]:
     """A function that NumPy lacks: SciPy's if the user has loaded it, else Python's, which is slower."""
 
@@ -139,66 +300,75 @@ def _integer_safe_power(x: Array, y: Array) -> Any:
 
 ANY, NUMBERS, INTEGERS, BITS, FLOATS = "biuf", "iuf", "iu", "biu", "f"
 
-add = Arithmetic("add", ANY, -0.0, commutes=True)
-subtract = Arithmetic("subtract", NUMBERS, 0.0)
-multiply = Arithmetic("multiply", ANY, 1, commutes=True)
-divide = Arithmetic("divide", FLOATS, 1)
-floor_divide = Elementwise("floor_divide", 2, NUMBERS)
-remainder = Elementwise("remainder", 2, NUMBERS)
-fmod = Elementwise("fmod", 2, NUMBERS)
-power = Elementwise("power", 2, NUMBERS, _integer_safe_power)
-maximum = Elementwise("maximum", 2, ANY)
-minimum = Elementwise("minimum", 2, ANY)
-negative = Elementwise("negative", 1, NUMBERS)
-absolute = Elementwise("absolute", 1, ANY)
-sign = Elementwise("sign", 1, NUMBERS)
-copysign = Elementwise("copysign", 2, FLOATS)
+add = Signed("add", ANY, 1, 1)
+subtract = Signed("subtract", NUMBERS, 1, -1)
+negative = Signed("negative", NUMBERS, -1)
+multiply = Product("multiply", ANY)
+product = Product("product", ANY)  # may be fused with an addition, which `multiply` never is
+# Zero where either factor is zero, whatever the other: an unselected branch then adds no NaN to a gradient.
+scale = Product("scale", FLOATS, lambda x, y: np.where((x == 0) | (y == 0), 0, x * y))
+divide = ByOne("divide", FLOATS, lambda x, y, z: 1 / y, lambda x, y, z: -(z * (1 / y)))
+floor_divide = Elementwise("floor_divide", NUMBERS, None, None)
+remainder = Elementwise("remainder", NUMBERS, _one, lambda x, y, z: -x.floor_divide(y))
+fmod = Elementwise("fmod", NUMBERS, _one, lambda x, y, z: (z - x).divide(y).rint())
+power = ByOne(
+    "power", NUMBERS, _power_by_base, lambda x, y, z: z * x.unless(x.equal(0), 1).log(), function=_integer_safe_power
+)
+maximum = Elementwise("maximum", ANY, _share, lambda x, y, z: _share(y, x, z))
+minimum = Elementwise("minimum", ANY, _share, lambda x, y, z: _share(y, x, z))
+absolute = Elementwise("absolute", ANY, lambda x, y: x.sign())
+sign = Elementwise("sign", NUMBERS, None)
+copysign = Elementwise("copysign", FLOATS, lambda x, y, z: x.sign() * z.sign(), None)
 
-floor = Elementwise("floor", 1, FLOATS)
-ceil = Elementwise("ceil", 1, FLOATS)
-trunc = Elementwise("trunc", 1, FLOATS)
-rint = Elementwise("rint", 1, FLOATS)
+floor = Elementwise("floor", FLOATS, None)
+ceil = Elementwise("ceil", FLOATS, None)
+trunc = Elementwise("trunc", FLOATS, None)
+rint = Elementwise("rint", FLOATS, None)
 
-sqrt = Elementwise("sqrt", 1, FLOATS)
-cbrt = Elementwise("cbrt", 1, FLOATS)
-hypot = Elementwise("hypot", 2, FLOATS)
-exp = Elementwise("exp", 1, FLOATS)
-exp2 = Elementwise("exp2", 1, FLOATS)
-expm1 = Elementwise("expm1", 1, FLOATS)
-log = Elementwise("log", 1, FLOATS)
-log2 = Elementwise("log2", 1, FLOATS)
-log10 = Elementwise("log10", 1, FLOATS)
-log1p = Elementwise("log1p", 1, FLOATS)
-sin = Elementwise("sin", 1, FLOATS)
-cos = Elementwise("cos", 1, FLOATS)
-tan = Elementwise("tan", 1, FLOATS)
-arcsin = Elementwise("arcsin", 1, FLOATS)
-arccos = Elementwise("arccos", 1, FLOATS)
-arctan = Elementwise("arctan", 1, FLOATS)
-arctan2 = Elementwise("arctan2", 2, FLOATS)
-sinh = Elementwise("sinh", 1, FLOATS)
-cosh = Elementwise("cosh", 1, FLOATS)
-tanh = Elementwise("tanh", 1, FLOATS)
-arcsinh = Elementwise("arcsinh", 1, FLOATS)
-arccosh = Elementwise("arccosh", 1, FLOATS)
-arctanh = Elementwise("arctanh", 1, FLOATS)
-erf = Elementwise("erf", 1, FLOATS, _special("erf"))
-erfc = Elementwise("erfc", 1, FLOATS, _special("erfc"))
+sqrt = Elementwise("sqrt", FLOATS, lambda x, y: (1 / y) * 0.5)
+cbrt = Elementwise("cbrt", FLOATS, lambda x, y: (1 / 3) / (y * y))
+hypot = Elementwise("hypot", FLOATS, lambda x, y, z: _cosine(x, z), lambda x, y, z: _cosine(y, z))
+exp = Elementwise("exp", FLOATS, lambda x, y: y)
+exp2 = Elementwise("exp2", FLOATS, lambda x, y: y * math.log(2))
+expm1 = Elementwise("expm1", FLOATS, lambda x, y: x.exp())
+log = Elementwise("log", FLOATS, lambda x, y: 1 / x)
+log2 = Elementwise("log2", FLOATS, lambda x, y: (1 / math.log(2)) / x)
+log10 = Elementwise("log10", FLOATS, lambda x, y: (1 / math.log(10)) / x)
+log1p = Elementwise("log1p", FLOATS, lambda x, y: 1 / (x + 1))
+sin = Elementwise("sin", FLOATS, lambda x, y: x.cos())
+cos = Elementwise("cos", FLOATS, lambda x, y: -x.sin())
+tan = Elementwise("tan", FLOATS, lambda x, y: y * y + 1)
+arcsin = Elementwise("arcsin", FLOATS, lambda x, y: 1 / ((1 - x) * (x + 1)).sqrt())
+arccos = Elementwise("arccos", FLOATS, lambda x, y: -1 / ((1 - x) * (x + 1)).sqrt())
+arctan = Elementwise("arctan", FLOATS, lambda x, y: 1 / (x * x + 1))
+arctan2 = Elementwise(
+    "arctan2", FLOATS, lambda x, y, z: y.divide(x * x + y * y), lambda x, y, z: -x.divide(x * x + y * y)
+)
+sinh = Elementwise("sinh", FLOATS, lambda x, y: x.cosh())
+cosh = Elementwise("cosh", FLOATS, lambda x, y: x.sinh())
+tanh = Elementwise("tanh", FLOATS, lambda x, y: 1 - y * y)
+arcsinh = Elementwise("arcsinh", FLOATS, lambda x, y: 1 / x.hypot(1))
+arccosh = Elementwise("arccosh", FLOATS, lambda x, y: 1 / ((x - 1).sqrt() * (x + 1).sqrt()))
+arctanh = Elementwise("arctanh", FLOATS, lambda x, y: 1 / ((1 - x) * (x + 1)))
+erf = Elementwise("erf", FLOATS, lambda x, y: (-(x * x)).exp() * (2 / math.sqrt(math.pi)), function=_special("erf"))
+erfc = Elementwise("erfc", FLOATS, lambda x, y: (-(x * x)).exp() * (-2 / math.sqrt(math.pi)), function=_special("erfc"))
 
-bitwise_and = Elementwise("bitwise_and", 2, BITS)
-bitwise_or = Elementwise("bitwise_or", 2, BITS)
-bitwise_xor = Elementwise("bitwise_xor", 2, BITS)
-invert = Elementwise("invert", 1, BITS)
-left_shift = Elementwise("left_shift", 2, INTEGERS)
-right_shift = Elementwise("right_shift", 2, INTEGERS)
-gcd = Elementwise("gcd", 2, INTEGERS)
-count_bits = Elementwise("count_bits", 1, "u", lambda x: np.bitwise_count(x).astype(x.dtype))
+bitwise_and = Elementwise("bitwise_and", BITS, None, None)
+bitwise_or = Elementwise("bitwise_or", BITS, None, None)
+bitwise_xor = Elementwise("bitwise_xor", BITS, None, None)
+invert = Elementwise("invert", BITS, None)
+left_shift = Elementwise("left_shift", INTEGERS, None, None)
+right_shift = Elementwise("right_shift", INTEGERS, None, None)
+gcd = Elementwise("gcd", INTEGERS, None, None)
+count_bits = Elementwise("count_bits", "u", None, function=lambda x: np.bitwise_count(x).astype(x.dtype))
 
-equal = Comparison("equal", 2, ANY)
-not_equal = Comparison("not_equal", 2, ANY)
-less = Comparison("less", 2, ANY)
-less_equal = Comparison("less_equal", 2, ANY)
+equal = Comparison("equal", ANY, None, None)
+not_equal = Comparison("not_equal", ANY, None, None)
+less = Comparison("less", ANY, None, None)
+less_equal = Comparison("less_equal", ANY, None, None)
 
-select = Select("select", 3, ANY, np.where)
-convert = Convert("convert", 1, ANY, lambda x, dtype: x.astype(dtype))
-bitcast = Bitcast("bitcast", 1, NUMBERS, lambda x, dtype: x.view(dtype))
+select = Select("select", ANY, None, None, None, function=np.where)
+convert = Convert("convert", ANY, None, function=lambda x, dtype: x.astype(dtype))
+bitcast = Bitcast("bitcast", NUMBERS, None, function=lambda x, dtype: x.view(dtype))
+stop_gradient = Steered("stop_gradient", ANY, None, function=lambda x: x)
+graft = Steered("graft", FLOATS, None, _one, function=lambda x, y: np.broadcast_arrays(x, y)[0])

@@ -3,16 +3,19 @@
 A write gives a new value. The back end does it in place when the old one is no longer needed.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Operand, Primitive
-from fusetrace.ir.ops import movement
-from fusetrace.ir.ops.reduction import COMBINERS
+from fusetrace.ir.graph import Addend, Constant, Flags, Operand, Operands, Primitive, Tangents
+from fusetrace.ir.ops import elementwise, movement
+from fusetrace.ir.ops.elementwise import Term
+from fusetrace.ir.ops.movement import Linear, with_batch
 from fusetrace.ir.sizes import Shape, Size, bounds_of
 from fusetrace.ir.types import INT64, Array, ArrayType
+
+SCATTER_COMBINERS = ("add", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
 
 
 class Span(NamedTuple):
@@ -76,7 +79,7 @@ def _numpy_index(window: Window) -> tuple[object, ...]:
     return (*[as_slice(*entry) if isinstance(entry, Span) else entry for entry in window], ...)
 
 
-class Slice(Primitive):
+class Slice(Linear):
     """`x[window]`."""
 
     def infer(self, x: Operand, window: Window) -> ArrayType:
@@ -96,8 +99,17 @@ class Slice(Primitive):
             return inner.operands[1]
         return None
 
+    def transpose(self, b: Builder, ct: Operand, *_: object, window: Window) -> list[Addend]:
+        def add_to(total: Operand) -> Operand:
+            return b.emit(update, total, b.emit(elementwise.add, b.emit(self, total, window=window), ct), window=window)
 
-class Update(Primitive):
+        return [add_to]
+
+    def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, window: Window) -> Operand:
+        return b.emit(self, *xs, window=(Span(0, size), *window))
+
+
+class Update(Linear):
     """`x` after `x[window] = new`."""
 
     def infer(self, x: Operand, new: Operand, window: Window) -> ArrayType:
@@ -121,6 +133,48 @@ class Update(Primitive):
             return b.emit(self, inner.operands[0], new, window=window)
         return x if 0 in new.shape else None
 
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, window: Window) -> list[Addend]:
+        part = b.emit(slice_, ct, window=window)  # read first, so that the write can be in place
+        return [b.emit(self, ct, movement.full(b, part.type, 0), window=window), part]
+
+    def batch(self, b: Builder, size: Size, xs: Operands, batched: Flags, window: Window) -> Operand:
+        both = [with_batch(b, size, x, flag) for x, flag in zip(xs, batched)]
+        return b.emit(self, *both, window=(Span(0, size), *window))
+
+
+class Concatenate(Linear):
+    """Join the operands along `axis`."""
+
+    def infer(self, *pieces: Operand, axis: int) -> ArrayType:
+        self.require(bool(pieces) and all(0 <= axis < len(x.shape) for x in pieces), "no such axis")
+        others = {(x.dtype, x.shape[:axis], x.shape[axis + 1 :]) for x in pieces}
+        self.require(len(others) == 1, "pieces must agree but for the axis")
+        dtype, before, after = others.pop()
+        return ArrayType(dtype, (*before, sum(x.shape[axis] for x in pieces), *after))
+
+    def evaluate(self, *pieces: Array, axis: int) -> Array:
+        return np.concatenate(pieces, axis)
+
+    def simplify(self, b: Builder, *pieces: Operand, axis: int) -> Operand | None:
+        return pieces[0] if len(pieces) == 1 else None
+
+    def transpose(self, b: Builder, ct: Operand, pieces: Operands, _: Flags, axis: int) -> list[Addend]:
+        parts: list[Addend] = []
+        start: Size = 0
+        for piece in pieces:
+            parts.append(take_span(b, ct, axis, Span(start, piece.shape[axis])))
+            start += piece.shape[axis]
+        return parts
+
+    def batch(self, b: Builder, size: Size, pieces: Operands, batched: Flags, axis: int) -> Operand:
+        return b.emit(self, *[with_batch(b, size, x, flag) for x, flag in zip(pieces, batched)], axis=axis + 1)
+
+
+def take_span(b: Builder, x: Operand, axis: int, span: Span | Size) -> Operand:
+    """A slice of `x` along one axis."""
+    window = whole(x.shape)
+    return b.emit(slice_, x, window=(*window[:axis], span, *window[axis + 1 :]))
+
 
 def _picked_type(primitive: Primitive, x: Operand, indices: tuple[Operand, ...], axes: tuple[int, ...]) -> ArrayType:
     rest = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
@@ -137,7 +191,13 @@ def _lead(x: Array, indices: tuple[Array, ...], axes: tuple[int, ...]) -> tuple[
     return np.moveaxis(x, axes, range(len(axes))), clamped
 
 
-class Gather(Primitive):
+def _batched_indices(b: Builder, size: Size, indices: Operands, batched: Flags) -> list[Operand]:
+    """The indices with the batch axis, after one that picks each lane's own part of the array."""
+    spread = [with_batch(b, size, index, flag) for index, flag in zip(indices, batched)]
+    return [movement.spread(b, b.emit(movement.iota, size=size), spread[0].shape), *spread]
+
+
+class Gather(Linear):
     """Index `axes` of `x` by arrays of one shape, which leads the result's.
 
     Indices are clamped, so that no graph can read outside an array. The tracer emits a check first.
@@ -150,18 +210,32 @@ class Gather(Primitive):
         view, clamped = _lead(x, indices, axes)
         return view[clamped]
 
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags, axes: tuple[int, ...]) -> list[Addend]:
+        if any(linear[1:]):
+            return [None] * len(xs)
+        return [lambda total: b.emit(scatter, total, ct, *xs[1:], axes=axes, combine="add"), *[None] * len(axes)]
 
-class Scatter(Primitive):
+    def batch(self, b: Builder, size: Size, xs: Operands, batched: Flags, axes: tuple[int, ...]) -> Operand:
+        x, *indices = xs
+        if not any(batched[1:]):
+            return movement.move_axis(b, b.emit(self, *xs, axes=movement.shifted(axes)), len(indices[0].shape), 0)
+        lanes, *indices = _batched_indices(b, size, indices, batched[1:])
+        if not batched[0]:
+            return b.emit(self, x, *indices, axes=axes)
+        return b.emit(self, x, lanes, *indices, axes=(0, *movement.shifted(axes)))
+
+
+class Scatter(Linear):
     """`x` after writing `new` where `gather` would read.
 
-    With a `combine` (one of `COMBINERS`) repeated indices accumulate; with None the last one wins.
+    With a `combine` (one of `SCATTER_COMBINERS`) repeated indices accumulate; with None the last one wins.
     """
 
     def infer(
         self, x: Operand, new: Operand, *indices: Operand, axes: tuple[int, ...], combine: str | None
     ) -> ArrayType:
         self.require(new.type == _picked_type(self, x, indices, axes), "one new element for each index")
-        self.require(combine is None or combine in COMBINERS, "unknown way to combine")
+        self.require(combine is None or combine in SCATTER_COMBINERS, "unknown way to combine")
         return x.type
 
     def evaluate(self, x: Array, new: Array, *indices: Array, axes: tuple[int, ...], combine: str | None) -> Array:
@@ -176,7 +250,48 @@ class Scatter(Primitive):
             getattr(np, combine).at(view, clamped, new)
         return x
 
+    def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand:
+        if params["combine"] in (None, "add"):
+            return super().jvp(b, operands, tangents, result, **params)
+        # Whatever ties for an element's extreme shares it equally.
+        indices, axes = operands[2:], params["axes"]
+        extremes = result, b.emit(gather, result, *indices, axes=axes)
+        wins = [elementwise.cast(b, b.emit(elementwise.equal, *pair), result.dtype) for pair in zip(operands, extremes)]
+        parts = [b.emit(elementwise.scale, movement.or_zeros(b, t, win.type), win) for t, win in zip(tangents, wins)]
+        total, count = (Term(b, b.emit(self, *pair, *indices, axes=axes, combine="add")) for pair in (parts, wins))
+        return total.scale(1 / count).value
 
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags, **params: Any) -> list[Addend]:
+        indices, axes = xs[2:], params["axes"]
+        others: list[Addend] = [None] * len(indices)
+        if params["combine"] not in (None, "add") or any(linear[2:]):
+            return [None, None, *others]
+        part = b.emit(gather, ct, *indices, axes=axes)
+        if params["combine"] == "add":
+            return [ct, part, *others]
+        if indices[0].type.size != 1:
+            last = movement.spread(b, self._is_last(b, tuple(ct.shape[axis] for axis in axes), indices), part.shape)
+            part = b.emit(elementwise.select, last, part, Constant(0, part.dtype))
+        return [b.emit(self, ct, movement.full(b, part.type, 0), *indices, **params), part, *others]
+
+    def _is_last(self, b: Builder, shape: Shape, indices: Operands) -> Operand:
+        """Which of the writes are not overwritten by a later one to the same place."""
+        order, axes = movement.numbered(b, indices[0].shape), tuple(range(len(shape)))
+        winners = b.emit(self, movement.full(b, ArrayType(INT64, shape), 0), order, *indices, axes=axes, combine=None)
+        return b.emit(elementwise.equal, b.emit(gather, winners, *indices, axes=axes), order)
+
+    def batch(
+        self, b: Builder, size: Size, xs: Operands, batched: Flags, axes: tuple[int, ...], combine: str | None
+    ) -> Operand:
+        x, new = (with_batch(b, size, x, flag) for x, flag in zip(xs[:2], batched))
+        if not any(batched[2:]):
+            new = movement.move_axis(b, new, 0, len(xs[2].shape))
+            return b.emit(self, x, new, *xs[2:], axes=movement.shifted(axes), combine=combine)
+        indices = _batched_indices(b, size, xs[2:], batched[2:])
+        return b.emit(self, x, new, *indices, axes=(0, *movement.shifted(axes)), combine=combine)
+
+
+concatenate = Concatenate("concatenate")
 slice_ = Slice("slice")
 update = Update("update")
 gather = Gather("gather")

@@ -1,16 +1,25 @@
 """Operations that rearrange elements without computing on them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Constant, Operand, Primitive
+from fusetrace.ir.graph import PRIMITIVES, Addend, Constant, Flags, Operand, Operands, Primitive, Tangents
 from fusetrace.ir.sizes import Shape, Size, product
 from fusetrace.ir.types import INT64, Array, ArrayType
 
 
-class Broadcast(Primitive):
+class Linear(Primitive):
+    """A primitive that is linear in all its float operands together, and so is its own derivative."""
+
+    def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand:
+        inputs = [or_zeros(b, t, x.type) if x.dtype.kind == "f" else x for x, t in zip(operands, tangents)]
+        return b.emit(self, *inputs, **params)
+
+
+class Broadcast(Linear):
     """Repeat `x` along new axes. Axis `i` of `x` becomes axis `axes[i]` of `shape`, in order."""
 
     def infer(self, x: Operand, shape: Shape, axes: tuple[int, ...]) -> ArrayType:
@@ -29,8 +38,15 @@ class Broadcast(Primitive):
             return b.emit(self, inner.operands[0], shape=shape, axes=kept)
         return None
 
+    def transpose(self, b: Builder, ct: Operand, *_: object, shape: Shape, axes: tuple[int, ...]) -> list[Addend]:
+        added = tuple(axis for axis in range(len(shape)) if axis not in axes)
+        return [b.emit(PRIMITIVES["reduce"], ct, combine="add", axes=added)]
 
-class Reshape(Primitive):
+    def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, shape: Shape, axes: tuple[int, ...]) -> Operand:
+        return b.emit(self, *xs, shape=(size, *shape), axes=(0, *shifted(axes)))
+
+
+class Reshape(Linear):
     """The same elements in C order, under another shape."""
 
     def infer(self, x: Operand, shape: Shape) -> ArrayType:
@@ -46,8 +62,14 @@ class Reshape(Primitive):
         inner = b.made_by(x, self)
         return b.emit(self, inner.operands[0], shape=shape) if inner else None
 
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, shape: Shape) -> list[Addend]:
+        return [reshape_to(b, ct, xs[0].shape)]
 
-class Transpose(Primitive):
+    def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, shape: Shape) -> Operand:
+        return reshape_to(b, xs[0], (size, *shape))
+
+
+class Transpose(Linear):
     """Axis `i` of the result is axis `axes[i]` of `x`."""
 
     def infer(self, x: Operand, axes: tuple[int, ...]) -> ArrayType:
@@ -64,22 +86,11 @@ class Transpose(Primitive):
             return b.emit(self, inner.operands[0], axes=tuple(inner.params["axes"][a] for a in axes))
         return None
 
+    def transpose(self, b: Builder, ct: Operand, *_: object, axes: tuple[int, ...]) -> list[Addend]:
+        return [permute(b, ct, inverse_permutation(axes))]
 
-class Concatenate(Primitive):
-    """Join the operands along `axis`."""
-
-    def infer(self, *pieces: Operand, axis: int) -> ArrayType:
-        self.require(bool(pieces) and all(0 <= axis < len(x.shape) for x in pieces), "no such axis")
-        others = {(x.dtype, x.shape[:axis], x.shape[axis + 1 :]) for x in pieces}
-        self.require(len(others) == 1, "pieces must agree but for the axis")
-        dtype, before, after = others.pop()
-        return ArrayType(dtype, (*before, sum(x.shape[axis] for x in pieces), *after))
-
-    def evaluate(self, *pieces: Array, axis: int) -> Array:
-        return np.concatenate(pieces, axis)
-
-    def simplify(self, b: Builder, *pieces: Operand, axis: int) -> Operand | None:
-        return pieces[0] if len(pieces) == 1 else None
+    def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, axes: tuple[int, ...]) -> Operand:
+        return permute(b, xs[0], (0, *shifted(axes)))
 
 
 class Iota(Primitive):
@@ -92,10 +103,31 @@ class Iota(Primitive):
         return np.arange(size, dtype=INT64)
 
 
+class Barrier(Primitive):
+    """The operands as they are. What reads a result is not merged with, or run before, what made any."""
+
+    single_result = False
+
+    def infer(self, *xs: Operand) -> list[ArrayType]:
+        return [x.type for x in xs]
+
+    def evaluate(self, *xs: Array) -> Sequence[Array]:
+        return xs
+
+    def jvp(self, b: Builder, operands: Operands, tangents: Tangents, results: Operands) -> Tangents:
+        return tangents
+
+    def transpose(self, b: Builder, cts: Tangents, xs: Operands, linear: Flags) -> list[Addend]:
+        return [or_zeros(b, ct, x.type) if flag else None for ct, x, flag in zip(cts, xs, linear)]
+
+    def batch(self, b: Builder, size: Size, xs: Operands, batched: Flags) -> tuple[Operands, Flags]:
+        return b.apply(self, xs, {}), batched
+
+
+barrier = Barrier("barrier")
 broadcast = Broadcast("broadcast")
 reshape = Reshape("reshape")
 transpose = Transpose("transpose")
-concatenate = Concatenate("concatenate")
 iota = Iota("iota")
 
 
@@ -127,3 +159,34 @@ def broadcast_to(b: Builder, x: Operand, shape: Shape) -> Operand:
 def full(b: Builder, type: ArrayType, value: float) -> Operand:
     """An array of `type` that holds `value` everywhere."""
     return broadcast_to(b, Constant(value, type.dtype), type.shape)
+
+
+def or_zeros(b: Builder, x: Operand | None, type: ArrayType) -> Operand:
+    """`x`, or zeros in place of None."""
+    return full(b, type, 0) if x is None else x
+
+
+def shifted(axes: Sequence[int]) -> tuple[int, ...]:
+    """The same axes, once there is a new first one."""
+    return tuple(axis + 1 for axis in axes)
+
+
+def move_axis(b: Builder, x: Operand, source: int, destination: int) -> Operand:
+    """`x` with one axis in another place."""
+    order = [axis for axis in range(len(x.shape)) if axis != source]
+    return permute(b, x, [*order[:destination], source, *order[destination:]])
+
+
+def with_batch(b: Builder, size: Size, x: Operand, is_batched: bool) -> Operand:
+    """`x` with a first axis of `size`, unless it has it."""
+    return x if is_batched else b.emit(broadcast, x, shape=(size, *x.shape), axes=shifted(range(len(x.shape))))
+
+
+def spread(b: Builder, x: Operand, shape: Shape) -> Operand:
+    """`x` repeated along new last axes, up to `shape`."""
+    return x if x.shape == shape else b.emit(broadcast, x, shape=shape, axes=tuple(range(len(x.shape))))
+
+
+def numbered(b: Builder, shape: Shape) -> Operand:
+    """Each element's position in C order."""
+    return reshape_to(b, b.emit(iota, size=product(shape)), shape)

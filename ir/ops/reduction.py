@@ -1,12 +1,16 @@
 """Operations that combine the elements along axes."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Operand, Primitive
-from fusetrace.ir.ops import elementwise, movement
+from fusetrace.ir.graph import Addend, Flags, Operand, Operands, Primitive
+from fusetrace.ir.ops import elementwise, indexing, movement
+from fusetrace.ir.ops.elementwise import Term
+from fusetrace.ir.ops.indexing import Span, take_span
+from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import Array, ArrayType, DType
 
 # The associative and commutative primitives, which a reduction may apply in any order.
@@ -54,6 +58,53 @@ class Reduce(Primitive):
             return movement.reshape_to(b, x, self.infer(x, combine, axes).shape)
         return None
 
+    def jvp(
+        self, b: Builder, xs: Operands, ts: Operands, result: Operand, combine: str, axes: tuple[int, ...]
+    ) -> Operand | None:
+        def total(x: Operand) -> Term:
+            return Term(b, b.emit(self, x, combine="add", axes=axes))
+
+        if combine == "add" or 0 in xs[0].shape:
+            return total(ts[0]).value
+        if combine == "multiply":  # as running products, which need no division and so are right at zeros
+            order = [*axes, *[a for a in range(len(xs[0].shape)) if a not in axes]]
+            shape = (product(xs[0].shape[axis] for axis in axes), *result.shape)
+            x, t = (movement.reshape_to(b, movement.permute(b, part[0], order), shape) for part in (xs, ts))
+            return take_span(b, _running_tangent(b, x, t, combine, 0), 0, shape[0] - 1)
+        wins = Term(
+            b, elementwise.cast(b, b.emit(elementwise.equal, xs[0], _restore(b, result, xs[0], axes)), result.dtype)
+        )
+        return total(Term(b, ts[0]).scale(wins).value).scale(1 / total(wins.value)).value
+
+    def transpose(
+        self, b: Builder, ct: Operand, xs: Operands, _: Flags, combine: str, axes: tuple[int, ...]
+    ) -> list[Addend]:
+        return [_restore(b, ct, xs[0], axes) if combine == "add" else None]
+
+    def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, combine: str, axes: tuple[int, ...]) -> Operand:
+        return b.emit(self, *xs, combine=combine, axes=movement.shifted(axes))
+
+
+def _restore(b: Builder, reduced: Operand, x: Operand, axes: tuple[int, ...]) -> Operand:
+    kept = tuple(axis for axis in range(len(x.shape)) if axis not in axes)
+    return b.emit(movement.broadcast, reduced, shape=x.shape, axes=kept)
+
+
+def _running_tangent(b: Builder, x: Operand, t: Operand, combine: str, axis: int) -> Operand:
+    """Differentiates a running total as it is done in parallel: each round combines over twice the distance."""
+    size, distance = operator.index(x.shape[axis]), 1  # type: ignore[arg-type]
+    while distance < size:
+        xs, ts = ([take_span(b, v, axis, Span(start, size - distance)) for start in (0, distance)] for v in (x, t))
+        combined = b.emit(COMBINERS[combine], *xs)
+        tails = combined, COMBINERS[combine].jvp(b, xs, ts, combined)
+        x, t = (
+            b.emit(indexing.concatenate, take_span(b, v, axis, Span(0, distance)), tail, axis=axis)
+            for v, tail in zip((x, t), tails)
+            if tail
+        )
+        distance *= 2
+    return t
+
 
 class Accumulate(Primitive):
     """The running combination along `axis`, from first to last."""
@@ -64,6 +115,21 @@ class Accumulate(Primitive):
 
     def evaluate(self, x: Array, combine: str, axis: int) -> Any:
         return getattr(np, combine).accumulate(x, axis, x.dtype)
+
+    def jvp(self, b: Builder, xs: Operands, ts: Operands, result: Operand, combine: str, axis: int) -> Operand:
+        return (
+            b.emit(self, ts[0], combine=combine, axis=axis)
+            if combine == "add"
+            else _running_tangent(b, xs[0], ts[0], combine, axis)
+        )
+
+    def transpose(self, b: Builder, ct: Operand, *_: object, combine: str, axis: int) -> list[Addend]:
+        backwards = Span(ct.shape[axis] - 1, ct.shape[axis], -1)
+        total = b.emit(self, take_span(b, ct, axis, backwards), combine=combine, axis=axis)
+        return [take_span(b, total, axis, backwards) if combine == "add" else None]
+
+    def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, combine: str, axis: int) -> Operand:
+        return b.emit(self, *xs, combine=combine, axis=axis + 1)
 
 
 reduce = Reduce("reduce")

@@ -1,16 +1,44 @@
 """Removes operations whose results nothing reads."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from fusetrace.ir.graph import Graph
+from fusetrace.ir.builder import pick
+from fusetrace.ir.graph import Flags, Graph, Op, Operand, Value
+from fusetrace.ir.regions.base import Region
 
 
-def remove_dead_code(graph: Graph) -> Graph:
-    """`graph` with only the operations that its outputs or effects need."""
-    live = set(graph.outputs)
-    kept = []
+def remove_dead_code(graph: Graph, kept: Flags | None = None) -> Graph:
+    """`graph` with only the operations that its outputs, or those that are `kept`, and its effects need."""
+    outputs = graph.outputs if kept is None else tuple(pick(graph.outputs, kept))
+    live = set(outputs)
+    ops = []
     for op in reversed(graph.ops):
-        if op.has_effect or not live.isdisjoint(op.results):
+        if not live.isdisjoint(op.results) or op.has_effect:
+            if isinstance(op.primitive, Region):
+                op = op.primitive.prune(op, [x in live for x in op.results])
             live.update(op.operands)
-            kept.append(op)
-    return replace(graph, ops=tuple(reversed(kept)))
+            ops.append(op)
+    return replace(graph, ops=tuple(reversed(ops)), outputs=outputs)
+
+
+def used_params(graph: Graph) -> list[bool]:
+    """Which parameters `graph` reads."""
+    used: set[Operand] = {*graph.outputs, *[x for op in graph.ops for x in op.operands]}
+    return [x in used for x in graph.params]
+
+
+def with_params(graph: Graph, params: Sequence[Value]) -> Graph:
+    """`graph` with its parameters reordered, or with unused ones added or dropped."""
+    return replace(graph, params=tuple(params))
+
+
+def narrowed(op: Op, operands: Flags, results: Flags, **params: object) -> Op:
+    """`op` with some of its operands and results, and with new parameters."""
+    return Op(
+        op.primitive,
+        tuple(pick(op.operands, operands)),
+        {**op.params, **params},
+        tuple(pick(op.results, results)),
+        op.source,
+    )

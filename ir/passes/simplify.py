@@ -6,6 +6,8 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Constant, Graph, Operand, Params, Primitive
 from fusetrace.ir.interpreter import evaluate
 from fusetrace.ir.ops import movement
+from fusetrace.ir.passes.dead_code import remove_dead_code
+from fusetrace.ir.regions.base import Region
 from fusetrace.ir.sizes import bounds_of
 
 
@@ -28,6 +30,8 @@ class Simplifier(Builder):
         return self.seen[key]
 
     def _cheapest(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Sequence[Operand]:
+        if isinstance(primitive, Region):
+            params = {name: remove_dead_code(simplify(p)) if isinstance(p, Graph) else p for name, p in params.items()}
         if folded := _fold(primitive, operands, params):
             return [folded]
         simpler = primitive.simplify(self, *operands, **params)

@@ -9,7 +9,7 @@ from random_programs import random_program
 
 import fusetrace as ft
 from fusetrace.ir.interpreter import interpret
-from fusetrace.ir.passes import optimize
+from fusetrace.ir.passes.optimize import optimize
 from fusetrace.tracer.function import trace_call
 
 # A seed, and not Hypothesis's own choices, which favour the simplest and so give short programs.

@@ -10,7 +10,7 @@ from fusetrace.ir.errors import InternalError, Source
 from fusetrace.ir.graph import Constant, Value
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.ops import checks, elementwise, movement, reduction
-from fusetrace.ir.passes import optimize
+from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.printer import format_graph
 from fusetrace.ir.sizes import Symbol
 from fusetrace.ir.types import FLOAT64, INT64, ArrayType

@@ -178,7 +178,8 @@ def _nextafter(x: ArrayLike, y: ArrayLike) -> Any:
     bits = _bits(x)
     moved = apply(elementwise.bitcast, _choose((x < y) == (x > 0), bits + 1, bits - 1), dtype=x.dtype)
     moved = _choose(x == 0, np.copysign(np.finfo(x.dtype).smallest_subnormal, y), moved)
-    return _choose(np.isnan(x) | np.isnan(y), math.nan, _choose(x == y, x if x.dtype == FLOAT16 else y, moved))
+    moved = _choose(np.isnan(x) | np.isnan(y), math.nan, _choose(x == y, x if x.dtype == FLOAT16 else y, moved))
+    return each(elementwise.graft, moved, x)
 
 
 @_formula("spacing")

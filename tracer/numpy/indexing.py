@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.errors import TracingError
-from fusetrace.ir.ops import indexing, reduction
+from fusetrace.ir.ops import indexing
 from fusetrace.ir.ops.indexing import Span
 from fusetrace.ir.sizes import Shape, Size
 from fusetrace.ir.types import BOOL, INT64
@@ -236,7 +236,7 @@ def _at(ufunc: np.ufunc, a: ArrayLike, indices: Any, b: ArrayLike = None) -> Non
     a = destination(a)
     if ufunc is np.subtract:
         ufunc, b = np.add, -cast(b, result_type(a, b))
-    if ufunc.__name__ not in reduction.COMBINERS or not np.can_cast(result_type(a, b), a.dtype, "same_kind"):
+    if ufunc.__name__ not in indexing.SCATTER_COMBINERS or not np.can_cast(result_type(a, b), a.dtype, "same_kind"):
         raise UnsupportedError
     chosen = select(a, indices)
     if chosen.arrays:

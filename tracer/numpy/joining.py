@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetrace.ir.ops import movement
+from fusetrace.ir.ops import indexing
 from fusetrace.ir.types import Array
 from fusetrace.tracer.dispatch import UnsupportedError, implements
 from fusetrace.tracer.numpy.base import (
@@ -46,7 +46,7 @@ def concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = Non
         )
     for x, original in zip(pieces, given):
         check_cast(dtype if is_python_number(original) else x.dtype, dtype, casting)
-    return deliver(apply(movement.concatenate, *[cast(x, dtype) for x in pieces], axis=axis), out)
+    return deliver(apply(indexing.concatenate, *[cast(x, dtype) for x in pieces], axis=axis), out)
 
 
 @implements(np.stack)

@@ -100,13 +100,13 @@ def _iterate(x: Any) -> Iterator[Any]:
     return (x[n] for n in range(_length(x)))
 
 
-def _python_value(x: Tracer, need: str, advice: str) -> Any:
-    value = x.value(need, advice)
+def _python_value(x: Tracer, need: str, advice: str, is_discrete: bool = False) -> Any:
+    value = x.value(need, advice, is_discrete)
     return value if x.form == "array" else value.item() if x.form == "python" else value[()]
 
 
 def _conversion(function: Callable[..., Any], need: str, advice: str = _NUMBER_ADVICE) -> Callable[..., Any]:
-    return lambda x, *args: function(_python_value(x, need, advice), *args)
+    return lambda x, *args: function(_python_value(x, need, advice, function in (bool, int, math.trunc)), *args)
 
 
 def _as_index(x: Tracer) -> int:

@@ -1,0 +1,67 @@
+"""Where a trace begins, and how a transform runs when there is no `jit` around it."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from fusetrace.ir.builder import cut
+from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
+from fusetrace.ir.interpreter import interpret
+from fusetrace.ir.passes.optimize import optimize
+from fusetrace.runtime import support
+from fusetrace.runtime.calls import find_overlap
+from fusetrace.tracer.function import Traced, name_of, trace_call
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import active
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def checked_trace(
+    fun: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    static: Collection[int | str] = (),
+    once: bool = False,
+) -> Traced:
+    """Trace a call, and refuse it if it writes to arguments that overlap."""
+    with support.tracing():
+        traced = trace_call(fun, args, kwargs, static, once)
+    if overlap := find_overlap([leaf.obj for leaf in traced.leaves], traced.written):
+        written, other = (f"`{traced.leaves[n].path}`" for n in overlap)
+        shared = "its own elements overlap" if written == other else f"it shares part of its memory with {other}"
+        advice = "Pass a copy, or pass the whole array and slice it inside."
+        raise InvalidValueError(f"{name_of(fun)} writes to {written}, but {shared}. {advice}", user_source())
+    return traced
+
+
+def in_trace(function: Callable[P, R]) -> Callable[P, R]:
+    """`function`, which needs a trace. Outside of one it gets its own, which NumPy then runs."""
+
+    @functools.wraps(function)
+    def entered(*args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = function(*args, **kwargs) if active() else _interpret(function, args, kwargs)
+        return result
+
+    return entered
+
+
+def derived(fun: Callable[..., Any], body: Callable[..., Any]) -> Callable[..., Any]:
+    """`body`, which is a transform of `fun`, with the name and signature of `fun`."""
+    if not callable(fun):
+        raise InvalidTypeError(f"a transform takes a function, not {fun!r}", user_source())
+    body.__name__ = body.__qualname__ = name_of(fun)
+    return in_trace(functools.update_wrapper(body, fun, updated=()))
+
+
+def _interpret(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    traced = checked_trace(function, args, kwargs, once=True)
+    arrays = [np.asarray(leaf.obj, param.dtype) for leaf, param in zip(traced.leaves, traced.graph.params)]
+    outputs = [np.array(x, order="C") for x in interpret(optimize(traced.graph), arrays)]
+    results, finals = cut(outputs, len(outputs) - len(traced.written))
+    for position, final in zip(traced.written, finals):
+        np.copyto(traced.leaves[position].obj, final)
+    return traced.complete(results)

@@ -1,0 +1,138 @@
+"""Derivatives and `vmap`. They nest in any order, with or without `jit`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusetrace._calls import derived, in_trace
+from fusetrace.ir.errors import InvalidTypeError
+from fusetrace.tracer import tree
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.transforms import derivatives, mapping
+from fusetrace.tracer.transforms.derivatives import Argnums, Differentiated, Pullback
+
+Function = Callable[..., Any]
+
+
+def value_and_grad(fun: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """A function that gives `(value, grad)`, or with `has_aux`, `((value, aux), grad)`.
+
+    >>> value_and_grad(lambda x: (x * x).sum())(np.array([1.0, 2.0]))
+    (np.float64(5.0), array([2., 4.]))
+    """
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = derivatives.value_and_grad(traced := Differentiated(fun, args, kwargs, argnums, has_aux))
+        return (value, traced.aux) if has_aux else value, gradient
+
+    return derived(fun, body)
+
+
+def grad(fun: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """The gradient of a function that returns one float, shaped like the argument(s) at `argnums`.
+
+    With `has_aux`, `fun` returns `(value, aux)` and the result is `(grad, aux)`.
+
+    >>> grad(np.sin)(0.0)
+    np.float64(1.0)
+    """
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        _, gradient = derivatives.value_and_grad(traced := Differentiated(fun, args, kwargs, argnums, has_aux))
+        return (gradient, traced.aux) if has_aux else gradient
+
+    return derived(fun, body)
+
+
+def _of_all(fun: Function, primals: Sequence[Any]) -> Differentiated:
+    if type(primals) not in (tuple, list):
+        raise InvalidTypeError("primals must be a tuple of arguments, such as (x,)", user_source())
+    return Differentiated(fun, primals, {}, range(len(primals)), has_aux=False)
+
+
+@in_trace
+def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`fun(*primals)`, and its derivative in the direction `tangents`, which is a tuple like `primals`.
+
+    >>> jvp(np.square, (3.0,), (1.0,))
+    (np.float64(9.0), np.float64(6.0))
+    """
+    return derivatives.push_forward(_of_all(fun, primals), tangents)
+
+
+@in_trace
+def vjp(fun: Function, primals: Sequence[Any], cotangents: Any) -> tuple[Any, tuple[Any, ...]]:
+    """`fun(*primals)`, and a gradient for each primal, given `cotangents` shaped like the outputs.
+
+    >>> vjp(np.multiply, (2.0, 3.0), 1.0)
+    (np.float64(6.0), (np.float64(3.0), np.float64(2.0)))
+    """
+    outputs, backward = _of_all(fun, primals).pull_back()
+    return outputs, backward.apply(cotangents)
+
+
+class _CallablePullback(Pullback):
+    @in_trace
+    def __call__(self, cotangents: Any) -> Any:
+        return self.apply(cotangents)
+
+
+@in_trace
+def pullback(fun: Function, *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """`fun(*primals)`, and a function from its cotangents to the primals' gradients, for any number of uses.
+
+    >>> y, backward = pullback(np.square, 3.0)
+    >>> backward(10.0)
+    (np.float64(60.0),)
+    """
+    outputs, backward = _of_all(fun, primals).pull_back()
+    return outputs, _CallablePullback(backward.residuals, backward.backward)
+
+
+def _jacobian(fun: Function, argnums: Argnums, has_aux: bool, forward: bool) -> Function:
+    def body(*args: Any, **kwargs: Any) -> Any:
+        result = derivatives.jacobian(traced := Differentiated(fun, args, kwargs, argnums, has_aux), forward)
+        return (result, traced.aux) if has_aux else result
+
+    return derived(fun, body)
+
+
+def jacfwd(fun: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """The Jacobian by forward mode, which suits few inputs. Each block has the output's axes first.
+
+    >>> jacfwd(np.cumsum)(np.ones(2))
+    array([[1., 0.],
+           [1., 1.]])
+    """
+    return _jacobian(fun, argnums, has_aux, forward=True)
+
+
+def jacrev(fun: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """The same Jacobian as `jacfwd`, by reverse mode, which suits few outputs."""
+    return _jacobian(fun, argnums, has_aux, forward=False)
+
+
+def hessian(fun: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """The second derivatives: `jacfwd` of `jacrev`."""
+    return jacfwd(jacrev(fun, argnums, has_aux=has_aux), argnums, has_aux=has_aux)
+
+
+def stop_gradient(x: Any) -> Any:
+    """An array or tree with the same values, which derivatives treat as constants.
+
+    >>> grad(lambda x: x * stop_gradient(x))(3.0)
+    np.float64(3.0)
+    """
+    leaves, structure = tree.flatten(x)
+    return structure.build(map(derivatives.stop_gradient, leaves))
+
+
+def vmap(fun: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
+    """`fun` mapped over an axis of its arguments, as one vectorized computation.
+
+    `in_axes` is an axis, None for an argument that is not mapped, or a tuple of trees of those, in which
+    one entry may stand for a whole subtree. `out_axes` places the mapped axis in the results likewise.
+
+    >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
+    array([3., 4.])
+    """
+    return derived(fun, lambda *args, **kwargs: mapping.vmap(fun, args, kwargs, in_axes, out_axes))

@@ -1,0 +1,51 @@
+"""Counter-based random bits: a pure function of a key, the number of the draw, and each element's lane."""
+
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.graph import Operand, Operands, Params, Primitive
+from fusetrace.ir.ops import movement
+from fusetrace.ir.ops.elementwise import Elementwise
+from fusetrace.ir.sizes import Shape, Size
+from fusetrace.ir.types import INT64, Array, ArrayType
+
+_LOW = 2**32 - 1
+
+
+def philox(key: Any, high: Any, low: Any) -> tuple[Any, Any]:
+    """Philox4x32-10 (Salmon et al., 2011) of the counter `high:low`, as its low and high 64 bits.
+
+    It needs only the operators of 64-bit unsigned integers, so NumPy and the back end share it.
+    """
+    k0, k1 = key & _LOW, key >> 32
+    c0, c1, c2, c3 = low & _LOW, low >> 32, high & _LOW, high >> 32
+    for _ in range(10):
+        p0, p1 = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = (p1 >> 32) ^ c1 ^ k0, p1 & _LOW, (p0 >> 32) ^ c3 ^ k1, p0 & _LOW
+        k0, k1 = (k0 + 0x9E3779B9) & _LOW, (k1 + 0xBB67AE85) & _LOW
+    return c0 | (c1 << 32), c2 | (c3 << 32)
+
+
+class Lanes(Primitive):
+    """A distinct number for each element of a draw. Under `vmap` they go on across the batch."""
+
+    is_transient = True
+
+    def infer(self, shape: Shape) -> ArrayType:
+        return ArrayType(INT64, shape)
+
+    def evaluate(self, shape: tuple[int, ...]) -> Array:
+        return np.arange(np.prod(shape, dtype=INT64)).reshape(shape)
+
+    def batch(self, b: Builder, size: Size, *_: object, shape: Shape) -> Operand:
+        return b.emit(self, shape=(size, *shape))
+
+    def expand(self, b: Builder, operands: Operands, params: Params) -> Operands:
+        return [movement.numbered(b, params["shape"])]
+
+
+lanes = Lanes("lanes")
+philox_low = Elementwise("philox_low", "u", None, None, None, function=lambda *words: philox(*words)[0])
+philox_high = Elementwise("philox_high", "u", None, None, None, function=lambda *words: philox(*words)[1])

@@ -1,0 +1,67 @@
+"""Replaces what only the transforms needed: custom calls by their bodies, and `scale` by products."""
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, Params, Primitive
+from fusetrace.ir.ops import elementwise, indexing
+from fusetrace.ir.types import BOOL
+
+# Where the zeros that must stop a NaN come from: branches not selected, and elements not read.
+_MAKE_ZEROS = (elementwise.select, indexing.update, indexing.scatter, indexing.concatenate)
+
+
+def inline_calls(graph: Graph) -> Graph:
+    """`graph` without transient primitives."""
+    return _Expander().rebuild(graph)
+
+
+class _Expander(Builder):
+    def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:
+        if primitive.is_transient:
+            return primitive.expand(self, operands, params)
+        return super().apply(
+            primitive, operands, {n: inline_calls(p) if isinstance(p, Graph) else p for n, p in params.items()}
+        )
+
+
+def lower_scales(graph: Graph, masked_params: bool = False) -> Graph:
+    """`graph` with each `scale` as a product, which tests a factor only if that may hold a masking zero."""
+    b = _ScaleLowering()
+    arguments = [b.param(x.type, x.name) for x in graph.params]
+    b.masked.update(arguments if masked_params else ())
+    return b.finish(graph.name, b.inline(graph, arguments))
+
+
+def _makes_zeros(op: Op) -> bool:
+    from_bool = op.primitive is elementwise.convert and op.operands[0].dtype == BOOL
+    return from_bool or op.primitive in _MAKE_ZEROS or any(_makes_zeros(x) for graph in op.regions for x in graph.ops)
+
+
+class _ScaleLowering(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.masked: set[Operand] = set()
+
+    def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:
+        masked = any(map(self.may_mask, operands)) or _makes_zeros(Op(primitive, tuple(operands), params, (), None))
+        if primitive is elementwise.scale:
+            primitive, operands = elementwise.product, [self.guarded(*operands), self.guarded(*operands[::-1])]
+        params = {name: lower_scales(p, masked) if isinstance(p, Graph) else p for name, p in params.items()}
+        results = super().apply(primitive, operands, params)
+        if masked and primitive not in _HIDE_ZEROS:
+            self.masked.update(x for x in results if x.dtype.kind == "f")
+        return results
+
+    def may_mask(self, x: Operand) -> bool:
+        return x in self.masked or (isinstance(x, Constant) and x.dtype.kind == "f" and not x.shape and not x.array)
+
+    def guarded(self, x: Operand, other: Operand) -> Operand:
+        """`x`, but zero where `other` is a masking zero."""
+        is_finite = isinstance(x, Constant) and not x.shape and abs(x.array) < float("inf")
+        if is_finite or not self.may_mask(other):
+            return x
+        zero = Constant(0, x.dtype)
+        return self.emit(elementwise.select, self.emit(elementwise.equal, other, zero), zero, x)
+
+
+# Derivatives never pass through these, so a zero that comes out of one masks nothing.
+_HIDE_ZEROS = (elementwise.exp, elementwise.tanh, elementwise.log, elementwise.sqrt, elementwise.sin, elementwise.cos)

@@ -1,0 +1,43 @@
+"""Forward-mode differentiation."""
+
+from fusetrace.ir.builder import Builder, merge, pick
+from fusetrace.ir.graph import Flags, Graph, Op, Operand, Operands, Tangents
+from fusetrace.ir.ops.movement import or_zeros
+from fusetrace.ir.regions.base import Region, either, present
+
+
+def jvp(graph: Graph, active: Flags, forced: Flags | None = None, reverse: bool = False) -> tuple[Graph, list[bool]]:
+    """A graph that also takes tangents for the `active` parameters, and which outputs it also gives them for.
+
+    Those are the outputs whose tangent is not known to be zero, and the `forced` ones. With `reverse`,
+    the result is meant to be transposed, so custom functions leave their choice of rule until then.
+    """
+    b = Builder()
+    values: dict[Operand, Operand] = {x: b.param(x.type, x.name) for x in graph.params}
+    seeds = merge(active, [b.param(x.type, f"d{x.name}" if x.name else "") for x in pick(graph.params, active)])
+    tangents: dict[Operand, Operand | None] = dict(zip(graph.params, seeds))
+    for op in graph.ops:
+        b.source = op.source
+        results, derived = _apply(
+            b, op, [values.get(x, x) for x in op.operands], [tangents.get(x) for x in op.operands], reverse
+        )
+        values.update(zip(op.results, results, strict=True))
+        tangents.update(zip(op.results, derived, strict=True))
+    flags = present([tangents.get(x) for x in graph.outputs])
+    flags = either(flags, forced or flags)
+    outputs = [values.get(x, x) for x in graph.outputs]
+    return b.finish(
+        graph.name, outputs + [or_zeros(b, tangents.get(x), x.type) for x in pick(graph.outputs, flags)]
+    ), flags
+
+
+def _apply(b: Builder, op: Op, xs: Operands, ts: Tangents, reverse: bool) -> tuple[Operands, Tangents]:
+    primitive = op.primitive
+    if not any(ts) or not any(x.dtype.kind == "f" for x in op.results):
+        return b.apply(primitive, xs, op.params), [None] * len(op.results)
+    if isinstance(primitive, Region):
+        return primitive.differentiate(b, xs, ts, op.params, reverse)
+    results = b.apply(primitive, xs, op.params)
+    if primitive.single_result:
+        return results, [primitive.jvp(b, xs, ts, results[0], **op.params)]
+    return results, primitive.jvp(b, xs, ts, results, **op.params)

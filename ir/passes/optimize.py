@@ -1,0 +1,18 @@
+"""The passes that run once all transforms are done."""
+
+from fusetrace.ir.graph import Graph
+from fusetrace.ir.passes.dead_code import remove_dead_code
+from fusetrace.ir.passes.expand import inline_calls, lower_scales
+from fusetrace.ir.passes.hooks import observe
+from fusetrace.ir.passes.simplify import simplify
+
+
+def optimize(graph: Graph) -> Graph:
+    """The graph that is compiled or interpreted."""
+    graph = remove_dead_code(graph)
+    if any(op.primitive.is_transient for op in graph.walk()):
+        graph = observe("inline_calls", remove_dead_code(inline_calls(graph)))
+    graph = observe("simplify", simplify(graph))
+    if any(op.primitive.name == "scale" for op in graph.walk()):
+        graph = observe("lower_scales", simplify(lower_scales(remove_dead_code(graph))))
+    return observe("dead_code", remove_dead_code(graph))

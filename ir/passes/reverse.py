@@ -1,0 +1,42 @@
+"""Reverse mode: differentiate forwards, split off the linear part, and transpose it."""
+
+from typing import NamedTuple
+
+from fusetrace.ir.builder import Builder, build, cut, pick, types_of
+from fusetrace.ir.graph import Flags, Graph, Operand
+from fusetrace.ir.passes.dead_code import remove_dead_code
+from fusetrace.ir.passes.hooks import observe
+from fusetrace.ir.passes.jvp import jvp
+from fusetrace.ir.passes.split import split
+from fusetrace.ir.passes.transpose import transpose
+
+
+class Reversed(NamedTuple):
+    """`forward` gives a graph's outputs and then residuals. `backward` takes those and the cotangents."""
+
+    forward: Graph
+    backward: Graph
+
+
+def reverse(graph: Graph, active: Flags, given: Flags) -> Reversed:
+    """The graphs that take cotangents for the `given` outputs to those for the `active` parameters."""
+    count = len(graph.outputs)
+    joint, has_tangent = jvp(graph, active, given, reverse=True)
+    joint = observe("jvp", remove_dead_code(joint, [True] * count + pick(given, has_tangent)))
+    parts = split(joint, [False] * len(active) + [True] * sum(active), [False] * count + [True] * sum(given))
+    linear = [False] * len(parts.residuals) + [True] * sum(active)
+    backward = transpose(observe("linearize", parts.late), linear, [True] * sum(given))
+    return Reversed(parts.early, observe("transpose", remove_dead_code(backward)))
+
+
+def transposed(graph: Graph, linear: Flags) -> Graph:
+    """The transpose of any graph that is linear in some parameters. It takes the others, then the cotangents."""
+    parts = split(graph, linear, [True] * len(graph.outputs))
+    flags = [False] * len(parts.residuals) + [True] * sum(linear)
+    backward = transpose(parts.late, flags, [True] * len(graph.outputs), strict=True)
+
+    def body(b: Builder, xs: list[Operand]) -> list[Operand]:
+        known, cotangents = cut(xs, len(parts.early.params))
+        return b.inline(backward, b.inline(parts.early, known) + cotangents)
+
+    return build(graph.name, types_of([*parts.early.params, *graph.outputs]), body)

@@ -1,0 +1,1 @@
+"""The primitives with nested graphs: loops, branches and custom functions."""

@@ -1,0 +1,144 @@
+"""The branch."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from fusetrace.ir.builder import Builder, build, cut, merge, pick, types_of
+from fusetrace.ir.graph import Constant, Flags, Graph, Op, Operand, Operands, Params, Tangents
+from fusetrace.ir.interpreter import interpret
+from fusetrace.ir.ops import elementwise, movement
+from fusetrace.ir.passes.batch import Batching, batch, masked
+from fusetrace.ir.passes.dead_code import narrowed, remove_dead_code, used_params, with_params
+from fusetrace.ir.passes.jvp import jvp
+from fusetrace.ir.passes.split import Split, Splitter, split
+from fusetrace.ir.passes.transpose import Transposer, not_linear, transpose
+from fusetrace.ir.regions.base import Region, either, in_place_pairs, present
+from fusetrace.ir.types import BOOL, Array, ArrayType
+
+T = TypeVar("T")
+BRANCHES = ("if_true", "if_false")
+
+
+def _agreeing(params: Params, change: Callable[[Graph, Flags | None], tuple[T, Flags]]) -> tuple[list[T], list[bool]]:
+    """Both branches changed, with each output's flag set in both if it is in one."""
+    first = [change(params[name], None) for name in BRANCHES]
+    flags = either(first[0][1], first[1][1])
+    return [
+        made if list(own) == flags else change(params[name], flags)[0] for name, (made, own) in zip(BRANCHES, first)
+    ], flags
+
+
+class Cond(Region):
+    """`if_true(operands) if predicate else if_false(operands)`. The predicate is the first operand."""
+
+    def infer(self, predicate: Operand, *xs: Operand, if_true: Graph, if_false: Graph) -> list[ArrayType]:
+        self.require(predicate.type == (BOOL, ()), "the predicate must be one bool")
+        self.require(types_of(xs) == types_of(if_true.params) == types_of(if_false.params), "operands must fit")
+        self.require(types_of(if_true.outputs) == types_of(if_false.outputs), "the branches must agree")
+        return types_of(if_true.outputs)
+
+    def evaluate(self, predicate: Array, *arrays: Array, if_true: Graph, if_false: Graph) -> list[Array]:
+        return interpret(if_true if predicate else if_false, arrays)
+
+    def simplify(
+        self, b: Builder, predicate: Operand, *xs: Operand, if_true: Graph, if_false: Graph
+    ) -> Operands | None:
+        return b.inline(if_true if predicate.array else if_false, xs) if isinstance(predicate, Constant) else None
+
+    def differentiate(
+        self, b: Builder, xs: Operands, ts: Tangents, params: Params, reverse: bool
+    ) -> tuple[Operands, Tangents]:
+        graphs, flags = _agreeing(params, lambda graph, forced: jvp(graph, present(ts[1:]), forced, reverse))
+        results, tangents = cut(b.apply(self, [*xs, *filter(None, ts)], dict(zip(BRANCHES, graphs))), len(flags))
+        return results, merge(flags, tangents)
+
+    def split(self, b: Splitter, xs: Operands, linear: Flags, params: Params) -> Operands:
+        if linear[0]:
+            return b.apply_late(self, xs, params)
+
+        def change(graph: Graph, forced: Flags | None) -> tuple[Split, Flags]:
+            return (halves := split(graph, linear[1:], forced)), halves.late_outputs
+
+        both, flags = _agreeing(params, change)
+        known, count = pick(xs[1:], linear[1:], False), flags.count(False)
+        # Both branches give all the residuals that either computes, with zeros for those of the other.
+        computed = [[x not in half.early.params for x in half.residuals] for half in both]
+        types = [types_of(pick(half.residuals, own)) for half, own in zip(both, computed)]
+
+        def early(side: int, b: Builder, inputs: list[Operand]) -> list[Operand]:
+            results, residuals = cut(b.inline(both[side].early, inputs), count)
+            saved = [
+                pick(residuals, computed[side]) if n == side else [movement.full(b, t, 0) for t in types[n]]
+                for n in (0, 1)
+            ]
+            return results + saved[0] + saved[1]
+
+        def late(side: int, b: Builder, inputs: list[Operand]) -> list[Operand]:
+            given, *saved, tangents = cut(inputs, len(known), *map(len, types))
+            at_hand = dict(zip(both[side].early.params, given))
+            residuals = merge(computed[side], saved[side], [at_hand[x] for x in both[side].residuals if x in at_hand])  # type: ignore[index]
+            return b.inline(both[side].late, residuals + tangents)
+
+        def branches(body: Callable[..., list[Operand]], inputs: Operands) -> Params:
+            return {name: build(name, types_of(inputs), functools.partial(body, n)) for n, name in enumerate(BRANCHES)}
+
+        results, saved = cut(b.apply_early(self, [xs[0], *known], branches(early, known)), count)
+        inputs = known + saved + pick(xs, linear)
+        return merge(flags, b.apply_late(self, [xs[0], *inputs], branches(late, inputs)), results)
+
+    def pull_back(self, b: Transposer, xs: Operands, linear: Flags, cts: Tangents, params: Params) -> None:
+        if linear[0]:
+            raise not_linear("cond", b.source)
+        graphs = {name: transpose(params[name], linear[1:], present(cts), linear[1:], b.strict) for name in BRANCHES}
+        operands = [*pick(xs, linear, False), *map(b.take, pick(xs, linear)), *filter(None, cts)]
+        for x, ct in zip(pick(xs, linear), b.apply(self, operands, graphs), strict=True):
+            b.add(x, ct)
+
+    def vectorize(
+        self, b: Builder, how: Batching, xs: Operands, batched: Flags, params: Params
+    ) -> tuple[Operands, Flags]:
+        if not batched[0]:
+            graphs, flags = _agreeing(params, lambda graph, forced: batch(graph, how, batched[1:], forced))
+            return b.apply(self, xs, dict(zip(BRANCHES, graphs))), flags
+
+        def run_both(b: Builder, inputs: list[Operand]) -> list[Operand]:
+            chosen, *operands = inputs
+            yes = b.inline(masked(params["if_true"]), inputs)
+            no = b.inline(masked(params["if_false"]), [b.emit(elementwise.invert, chosen), *operands])
+            return [choose(b, chosen, x, y) for x, y in zip(yes, no)]
+
+        types = [ArrayType(BOOL, ()), *types_of(params["if_true"].params)]
+        graph, flags = batch(build("cond", types, run_both), how, batched)
+        return b.inline(graph, xs), flags
+
+    def mask(self, b: Builder, active: Operand, xs: Operands, params: Params) -> Operands:
+        return b.apply(self, [xs[0], active, *xs[1:]], {name: masked(params[name]) for name in BRANCHES})
+
+    def prune(self, op: Op, used: Flags) -> Op:
+        graphs = {name: remove_dead_code(op.params[name], used) for name in BRANCHES}
+        kept = either(*map(used_params, graphs.values()))
+        return narrowed(op, [True, *kept], used, **{n: with_params(g, pick(g.params, kept)) for n, g in graphs.items()})
+
+    def in_place(self, op: Op) -> Mapping[int, int]:
+        """The results that, in both branches, are one operand or the result of writes to it."""
+        starts = [_starts(op.params[name]) for name in BRANCHES]
+        return {n: 1 + first for n, (first, second) in enumerate(zip(*starts)) if first == second and first is not None}
+
+
+def _starts(graph: Graph) -> list[Any]:
+    """For each output, the position of the parameter that it is an in-place successor of, or None."""
+    start: dict[Operand, int | None] = {x: n for n, x in enumerate(graph.params)}
+    for op in graph.ops:
+        start.update(
+            (op.results[result], start.get(op.operands[operand])) for result, operand in in_place_pairs(op).items()
+        )
+    return [start.get(x) for x in graph.outputs]
+
+
+def choose(b: Builder, predicate: Operand, x: Operand, y: Operand) -> Operand:
+    """`x if predicate else y`, for a scalar predicate."""
+    return x if x is y else b.emit(elementwise.select, movement.spread(b, predicate, x.shape), x, y)
+
+
+cond = Cond("cond")

@@ -1,0 +1,226 @@
+"""Calls of functions that have rules of their own. A checkpoint is one with no rules.
+
+The node stays in the graph through every transform, so that none can lose a rule. A rule is inlined
+where a transform uses it, and the body only once all transforms are done.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from fusetrace.ir.builder import Builder, build, cut, merge, pick, types_of
+from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.graph import Flags, Graph, Operand, Operands, Params, Tangents
+from fusetrace.ir.interpreter import interpret
+from fusetrace.ir.ops import elementwise, movement, reduction
+from fusetrace.ir.passes.batch import Batching, batch, masked
+from fusetrace.ir.passes.dead_code import remove_dead_code, with_params
+from fusetrace.ir.passes.hooks import observe
+from fusetrace.ir.passes.jvp import jvp
+from fusetrace.ir.passes.reverse import reverse, transposed
+from fusetrace.ir.passes.split import Splitter
+from fusetrace.ir.passes.transpose import NotLinearError, Transposer
+from fusetrace.ir.regions.base import Region, present
+from fusetrace.ir.sizes import Size
+from fusetrace.ir.types import Array, ArrayType
+
+Lazy = Callable[[], Graph]
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    """A function's rules, each traced when it is first needed.
+
+    They speak for the first `arguments` operands and the first `results` results. The other operands
+    are what the function captured, and the other results the state that it wrote.
+    """
+
+    arguments: int = 0
+    results: int = 0
+    jvp: Lazy | None = None  # (operands, a tangent for each argument) -> a tangent for each result
+    vjp: Lazy | None = None  # (operands, results, a cotangent for each) -> a cotangent for each argument
+    vmap: Callable[[Size, tuple[bool, ...]], tuple[Graph, Flags]] | None = None  # as `batch` of the body
+
+    @property
+    def differentiate(self) -> bool:
+        """Whether there is a derivative rule."""
+        return bool(self.jvp or self.vjp)
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(name for name in ('jvp', 'vjp', 'vmap') if getattr(self, name))}]"
+
+
+NO_RULES = Rules()
+
+
+def _lazily(rule: Lazy | None, change: Callable[[Graph], Graph]) -> Lazy | None:
+    return functools.cache(lambda: change(rule())) if rule else None
+
+
+def _floats(xs: Operands) -> list[bool]:
+    return [x.dtype.kind == "f" for x in xs]
+
+
+class CustomCall(Region):
+    """`body(operands)`."""
+
+    is_transient = True
+
+    def infer(self, *xs: Operand, body: Graph, name: str, rules: Rules) -> list[ArrayType]:
+        self.require(types_of(xs) == types_of(body.params), "operands must fit the body")
+        return types_of(body.outputs)
+
+    def evaluate(self, *arrays: Array, body: Graph, name: str, rules: Rules) -> list[Array]:
+        return interpret(body, arrays)
+
+    def expand(self, b: Builder, operands: Operands, params: Params) -> Operands:
+        return b.inline(params["body"], operands)
+
+    def differentiate(
+        self, b: Builder, xs: Operands, ts: Tangents, params: Params, reverse: bool
+    ) -> tuple[Operands, Tangents]:
+        results, rules = b.apply(self, xs, params), params["rules"]
+        covered = rules.arguments if rules.differentiate else 0
+        totals: list[Operand | None] = [None] * len(results)
+        # The rules give the part that comes through the arguments, and the body the rest.
+        for by_rule in (True, False):
+            active = tuple(t is not None and (n < covered) == by_rule for n, t in enumerate(ts))
+            if any(active):
+                node = {**params, "rules": rules if by_rule else NO_RULES, "active": active}
+                operands = [*xs, *results, *filter(None, pick(ts, active))]
+                parts = b.apply(custom_tangent, operands, node) if reverse else custom_tangent.expand(b, operands, node)
+                totals = [
+                    b.emit(elementwise.add, x, y) if x and y else x or y
+                    for x, y in zip(totals, merge(_floats(results), parts))
+                ]
+        return results, totals
+
+    def split(self, b: Splitter, xs: Operands, linear: Flags, params: Params) -> Operands:
+        """A rule that is being transposed calls a custom function on a tangent, which only its body can say."""
+        return b.inline(params["body"], xs)
+
+    def vectorize(
+        self, b: Builder, how: Batching, xs: Operands, batched: Flags, params: Params
+    ) -> tuple[Operands, Flags]:
+        body, rules = params["body"], params["rules"]
+        forced = [rules.differentiate and n < rules.results for n in range(len(body.outputs))]
+        if rules.vmap and any(batched[: rules.arguments]) and not any(batched[rules.arguments :]):
+            body, flags = rules.vmap(how.size, tuple(batched))
+            observe("vmap_rule", body)
+        else:
+            body, flags = batch(body, how, batched, forced)
+        return b.apply(self, xs, {**params, "body": body, "rules": _batched_rules(rules, how, batched)}), flags
+
+    def mask(self, b: Builder, active: Operand, xs: Operands, params: Params) -> Operands:
+        def mask(graph: Graph) -> Graph:
+            """The mask comes after the operands, among the captured ones."""
+            flag, *others = (graph := masked(graph)).params
+            return with_params(graph, [*others[: len(xs)], flag, *others[len(xs) :]])
+
+        body, rules = params["body"], params["rules"]
+        if not any(op.regions or op.has_effect for op in body.ops):
+            return b.apply(self, xs, params)
+        rules = replace(rules, jvp=_lazily(rules.jvp, mask), vjp=_lazily(rules.vjp, mask), vmap=None)
+        return b.apply(self, [*xs, active], {**params, "body": mask(body), "rules": rules})
+
+
+def _batched_rules(rules: Rules, how: Batching, batched: Flags) -> Rules:
+    own, every = list(batched[: rules.arguments]), [True] * rules.results
+
+    def batch_vjp(rule: Graph) -> Graph:
+        graph, _ = batch(rule, how, [*batched, *every, *every], [True] * rules.arguments)
+
+        def body(b: Builder, inputs: list[Operand]) -> list[Operand]:
+            pairs = zip(b.inline(graph, inputs), own)
+            return [ct if flag else b.emit(reduction.reduce, ct, combine="add", axes=(0,)) for ct, flag in pairs]
+
+        return build(rule.name, types_of(graph.params), body)
+
+    batched_jvp = _lazily(rules.jvp, lambda rule: batch(rule, how, [*batched, *own], every)[0])
+    return replace(rules, jvp=batched_jvp, vjp=_lazily(rules.vjp, batch_vjp), vmap=None)
+
+
+class CustomTangent(Region):
+    """The tangents of a custom call's float results, given its operands, its results and the `active` tangents.
+
+    It lives only between differentiating and transposing, so that each mode can use its own rule.
+    """
+
+    def infer(self, *xs: Operand, body: Graph, name: str, rules: Rules, active: Flags) -> list[ArrayType]:
+        expected = [*body.params, *body.outputs, *pick(body.params, active)]
+        self.require(types_of(xs) == types_of(expected), "operands must fit the body")
+        return types_of(pick(body.outputs, _floats(body.outputs)))
+
+    def has_effect(self, params: Params) -> bool:
+        return False  # the call itself has them
+
+    def expand(self, b: Builder, operands: Operands, params: Params) -> Operands:
+        body, rules, active = params["body"], params["rules"], params["active"]
+        xs, results, given = cut(operands, len(body.params), len(body.outputs))
+        floats = _floats(results)
+        if not rules.differentiate:
+            joint = remove_dead_code(jvp(body, active, floats)[0], [False] * len(results) + [True] * sum(floats))
+            return b.apply(custom_call, xs + given, {"body": joint, "name": params["name"], "rules": NO_RULES})
+        tangents = [movement.or_zeros(b, t, x.type) for x, t in zip(xs[: rules.arguments], merge(active, given))]
+        if rules.jvp:
+            parts = b.inline(observe("jvp_rule", rules.jvp()), xs + tangents)
+        else:
+            parts = _run_transposed(b, params, "vjp", xs + results[: rules.results], tangents, active)
+        return pick(parts, floats[: rules.results])
+
+    def split(self, b: Splitter, xs: Operands, linear: Flags, params: Params) -> Operands:
+        return b.apply_late(self, xs, params)
+
+    def pull_back(self, b: Transposer, xs: Operands, linear: Flags, cts: Tangents, params: Params) -> None:
+        body, rules, active = params["body"], params["rules"], params["active"]
+        operands, results, tangents = cut(xs, len(body.params), len(body.outputs))
+        cotangents = merge(_floats(results), cts)
+        if rules.differentiate:
+            results = results[: rules.results]
+            given = [movement.or_zeros(b, ct, x.type) for x, ct in zip(results, cotangents)]
+            if rules.vjp:
+                parts = b.inline(observe("vjp_rule", rules.vjp()), operands + results + given)
+            else:
+                parts = _run_transposed(b, params, "jvp", operands, given, present(cotangents))
+            parts = pick(parts, active[: rules.arguments])
+        else:
+            parts = b.inline(_replay(body, active, present(cotangents)), operands + list(filter(None, cotangents)))
+        for tangent, part in zip(tangents, parts, strict=True):
+            b.add(tangent, part)
+
+
+def _replay(body: Graph, active: Flags, given: Flags) -> Graph:
+    """The body's backward pass, which first computes the body again, but only once the cotangents are there."""
+    forward, backward = reverse(body, active, given)
+
+    def replay(b: Builder, inputs: list[Operand]) -> list[Operand]:
+        xs, cotangents = cut(b.apply(movement.barrier, inputs, {}), len(body.params))
+        return b.inline(backward, b.inline(forward, xs)[len(body.outputs) :] + cotangents)
+
+    return observe(
+        "replay", remove_dead_code(build(body.name, types_of([*body.params, *pick(body.outputs, given)]), replay))
+    )
+
+
+def _run_transposed(
+    b: Builder, params: Params, kind: str, known: list[Operand], inputs: list[Operand], used: Flags
+) -> list[Operand]:
+    """Apply the transpose of the rule `kind`, which is linear in all that follows the `known` parameters."""
+    rule: Graph = getattr(params["rules"], kind)()
+    used = list(used[: len(inputs)])
+    try:
+        graph = transposed(remove_dead_code(rule, used), [n >= len(known) for n in range(len(rule.params))])
+    except InvalidValueError as error:
+        mode, what, other = ("reverse", "tangents", "vjp") if kind == "jvp" else ("forward", "cotangents", "jvp")
+        cause = (
+            f"is not linear in its {what}: {error}"
+            if isinstance(error, NotLinearError)
+            else f"cannot be transposed: {error}"
+        )
+        message = f"{mode} mode through `{params['name']}` needs a {other} rule, because its {kind} rule {cause}"
+        raise InvalidValueError(message) from None
+    return b.inline(observe(f"transposed_{kind}_rule", graph), known + pick(inputs, used))
+
+
+custom_call = CustomCall("custom_call")
+custom_tangent = CustomTangent("custom_tangent")

@@ -1,0 +1,194 @@
+"""Traces a function apart from the trace that it is called in, and carries its results and effects out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusetrace.ir.builder import cut
+from fusetrace.ir.errors import InvalidTypeError, TracingError
+from fusetrace.ir.graph import Graph, Operand, Operands, Value
+from fusetrace.ir.types import ArrayType
+from fusetrace.tracer.array import Form, Tracer, new
+from fusetrace.tracer.callables import NAMESPACES
+from fusetrace.tracer.dispatch import UnsupportedError
+from fusetrace.tracer.numpy.base import is_python_number, lift
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import Origin, Storage, Trace, current
+from fusetrace.tracer.transforms.reach import Snapshot, reach
+from fusetrace.tracer.tree import Structure, flatten, is_array
+
+
+def is_numeric(leaf: object) -> bool:
+    """Whether a leaf is an array or a Python number."""
+    return is_array(leaf) or is_python_number(leaf)
+
+
+def as_traced(leaf: Any, what: str) -> Tracer:
+    """A numeric leaf as a traced array. A Python number stays weakly typed."""
+    try:
+        if is_numeric(leaf):
+            x: Tracer = lift(leaf)
+            return new(x.read(), form="python") if x is not leaf and is_python_number(leaf) else x
+    except UnsupportedError:
+        pass
+    raise InvalidTypeError(f"{what} must hold only arrays and numbers of real dtypes, not {leaf!r}", user_source())
+
+
+def like(value: Operand, form: Form) -> Any:
+    """A new array with `value`, of the given form if it has no axes."""
+    return new(value, form="array" if value.shape else form)
+
+
+@dataclass
+class Packed:
+    """A tree, as the values of its arrays and all that it takes to make another like it."""
+
+    structure: Structure
+    leaves: list[Any]
+    forms: list[Form | None]  # None for a leaf that is not among the values
+    values: list[Operand]
+
+    @classmethod
+    def of(cls, tree: Any, is_value: Callable[[Any], bool] = is_numeric) -> "Packed":
+        """Take `tree` apart, as it is now."""
+        leaves, structure = flatten(tree)
+        traced = [as_traced(leaf, "a result") if is_value(leaf) else None for leaf in leaves]
+        forms = [None if x is None else x.form for x in traced]
+        return cls(structure, leaves, forms, [x.read() for x in traced if x is not None])
+
+    def unpack(self, values: Operands, strong: bool = False) -> Any:
+        """The tree with these values. If `strong`, Python numbers become NumPy scalars."""
+        forms = ["scalar" if strong and form == "python" else form for form in self.forms if form]
+        return self.filled(list(map(like, values, forms)))  # type: ignore[arg-type]
+
+    def filled(self, parts: Sequence[Any], keep_others: bool = True) -> Any:
+        """The tree with anything in place of its values. Its other leaves stay, or become None."""
+        given = iter(parts)
+        return self.structure.build(
+            next(given) if form else leaf if keep_others else None for leaf, form in zip(self.leaves, self.forms)
+        )
+
+
+class Body(Trace):
+    """The trace of a function that a transform was given."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name, self.source = name, user_source()
+        current().source = self.source
+        self.inputs: list[tuple[Value, Tracer]] = []
+
+    def parameter(self, type: ArrayType, form: Form, origin: Origin) -> Tracer:
+        """A new input, with memory of its own."""
+        param = self.input(type, "", origin)
+        self.inputs.append((param, x := Tracer(Storage(self, param), "array" if type.shape else form)))
+        return x
+
+    def written(self) -> list[Storage]:
+        """The outer storages that the function wrote."""
+        return [storage for storage, (param, value) in self.outer.items() if value is not param]
+
+    def ends(self, storages: Sequence[Storage]) -> tuple[list[Value], list[Operand]]:
+        """The parameter and the final value for each outer storage, whether or not the function touched it."""
+        for storage in storages:
+            if storage not in self.outer:
+                self.adopt(storage)
+        return [self.outer[s][0] for s in storages], [self.outer[s][1] for s in storages]
+
+    def graph(self, params: Sequence[Value], outputs: Operands) -> Graph:
+        """What has been traced."""
+        return Graph(self.name, tuple(params), tuple(self.ops), tuple(outputs))
+
+
+class Effect(NamedTuple):
+    """Something that a call changes for its caller."""
+
+    values: list[Operand]
+    commit: Callable[[Operands], None]
+    input: int | None = None  # the input that it replaces
+    is_counter: bool = False
+
+
+class Call(Body):
+    """One call of a function. Its graph gives the results, and then the values of its `effects`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.sources: list[Tracer] = []  # the caller's array for each input
+        self.effects: list[Effect] = []
+        self._originals: dict[int, Any] = {}
+
+    def enter(self, leaf: Tracer, origin: Origin, type: ArrayType | None = None) -> Tracer:
+        """The input that stands for one of the caller's arrays."""
+        self.sources.append(leaf)
+        x = self.parameter(type or leaf.array_type, leaf.form if type is None else "scalar", origin)
+        x.writeable = leaf.writeable
+        return x
+
+    def substitute(self, tree: Any, structure: Structure, leaves: Sequence[Any]) -> Any:
+        """A copy of `tree` with other leaves. What the function assigns in it will reach `tree`."""
+        stack = [(tree, copy := structure.build(iter(leaves)), structure)]
+        while stack:
+            original, twin, part = stack.pop()
+            if part.kind is not None:
+                self._originals[id(twin)] = original
+                stack += zip(part.kind.entries(original).values(), part.kind.entries(twin).values(), part.children)
+        return copy
+
+    def run(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], pack: Callable[[Any], Any]
+    ) -> Any:
+        """Trace the call, and return `pack` of its result."""
+        _, snapshots = reach([function, *args, *kwargs.values()])
+        with self.opened():
+            packed = pack(function(*args, **kwargs))
+            self.effects = [*self._writes(), *self._assignments(snapshots)]
+        return packed
+
+    def whole(self, results: Operands, more: Sequence[Storage] = ()) -> tuple[Graph, list[Operand]]:
+        """The graph and its operands: the inputs, then the outer arrays that it touches, and `more`."""
+        trace, storages = current(), list(dict.fromkeys([*self.outer, *more]))
+        trace.source = user_source()
+        graph = self.graph(
+            [param for param, _ in self.inputs] + self.ends(storages)[0],
+            [*results, *[v for e in self.effects for v in e.values]],
+        )
+        return graph, [x.read() for x in self.sources] + [trace.read(storage) for storage in storages]
+
+    def commit(self, values: Operands) -> None:
+        """Make the effects happen, given their values."""
+        for effect, own in zip(self.effects, cut(values, *[len(effect.values) for effect in self.effects])):
+            effect.commit(own)
+
+    def _writes(self) -> Iterator[Effect]:
+        shared = [x.storage for x in self.sources] + list(self.outer)
+        changed = [n for n, (param, x) in enumerate(self.inputs) if x.storage.value is not param]
+        if any(shared.count(storage) > 1 for storage in [*[shared[n] for n in changed], *self.written()]):
+            message = (
+                f"{self.name} writes to an array that it gets twice, as two arguments or as one that it also captures."
+            )
+            raise TracingError(f"{message} A transform treats them as separate, so pass a copy.", user_source())
+        for n in changed:
+            yield Effect([self.inputs[n][1].read()], lambda values, n=n: self.sources[n].write(values[0]), n)  # type: ignore[misc]
+        for s in self.written():
+            yield Effect([self.outer[s][1]], lambda values, s=s: current().write(s, values[0]), None, s.is_counter)  # type: ignore[misc]
+
+    def _assignments(self, snapshots: Sequence[Snapshot]) -> Iterator[Effect]:
+        positions = {id(x): n for n, (_, x) in enumerate(self.inputs)}
+        for obj, kind, before in snapshots:
+            now = {name: obj.get(name) for name in before} if kind is NAMESPACES else kind.entries(obj)
+            original = self._originals.get(id(obj), obj)
+            if original is not obj and now.keys() != before.keys():
+                raise TracingError(
+                    f"{self.name} adds or removes entries of a {type(obj).__name__} that it is given", user_source()
+                )
+            for key, value in now.items():
+                if key in before and value is before[key]:
+                    continue
+                packed = Packed.of(value, self._is_inner)
+                if packed.values or original is not obj:
+                    commit = lambda values, k=kind, o=original, key=key, p=packed: k.put(o, key, p.unpack(values))  # noqa: E731
+                    yield Effect(packed.values, commit, positions.get(id(before.get(key))))
+
+    def _is_inner(self, leaf: object) -> bool:
+        return isinstance(leaf, Tracer) and leaf.storage.trace is self and not leaf.is_real

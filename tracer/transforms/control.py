@@ -1,0 +1,218 @@
+"""Loops and branches. Outer arrays that a body writes are carried along with its own values."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusetrace.ir.builder import cut
+from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, TracingError
+from fusetrace.ir.graph import Operand, Operands
+from fusetrace.ir.ops.elementwise import cast as cast_value
+from fusetrace.ir.regions.cond import BRANCHES, cond
+from fusetrace.ir.regions.loop import while_
+from fusetrace.ir.regions.scan import scan
+from fusetrace.ir.types import BOOL, ArrayType
+from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.function import name_of
+from fusetrace.tracer.numpy.base import cast, plain, result_type
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import Origin, Storage, current
+from fusetrace.tracer.transforms.bodies import Body, Packed, as_traced, is_numeric, like
+from fusetrace.tracer.tree import flatten, flatten_like
+
+
+def _predicate(value: Any, what: str) -> Operand:
+    x = as_traced(value, what)
+    if x.array_type.size != 1:
+        raise InvalidTypeError(
+            f"{what} must be one truth value, not {x.array_type}. Use np.where, .any() or .all().", user_source()
+        )
+    result: Operand = cast(x, BOOL).reshape(()).read()
+    return result
+
+
+def _write_back(storages: Sequence[Storage], values: Operands) -> None:
+    for storage, value in zip(storages, values, strict=True):
+        current().write(storage, value)
+
+
+class _Loop:
+    """A loop's body, traced again for as long as a carry that began as a Python number changes its type."""
+
+    def __init__(self, name: str, init: Any, step: Callable[[Body, Any], tuple[Any, Any]]) -> None:
+        leaves, self.structure = flatten(init)
+        self.starts = [as_traced(leaf, "the carry") for leaf in leaves]
+        self.paths = ["".join(f"[{key!r}]" for key in path) for path in self.structure.paths()]
+        while True:
+            self.body = body = Body(name)
+            with body.opened():
+                inputs = [body.parameter(x.array_type, x.form, Origin("a loop's carry")) for x in self.starts]
+                carry, self.extra = step(body, self.structure.build(iter(inputs)))
+                ends = [
+                    as_traced(x, "the carry")
+                    for x in flatten_like(self.structure, carry, f"the carry that {name} returns")
+                ]
+                dtypes = [result_type(*pair) for pair in zip(inputs, ends)]
+                weak = [
+                    x.form == "python" and (end.form != "python" or dtype != x.dtype)
+                    for x, end, dtype in zip(inputs, ends, dtypes)
+                ]
+                if not any(weak):
+                    self.ends = list(map(self._checked, self.starts, ends, dtypes, self.paths))
+                    break
+            for n in (n for n, flag in enumerate(weak) if flag):
+                self.starts[n] = like(cast(self.starts[n], dtypes[n]).read(), ends[n].form)
+        self.written = body.written()
+        self.constants = [storage for storage in body.outer if storage not in self.written]
+        if any(body.outer[storage][0] in body.known for storage in self.written):
+            raise TracingError(
+                f"{name} needs the value of an outer array while tracing, and also writes to it", user_source()
+            )
+
+    def _checked(self, start: Tracer, end: Tracer, dtype: Any, path: str) -> Operand:
+        if end.shape != start.shape or dtype != start.dtype or (end.dtype != dtype and end.form != "python"):
+            message = f"the carry{path} starts as {start.array_type}, but {self.body.name} returns {end.array_type}."
+            raise InvalidTypeError(f"{message} A carry must keep its shape and dtype.", user_source())
+        result: Operand = cast(end, dtype).read()
+        return result
+
+    def pieces(self) -> tuple[list[Any], list[Any], list[Operand], list[Operand], list[Operand]]:
+        """The constant and the carried parameters, the carried outputs, and the constant and the carried operands."""
+        trace, (params, finals) = current(), self.body.ends(self.written)
+        trace.source = user_source()
+        own = [param for param, _ in self.body.inputs[: len(self.starts)]]
+        starts = [x.read() for x in self.starts] + [trace.read(storage) for storage in self.written]
+        return (
+            self.body.ends(self.constants)[0],
+            own + params,
+            self.ends + finals,
+            list(map(trace.read, self.constants)),
+            starts,
+        )
+
+    def finish(self, results: Operands) -> tuple[Any, list[Operand]]:
+        """The final carry, and the results after it."""
+        carry, state, rest = cut(results, len(self.starts), len(self.written))
+        _write_back(self.written, state)
+        return self.structure.build(like(value, x.form) for value, x in zip(carry, self.starts)), rest
+
+
+def scan_over(f: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: bool, name: str = "") -> tuple[Any, Any]:
+    """`ft.scan`."""
+    name, (leaves, structure) = name or name_of(f), flatten(xs)
+    stacks = [as_traced(leaf, "xs") for leaf in leaves]
+    lengths = {x.shape[:1] for x in stacks} | (set() if length is None else {(operator.index(plain(length)),)})
+    if len(lengths) != 1 or () in lengths or min(lengths)[0] < 0:
+        found = f"the shapes are {[x.shape for x in stacks]} and length is {length}"
+        raise InvalidValueError(
+            f"scan needs one number of steps, from the first axis of xs or from length, but {found}", user_source()
+        )
+
+    def step(body: Body, carry: Any) -> tuple[Any, Packed]:
+        slices = [body.parameter(ArrayType(x.dtype, x.shape[1:]), "scalar", Origin("the xs of scan")) for x in stacks]
+        result = f(carry, structure.build(iter(slices)))
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise InvalidTypeError(f"{name} must return a pair (carry, y); y may be None", user_source())
+        return result[0], Packed.of(result[1])
+
+    loop = _Loop(name, init, step)
+    fixed, carried, ends, constants, starts = loop.pieces()
+    graph = loop.body.graph(
+        fixed + carried + [param for param, _ in loop.body.inputs[len(loop.starts) :]], ends + loop.extra.values
+    )
+    params = {
+        "body": graph,
+        "length": lengths.pop()[0],
+        "reverse": bool(reverse),
+        "constants": len(fixed),
+        "carries": len(carried),
+    }
+    carry, ys = loop.finish(current().apply(scan, constants + starts + [x.read() for x in stacks], params))
+    return carry, loop.extra.unpack(ys)
+
+
+def while_loop(test: Callable[..., Any], step: Callable[..., Any], init: Any, max_steps: Any, name: str = "") -> Any:
+    """`ft.while_loop`."""
+    if max_steps is not None and (max_steps := operator.index(plain(max_steps))) < 0:
+        raise InvalidValueError(f"max_steps must not be negative, but is {max_steps}", user_source())
+
+    def tested(carry: Any) -> Any:
+        packed = Packed.of(carry)  # a copy, so that `init` never changes
+        return new(_predicate(test(packed.unpack(packed.values)), "the condition of while_loop")), carry
+
+    # The condition is the first carry: it is tested before the loop, and then at the end of each step.
+    name = name or name_of(step)
+    loop = _Loop(name, tested(init), lambda _, carry: (tested(step(carry[1])), None))
+    fixed, carried, ends, constants, starts = loop.pieces()
+    params = {"body": loop.body.graph(fixed + carried, ends), "constants": len(fixed), "max_steps": max_steps}
+    return loop.finish(current().apply(while_, constants + starts, params))[0][1]
+
+
+def fori_loop(lower: Any, upper: Any, body: Callable[..., Any], init: Any) -> Any:
+    """`ft.fori_loop`: a scan if the bounds are known, so that it has a reverse mode."""
+    bounds = [as_traced(bound, "a bound of fori_loop") for bound in (lower, upper)]
+    if any(x.shape or x.dtype.kind not in "iu" for x in bounds):
+        raise InvalidTypeError(
+            f"the bounds of fori_loop must be integers, not {bounds[0].array_type} and {bounds[1].array_type}",
+            user_source(),
+        )
+    first, stop = (new(cast_value(current(), x.read(), result_type(0)), form="python") for x in bounds)
+
+    def step(carry: Any) -> Any:
+        return carry[0] + 1, body(*carry)
+
+    if isinstance(lower, Tracer) or isinstance(upper, Tracer):
+        return while_loop(lambda carry: carry[0] < stop, step, (first, init), None, name_of(body))[1]
+    return scan_over(
+        lambda carry, _: (step(carry), None), (first, init), None, max(int(upper) - int(lower), 0), False, name_of(body)
+    )[0][1]
+
+
+def branch(pred: Any, functions: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> Any:
+    """`ft.cond`."""
+    predicate, bodies = _predicate(pred, "the predicate of cond"), [Body(name_of(f)) for f in functions]
+    given, structure = flatten(tuple(operands))
+    with bodies[0].opened():
+        first = Packed.of(functions[0](*structure.build(iter(given))))
+    with bodies[1].opened():
+        others = flatten_like(
+            first.structure, functions[1](*structure.build(iter(given))), "the result of cond's second branch"
+        )
+        second = Packed.of(first.structure.build(iter(others)))
+    if first.structure != second.structure or any(
+        bool(f) != is_numeric(b) or (not f and a != b) for f, a, b in zip(first.forms, first.leaves, second.leaves)
+    ):
+        raise InvalidTypeError(
+            f"the branches of cond must return alike trees, not {first.structure} and {second.structure}", user_source()
+        )
+    _unify(bodies, first, second)
+
+    trace = current()
+    trace.source = user_source()
+    storages = list(dict.fromkeys(storage for body in bodies for storage in body.outer))
+    written = list(dict.fromkeys(storage for body in bodies for storage in body.written()))
+    graphs = [
+        body.graph(body.ends(storages)[0], packed.values + body.ends(written)[1])
+        for body, packed in zip(bodies, (first, second))
+    ]
+    results, state = cut(
+        trace.apply(cond, [predicate, *map(trace.read, storages)], dict(zip(BRANCHES, graphs))), len(first.values)
+    )
+    _write_back(written, state)
+    return first.unpack(results)
+
+
+def _unify(bodies: Sequence[Body], first: Packed, second: Packed) -> None:
+    """Give both branches' results one type. Only a Python number adapts to the other."""
+    slots = [n for n, form in enumerate(first.forms) if form]
+    for position, n in enumerate(slots):
+        pair = [like(packed.values[position], packed.forms[n] or "array") for packed in (first, second)]
+        dtype = result_type(*pair)
+        if pair[0].shape != pair[1].shape or any(x.form != "python" and x.dtype != dtype for x in pair):
+            message = (
+                f"the branches of cond must return the same types, not {pair[0].array_type} and {pair[1].array_type}"
+            )
+            raise InvalidTypeError(message, user_source())
+        for body, packed in zip(bodies, (first, second)):
+            packed.values[position] = cast_value(body, packed.values[position], dtype)
+        first.forms[n] = second.forms[n] if first.forms[n] == "python" else first.forms[n]

@@ -1,0 +1,156 @@
+"""Calls of custom functions, and the tracing of their rules."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusetrace.ir.builder import cut, pick
+from fusetrace.ir.errors import InvalidValueError, TracingError
+from fusetrace.ir.graph import Flags, Graph, Operand, Operands
+from fusetrace.ir.ops import movement
+from fusetrace.ir.passes.batch import Batching
+from fusetrace.ir.regions.custom import Rules, custom_call
+from fusetrace.ir.sizes import Size
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import Origin, Storage, current
+from fusetrace.tracer.transforms.bodies import Body, Call, Packed, as_traced
+from fusetrace.tracer.transforms.derivatives import matching
+from fusetrace.tracer.transforms.mapping import axes_for, checked_axis
+from fusetrace.tracer.transforms.reach import reach
+from fusetrace.tracer.tree import LEAF, flatten, flatten_like, is_array
+
+Function = Callable[..., Any]
+
+
+def call_custom(
+    name: str, fun: Function, rules: dict[str, Function], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Emit a `custom_call` of `fun`. Its `rules`, by kind, are traced only when a transform asks for them."""
+    call, primals = Call(name), args[0] if len(args) == 1 else args
+    leaves, structure = flatten(primals)
+    arrays = [as_traced(x, f"the arguments of {name}") if is_array(x) else None for x in leaves]
+    inner = [leaf if x is None else call.enter(x, Origin("", outside=x.read())) for leaf, x in zip(leaves, arrays)]
+    given = call.substitute(primals, structure, inner)
+    outputs: Packed = call.run(fun, [given] if len(args) == 1 else given, kwargs, Packed.of)
+    writes_floats = any(e.input is not None or x.dtype.kind == "f" for e in call.effects for x in e.values)
+    if writes_floats and rules.keys() & {"jvp", "vjp"}:
+        raise TracingError(
+            f"{name} has a derivative rule, so it must not write to its inputs. Write to a copy.", user_source()
+        )
+
+    # A rule is traced later, when all that it may read must already be an operand.
+    seen = [x.storage for x in reach([*rules.values(), *kwargs.values()])[0]] if rules else []
+    body, operands = call.whole(outputs.values, [s for s in seen if s.trace.is_open and not s.doubt])
+    inputs = Packed(structure, leaves, [None if x is None else x.form for x in arrays], operands[: len(call.sources)])
+    tracer = _RuleTracer(call, rules, inputs, outputs, kwargs)
+    table = Rules(
+        len(inputs.values),
+        len(outputs.values),
+        functools.cache(tracer.jvp) if "jvp" in rules else None,
+        functools.cache(tracer.vjp) if "vjp" in rules else None,
+        functools.cache(tracer.vmap) if "vmap" in rules else None,
+    )
+    results, effects = cut(
+        current().apply(custom_call, operands, {"body": body, "name": name, "rules": table}), table.results
+    )
+    call.commit(effects)
+    return outputs.unpack(results)
+
+
+class _RuleTracer:
+    def __init__(
+        self, call: Call, rules: dict[str, Function], inputs: Packed, outputs: Packed, kwargs: dict[str, Any]
+    ) -> None:
+        self.call, self.rules, self.inputs, self.outputs, self.kwargs = call, rules, inputs, outputs, kwargs
+        self.storages: list[Storage] = list(call.outer)
+
+    def trace(self, kind: str, run: Callable[[Body, str], Operands], state: Sequence[Storage] = ()) -> Graph:
+        """The graph of a rule. The captured arrays come right after the arguments, as they do in the call."""
+        body, what = Body(f"{self.call.name}.{kind}"), f"the {kind} rule of {self.call.name}"
+        captured, _ = body.ends(self.storages)
+        with body.opened():
+            outputs = [*run(body, what), *body.ends(state)[1]]
+        if set(body.written()) - set(state) or any(x.storage.value is not param for param, x in body.inputs):
+            raise TracingError(f"{what} writes to its inputs, or to state outside it. Write to a copy.", user_source())
+        if len(body.outer) > len(self.storages):
+            raise TracingError(
+                f"{what} reads a traced array that it does not name. Pass that as an argument.", user_source()
+            )
+        arguments, others = cut([param for param, _ in body.inputs], len(self.inputs.values))
+        return body.graph(arguments + captured + others, outputs)
+
+    def given(self, body: Body, model: Packed, keep_others: bool = True, types: Sequence[Any] = ()) -> Any:
+        """A tree like `model`, of new parameters."""
+        forms, origin = [form for form in model.forms if form], Origin("an argument of a rule")
+        parts = [
+            body.parameter(type, form, origin) for type, form in zip(types or [x.type for x in model.values], forms)
+        ]
+        return model.filled(parts, keep_others)
+
+    def jvp(self) -> Graph:
+        def run(body: Body, what: str) -> Operands:
+            result = self.rules["jvp"](
+                self.given(body, self.inputs), self.given(body, self.inputs, False), **self.kwargs
+            )
+            return _checked(self.outputs, result, what)
+
+        return self.trace("jvp", run)
+
+    def vjp(self) -> Graph:
+        def run(body: Body, what: str) -> Operands:
+            primals, outputs = self.given(body, self.inputs), self.given(body, self.outputs)
+            return _checked(
+                self.inputs,
+                self.rules["vjp"](primals, self.given(body, self.outputs, False), outputs, **self.kwargs),
+                what,
+            )
+
+        return self.trace("vjp", run)
+
+    def vmap(self, size: Size, batched: Flags) -> tuple[Graph, Flags]:
+        how, flags = Batching(size, True), []
+
+        def run(body: Body, what: str) -> Operands:
+            inputs = self.given(
+                body, self.inputs, types=[how.type(x.type, flag) for x, flag in zip(self.inputs.values, batched)]
+            )
+            axes = self.inputs.filled([0 if flag else None for flag in batched[: len(self.inputs.values)]], False)
+            result = self.rules["vmap"](inputs, axes, **self.kwargs)
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise InvalidValueError(f"{what} must return a pair (outputs, out_axes)", user_source())
+            kept, structure = list(map(bool, self.outputs.forms)), self.outputs.structure
+            parts = pick(flatten_like(structure, result[0], f"the result of {what}", lenient=True), kept)
+            out_axes = pick(axes_for(structure, result[1], f"the out_axes of {what}"), kept)
+            flags.extend([True] * len(parts))
+            names = pick(["".join(f"[{key!r}]" for key in path) for path in structure.paths()], kept)
+            return [
+                _batched(how, *output, f"the result{name} of {what}")
+                for *output, name in zip(self.outputs.values, parts, out_axes, names)
+            ]
+
+        state = self.call.written()
+        if len(state) < sum(len(effect.values) for effect in self.call.effects):
+            raise TracingError(f"{self.call.name} has a vmap rule, so it must not write to its inputs", user_source())
+        return self.trace("vmap", run, state), flags + [False] * len(state)
+
+
+def _checked(model: Packed, result: Any, what: str) -> list[Operand]:
+    if model.structure is LEAF and type(result) in (tuple, list) and len(result) == 1:
+        (result,) = result
+    return matching(model, result, f"the result of {what}")
+
+
+def _batched(how: Batching, model: Operand, part: Any, axis: int | None, what: str) -> Operand:
+    """One result of a vmap rule, with its batch axis first."""
+    if not is_array(part):
+        raise InvalidValueError(f"{what} should be one array, but is {flatten(part)[1]}", user_source())
+    trace, x = current(), as_traced(part, what).read()
+    moved = (
+        movement.with_batch(trace, how.size, x, False)
+        if axis is None
+        else movement.move_axis(trace, x, checked_axis(axis, len(x.shape), what), 0)
+    )
+    if moved.type != how.type(model.type):
+        message = f"{what} is {x.type} with the batch on axis {axis}, but should be {how.size} of {model.type}"
+        raise InvalidValueError(message, user_source())
+    return moved

@@ -1,0 +1,249 @@
+"""Forward mode, reverse mode and Jacobians."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusetrace.ir.builder import cut, pick
+from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
+from fusetrace.ir.graph import Flags, Graph, Operand, Operands
+from fusetrace.ir.ops import elementwise, indexing, movement
+from fusetrace.ir.passes.batch import Batching, batch
+from fusetrace.ir.passes.dead_code import remove_dead_code
+from fusetrace.ir.passes.hooks import observe
+from fusetrace.ir.passes.jvp import jvp
+from fusetrace.ir.passes.reverse import reverse
+from fusetrace.ir.types import ArrayType
+from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.containers import INSTANCES
+from fusetrace.tracer.function import name_of
+from fusetrace.tracer.numpy.base import cast, is_python_number
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import Origin, current
+from fusetrace.tracer.transforms.bodies import Call, Packed, as_traced, like
+from fusetrace.tracer.tree import LEAF, Structure, flatten, flatten_like, is_array
+
+Argnums = int | Sequence[int]
+
+
+def _in_instance(structure: Structure, inside: bool = False) -> list[bool]:
+    inside = inside or structure.kind is INSTANCES
+    return (
+        [inside]
+        if structure is LEAF
+        else [flag for child in structure.children for flag in _in_instance(child, inside)]
+    )
+
+
+def _floats(values: Operands) -> list[bool]:
+    return [x.dtype.kind == "f" for x in values]
+
+
+def matching(model: Packed, tree: Any, what: str) -> list[Operand]:
+    """The tangents or cotangents in `tree`, one for each of `model`'s values. None stands for zeros."""
+    trace, parts = current(), flatten_like(model.structure, tree, what, lenient=True)
+    paths = ["".join(f"[{key!r}]" for key in path) for path in model.structure.paths()]
+    result = []
+    for x, (part, path) in zip(model.values, pick(zip(parts, paths), list(map(bool, model.forms)))):
+        if part is None or x.dtype.kind != "f":
+            result.append(movement.full(trace, x.type, 0))
+            continue
+        if not (is_array(part) or is_python_number(part)) or as_traced(part, what).shape != x.shape:
+            found = (
+                f"has shape {part.shape}"
+                if is_array(part)
+                else f"is {flatten(part)[1] if not is_python_number(part) else 'a number'}"
+            )
+            raise InvalidValueError(f"{what}{path} should be one array of shape {x.shape}, but {found}", user_source())
+        result.append(cast(part, x.dtype).read())
+    return result
+
+
+class Differentiated:
+    """A call, traced with some of its arguments as the variables."""
+
+    def __init__(
+        self, fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], argnums: Argnums, has_aux: bool
+    ) -> None:
+        self.call = call = Call(name_of(fun))
+        positions = _positions(argnums, len(args), call.name)
+        chosen = args[positions[0]] if isinstance(argnums, int) else tuple(args[n] for n in positions)
+        leaves, structure = flatten(chosen)
+        inner = call.substitute(chosen, structure, list(map(self._variable, leaves, _in_instance(structure))))
+        replaced = dict(zip(positions, [inner] if isinstance(argnums, int) else inner))
+        self.inputs = Packed(structure, leaves, [x.form for x in call.sources], [x.read() for x in call.sources])
+
+        def pack(result: Any) -> tuple[Packed, Packed]:
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise InvalidTypeError(f"with has_aux=True, {call.name} must return a pair (value, aux)", user_source())
+            return Packed.of(result[0] if has_aux else result), Packed.of(result[1] if has_aux else None, is_array)
+
+        self.outputs: Packed
+        self.outputs, self._aux = call.run(fun, [replaced.get(n, x) for n, x in enumerate(args)], kwargs, pack)
+        self.graph, self.operands = call.whole(self.outputs.values + self._aux.values)
+        self.active = _padded(_floats(self.inputs.values), len(self.graph.params))
+        self.given = _padded(_floats(self.outputs.values), len(self.graph.outputs))
+        self.aux = None
+
+    def _variable(self, leaf: Any, in_instance: bool) -> Tracer:
+        x = as_traced(leaf, "an argument that is differentiated")
+        if x.dtype.kind != "f" and not in_instance:
+            advice = "Pass floats (1.0, not 1), or choose the arguments with argnums."
+            raise InvalidTypeError(
+                f"cannot differentiate with respect to a value of dtype {x.dtype}. {advice}", user_source()
+            )
+        return self.call.enter(x, Origin("", outside=x.read(), is_differentiated=True))
+
+    def finish(self, values: Operands) -> Any:
+        """The function's result, given the graph's outputs. This makes its effects happen."""
+        results, aux, effects = cut(values, len(self.outputs.values), len(self._aux.values))
+        self.call.commit(effects)
+        self.aux = self._aux.unpack(aux)
+        return self.outputs.unpack(results, strong=True)
+
+    def forward(self) -> Graph:
+        """The graph with tangents: in for each float variable, and out for each float output."""
+        joint, flags = jvp(self.graph, self.active, self.given)
+        return observe("jvp", remove_dead_code(joint, [True] * len(flags) + pick(self.given, flags)))
+
+    def pull_back(self) -> tuple[Any, "Pullback"]:
+        """The function's result, and the map from its cotangents to those of the variables."""
+        forward, backward = reverse(self.graph, self.active, self.given)
+        values, residuals = cut(current().inline(forward, self.operands), len(self.graph.outputs))
+        shapes = _Backward(backward, _without_arrays(self.inputs), _without_arrays(self.outputs))
+        return self.finish(values), Pullback([new(x) for x in residuals], shapes)
+
+
+def _positions(argnums: Argnums, count: int, name: str) -> list[int]:
+    numbers = [operator.index(n) for n in ([argnums] if isinstance(argnums, int) else argnums)]
+    if not all(-count <= n < count for n in numbers):
+        raise InvalidTypeError(
+            f"argnums={argnums}, but {name} is called with {count} positional arguments", user_source()
+        )
+    if len({n % count for n in numbers}) < len(numbers):
+        raise InvalidValueError(f"argnums={argnums} names an argument twice", user_source())
+    return [n % count for n in numbers]
+
+
+def _padded(flags: Flags, length: int) -> list[bool]:
+    return [*flags, *[False] * (length - len(flags))]
+
+
+def _without_arrays(packed: Packed) -> Packed:
+    return Packed(packed.structure, [None] * len(packed.leaves), packed.forms, [Operand(x.type) for x in packed.values])
+
+
+def _with_zeros(model: Packed, derived: Operands) -> Any:
+    """A tree like `model`, with `derived` for its floats, and zeros for its other arrays."""
+    given = iter(derived)
+    return model.unpack(
+        [next(given) if x.dtype.kind == "f" else movement.full(current(), x.type, 0) for x in model.values], True
+    )
+
+
+class _Backward:
+    """What a pullback needs besides arrays."""
+
+    def __init__(self, graph: Graph, inputs: Packed, outputs: Packed) -> None:
+        self.graph, self.inputs, self.outputs = graph, inputs, outputs
+
+
+class Pullback:
+    """A tree of residuals, so that it can leave the trace that made it."""
+
+    _holds_arrays = True
+
+    def __init__(self, residuals: list[Any], backward: _Backward) -> None:
+        self.residuals, self.backward = residuals, backward
+
+    def saved(self) -> list[Operand]:
+        """The residuals' values."""
+        return [as_traced(x, "a residual").read() for x in self.residuals]
+
+    def apply(self, cotangents: Any) -> Any:
+        """The cotangents of the variables."""
+        outputs = self.backward.outputs
+        seeds = pick(matching(outputs, cotangents, "cotangents"), _floats(outputs.values))
+        return _with_zeros(self.backward.inputs, current().inline(self.backward.graph, self.saved() + seeds))
+
+
+def value_and_grad(traced: Differentiated) -> tuple[Any, Any]:
+    """The value of a scalar function, and its gradient."""
+    outputs = traced.outputs
+    if outputs.structure is not LEAF or not outputs.values or outputs.values[0].shape or not traced.given[0]:
+        found = outputs.values[0].type if outputs.structure is LEAF and outputs.values else outputs.structure
+        advice = "Sum it, return (value, aux) with has_aux=True, or use ft.jacrev or ft.vjp."
+        raise InvalidTypeError(
+            f"a gradient needs one float, but {traced.call.name} returns {found}. {advice}", user_source()
+        )
+    value, pullback = traced.pull_back()
+    return value, pullback.apply(1.0)
+
+
+def push_forward(traced: Differentiated, tangents: Any) -> tuple[Any, Any]:
+    """The function's result, and its tangent."""
+    seeds = pick(matching(traced.inputs, tangents, "tangents"), _floats(traced.inputs.values))
+    values, derived = cut(current().inline(traced.forward(), traced.operands + seeds), len(traced.graph.outputs))
+    return traced.finish(values), _with_zeros(traced.outputs, derived)
+
+
+def _on_basis(graph: Graph, known: Operands, axes: Operands) -> tuple[list[Operand], list[list[Operand]]]:
+    """Run `graph`, whose last parameters are like `axes`, on every unit vector at once.
+
+    Returns its outputs that need no batch axis, and for each of `axes`, the others with its shape in front.
+    """
+    trace = current()
+    total = sum(x.type.size for x in axes)
+    starts = [sum(x.type.size for x in axes[:n]) for n in range(len(axes))]
+    basis = []
+    for x, start in zip(axes, starts):
+        shape = (total, *x.shape)
+        row = new(movement.spread(trace, trace.emit(movement.iota, size=total), shape))
+        basis.append(cast(row == new(movement.numbered(trace, x.shape)) + start, x.dtype).read())
+    count = len(graph.outputs)
+    graph, flags = batch(graph, Batching(total, draws=False), [False] * len(known) + [True] * len(axes))
+    results = trace.inline(observe("vmap", graph), [*known, *basis])
+    wide = [movement.with_batch(trace, total, y, flag) for y, flag in zip(results[:count], flags)]
+    parts = [
+        [indexing.take_span(trace, y, 0, indexing.Span(start, x.type.size)) for y in wide]
+        for x, start in zip(axes, starts)
+    ]
+    return results, [[movement.reshape_to(trace, y, x.shape + y.shape[1:]) for y in own] for x, own in zip(axes, parts)]
+
+
+def jacobian(traced: Differentiated, forward: bool) -> Any:
+    """For each output, a tree of its derivatives by each variable, with the output's axes first."""
+    trace, count = current(), len(traced.graph.outputs)
+    xs, ys = (
+        pick(traced.inputs.values, _floats(traced.inputs.values)),
+        pick(traced.outputs.values, _floats(traced.outputs.values)),
+    )
+    if forward:
+        values, columns = _on_basis(traced.forward(), traced.operands, xs)
+        traced.finish(values[:count])
+        blocks = [[_rotated(column[count + n], len(x.shape)) for x, column in zip(xs, columns)] for n in range(len(ys))]
+    else:
+        pullback = traced.pull_back()[1]
+        blocks = _on_basis(pullback.backward.graph, pullback.saved(), ys)[1]
+    rows = iter(blocks)
+
+    def row(y: Operand) -> Any:
+        own = iter(next(rows) if y.dtype.kind == "f" else ())
+        zeros = (ArrayType(x.dtype, y.shape + x.shape) for x in traced.inputs.values)
+        found = (next(own, None) if x.dtype.kind == "f" else None for x in traced.inputs.values)
+        return traced.inputs.filled([like(movement.or_zeros(trace, *pair), "scalar") for pair in zip(found, zeros)])
+
+    return traced.outputs.filled(list(map(row, traced.outputs.values)))
+
+
+def _rotated(x: Operand, count: int) -> Operand:
+    """`x` with its first `count` axes last."""
+    return movement.permute(current(), x, [*range(count, len(x.shape)), *range(count)])
+
+
+def stop_gradient(leaf: Any) -> Any:
+    """A leaf with the same value and no derivative."""
+    if not isinstance(leaf, Tracer) or leaf.is_real:
+        return leaf
+    current().source = user_source()
+    return new(current().emit(elementwise.stop_gradient, leaf.read()), leaf.is_ordered, leaf.form)

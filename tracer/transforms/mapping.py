@@ -1,0 +1,102 @@
+"""`vmap`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusetrace.ir.builder import cut, pick
+from fusetrace.ir.errors import InvalidValueError, TracingError
+from fusetrace.ir.graph import Operand
+from fusetrace.ir.ops import movement, reduction
+from fusetrace.ir.passes.batch import Batching, batch
+from fusetrace.ir.passes.hooks import observe
+from fusetrace.ir.types import ArrayType
+from fusetrace.tracer.function import name_of
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import Origin, current
+from fusetrace.tracer.transforms.bodies import Call, Effect, Packed, as_traced
+from fusetrace.tracer.tree import LEAF, Structure, flatten, is_array, match_entries
+
+
+def axes_for(structure: Structure, prefix: Any, what: str) -> list[int | None]:
+    """An axis for each leaf, given a tree in which one axis may stand for a whole subtree."""
+    if prefix is None or (hasattr(type(prefix), "__index__") and not isinstance(prefix, bool)):
+        return [prefix if prefix is None else int(prefix)] * structure.count
+    if structure.kind is None:
+        if structure is LEAF:
+            raise InvalidValueError(f"{what} should be an int or None, not {prefix!r}", user_source())
+        return []
+    entries, label = match_entries(structure, prefix, what, lenient=True), structure.kind.label
+    return [
+        axis
+        for key, child, part in zip(structure.keys, structure.children, entries)
+        for axis in axes_for(child, part, what + label(key))
+    ]
+
+
+def checked_axis(axis: int, ndim: int, what: str) -> int:
+    """`axis` counted from the start."""
+    if not -ndim <= axis < ndim:
+        raise InvalidValueError(f"{what} has {ndim} dimensions, and so no axis {axis}", user_source())
+    return axis % ndim
+
+
+def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], in_axes: Any, out_axes: Any) -> Any:
+    """Trace `fun` on one element, and emit it for the whole batch. Keywords are mapped along their first axis."""
+    call, trace = Call(name_of(fun)), current()
+    axes: list[int] = []
+    sizes: dict[Any, str] = {}
+
+    def element(leaf: Any, axis: int | None, where: str) -> Any:
+        if axis is None:
+            return leaf
+        if not is_array(leaf):
+            raise InvalidValueError(
+                f"{where} is {leaf!r}, which has no axis to map. Give it None in in_axes.", user_source()
+            )
+        x = as_traced(leaf, where)
+        axes.append(axis := checked_axis(axis, x.ndim, where))
+        sizes.setdefault(x.shape[axis], where)
+        return call.enter(x, Origin(f"{where} of vmap"), ArrayType(x.dtype, x.shape[:axis] + x.shape[axis + 1 :]))
+
+    def mapped(tree: Any, own_axes: list[int | None], name: str) -> Any:
+        leaves, structure = flatten(tree)
+        if all(axis is None for axis in own_axes):
+            return tree
+        names = [name + "".join(f"[{key!r}]" for key in path) for path in structure.paths()]
+        return call.substitute(tree, structure, list(map(element, leaves, own_axes, names)))
+
+    structure = flatten(tuple(args))[1]
+    per_argument = cut(axes_for(structure, in_axes, "in_axes"), *[child.count for child in structure.children])
+    args = [mapped(arg, own, f"argument {n}") for n, (arg, own) in enumerate(zip(args, per_argument))]
+    kwargs = {name: mapped(arg, [0] * flatten(arg)[1].count, f"the keyword {name}") for name, arg in kwargs.items()}
+    if len(sizes) != 1:
+        found = ", ".join(f"{where} has {size}" for size, where in sizes.items()) or "none is mapped"
+        raise InvalidValueError(f"vmap needs mapped axes of one size, but {found}", user_source())
+
+    outputs: Packed = call.run(fun, args, kwargs, Packed.of)
+    graph, operands = call.whole(outputs.values)
+    operands[: len(axes)] = [movement.move_axis(trace, x, axis, 0) for x, axis in zip(operands, axes)]
+    how = Batching(next(iter(sizes)), draws=True)
+    graph, flags = batch(graph, how, [n < len(axes) for n in range(len(operands))])
+    results, changes = cut(list(zip(trace.inline(observe("vmap", graph), operands), flags)), len(outputs.values))
+
+    def placed(x: Operand, is_batched: bool, axis: int | None) -> Operand:
+        if axis is None and is_batched:
+            raise InvalidValueError("out_axes is None for a result that differs along the mapped axis", user_source())
+        if axis is None:
+            return x
+        x = movement.with_batch(trace, how.size, x, is_batched)
+        return movement.move_axis(trace, x, 0, checked_axis(axis, len(x.shape), "a mapped result"))
+
+    def changed(effect: Effect, x: Operand, is_batched: bool) -> Operand:
+        if effect.input is not None or not is_batched:
+            return placed(x, is_batched, None if effect.input is None else axes[effect.input])
+        if effect.is_counter:
+            return trace.emit(reduction.reduce, x, combine="maximum", axes=(0,))
+        message = f"{call.name} writes a value that differs along the mapped axis into an array that is not mapped."
+        raise TracingError(f"{message} Map that array too, or return the value.", user_source())
+
+    wanted = pick(axes_for(outputs.structure, out_axes, "out_axes"), list(map(bool, outputs.forms)))
+    result = outputs.unpack([placed(*pair, axis) for pair, axis in zip(results, wanted)])
+    call.commit([changed(effect, *pair) for effect, pair in zip([e for e in call.effects for _ in e.values], changes)])
+    return result

@@ -1,0 +1,48 @@
+"""Finds the traced arrays and the containers that a function can reach, without changing or guarding any."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.callables import CLASSES, FUNCTIONS, MODULES, NAMESPACES, any_kind_of, names_in
+from fusetrace.tracer.containers import INSTANCES, Entries, Kind, is_users
+
+
+class Snapshot(NamedTuple):
+    """Some entries of a mutable container, as they were."""
+
+    obj: Any
+    kind: Kind
+    entries: Entries
+
+
+def reach(roots: Iterable[object]) -> tuple[list[Tracer], list[Snapshot]]:
+    """What can be reached from `roots` through containers, closures and the names in the user's code."""
+    tracers, snapshots = [], []
+    seen: dict[int, object] = {}
+    stack, attributes = list(roots), set[str]()
+    while stack:
+        if id(obj := stack.pop()) in seen:
+            continue
+        seen[id(obj)] = obj
+        if isinstance(obj, Tracer):
+            tracers.append(obj)
+        elif (kind := any_kind_of(obj)) is MODULES:
+            stack += [value for name, value in vars(obj).items() if name in attributes]
+        elif kind is not None:
+            entries = kind.entries(obj)
+            stack += [
+                *entries.values(),
+                *([type(obj)] if kind is INSTANCES else obj.__bases__ if kind is CLASSES else ()),
+            ]
+            if kind is FUNCTIONS and is_users(obj.__globals__.get("__name__")):
+                attributes |= (names := names_in(obj.__code__)).attributes
+                obj, kind, entries = (
+                    obj.__globals__,
+                    NAMESPACES,
+                    {name: obj.__globals__.get(name) for name in names.globals},
+                )
+                stack += entries.values()
+            if kind.is_mutable and kind is not CLASSES:
+                snapshots.append(Snapshot(obj, kind, entries))
+    return tracers, snapshots
