@@ -1,6 +1,8 @@
 """Where a trace begins, and how a transform runs when there is no `jit` around it."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
 
@@ -55,6 +57,20 @@ def derived(fun: Callable[..., Any], body: Callable[..., Any]) -> Callable[..., 
         raise InvalidTypeError(f"a transform takes a function, not {fun!r}", user_source())
     body.__name__ = body.__qualname__ = name_of(fun)
     return in_trace(functools.update_wrapper(body, fun, updated=()))
+
+
+def importable_name(function: Any) -> str | None:
+    """The name to pickle a function object by, if it has one.
+
+    cloudpickle sends the functions of `__main__` by value, since its workers cannot import them.
+    """
+    name = getattr(function, "__qualname__", "")
+    found: Any = sys.modules.get(function.__module__)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    by_value = function.__module__ == "__main__" and any("cloudpickle" in caller for caller in callers)
+    return name if found is function and not by_value else None
 
 
 def _interpret(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,11 +1,11 @@
 """Functions with their own rules, and checkpoints."""
 
 import functools
-import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
 
+from fusetrace._calls import importable_name
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.tracer.function import name_of
 from fusetrace.tracer.sources import user_source
@@ -77,12 +77,7 @@ class custom_function:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """By name, as a function is, if it has taken its function's name."""
-        name = getattr(self, "__qualname__", "")
-        found = functools.reduce(
-            lambda obj, part: getattr(obj, part, None), name.split("."), sys.modules.get(self.__module__)
-        )
-        return name if found is self else super().__reduce_ex__(protocol)  # type: ignore[comparison-overlap]
+        return importable_name(self) or super().__reduce_ex__(protocol)
 
 
 class _Checkpoint(custom_function):

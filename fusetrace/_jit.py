@@ -8,11 +8,12 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, ParamSpec, Protocol, Self, TypeVar, overload
+from types import MethodType
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
-from fusetrace._calls import checked_trace
+from fusetrace._calls import checked_trace, importable_name
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.runtime import support
@@ -29,7 +30,6 @@ R = TypeVar("R")
 
 _MOST_TRACES = 512  # kept for each function
 _TRACES_BEFORE_WARNING = 16
-_compilers: "weakref.WeakKeyDictionary[Callable[..., Any], weakref.ref[Compiler]]" = weakref.WeakKeyDictionary()
 
 
 class CacheInfo(NamedTuple):
@@ -40,20 +40,6 @@ class CacheInfo(NamedTuple):
     last_retrace: str | None  # why the latest trace, if it was not the first, was needed
 
 
-class Jitted(Protocol[P, R_co]):
-    """A jitted function, as a type checker sees it."""
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(self, instance: object, owner: type | None = None) -> "Jitted[..., R_co]": ...
-
-    def cache_info(self) -> CacheInfo:
-        """The calls that found a trace, the traces made, and why the last retrace happened."""
-
-
 @overload
 def jit(
     fun: Callable[P, R],
@@ -61,11 +47,11 @@ def jit(
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     device: str = "cpu",
-) -> Jitted[P, R]: ...
+) -> "Jitted[P, R]": ...
 @overload
 def jit(
     *, static_argnums: int | Iterable[int] = (), static_argnames: str | Iterable[str] = (), device: str = "cpu"
-) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+) -> "Callable[[Callable[P, R]], Jitted[P, R]]": ...
 def jit(
     fun: Callable[..., Any] | None = None,
     *,
@@ -96,17 +82,7 @@ def jit(
         )
     if not callable(fun) or inspect.isgeneratorfunction(fun) or inspect.iscoroutinefunction(fun):
         raise InvalidTypeError(f"jit takes a function that returns its results, not {fun!r}", user_source())
-    compiler = Compiler(fun, _static_arguments(fun, static_argnums, static_argnames))
-
-    # A plain function binds as a method and pickles as the user's would.
-    def jitted(*args: Any, **kwargs: Any) -> Any:
-        return compiler.call(args, kwargs)
-
-    jitted.__name__ = jitted.__qualname__ = name_of(fun)
-    functools.update_wrapper(jitted, fun, updated=("__dict__",) if inspect.isfunction(fun) else ())
-    jitted.cache_info = compiler.cache_info  # type: ignore[attr-defined]
-    _compilers[jitted] = weakref.ref(compiler)
-    return jitted
+    return Jitted(fun, _static_arguments(fun, static_argnums, static_argnames))
 
 
 def set_num_threads(n: int) -> None:
@@ -142,40 +118,46 @@ def _static_arguments(
     return frozenset(static)
 
 
-def compiler_of(fun: Callable[..., Any]) -> "Compiler":
-    """The compiler behind a jitted function, or a new one for any other."""
-    reference = _compilers.get(fun) if inspect.isfunction(fun) else None
-    return (reference and reference()) or Compiler(fun, frozenset())
+class Jitted(Generic[P, R_co]):
+    """What `jit` returns. From the second call on, it goes straight to native code."""
 
-
-class Compiler:
-    """The traces of one function. `call(args, kwargs)` is native code from the second call on."""
-
-    def __init__(self, fun: Callable[..., Any], static: frozenset[int | str]) -> None:
-        self.fun, self.static = fun, static
-        self.call: Callable[[tuple[Any, ...], dict[str, Any]], Any] = self._miss
+    def __init__(self, fun: Callable[P, R_co], static: frozenset[int | str]) -> None:
+        vars(self).update(vars(fun) if inspect.isfunction(fun) else {}, __name__=name_of(fun))
+        functools.update_wrapper(self, fun, updated=())
+        self._fun: Callable[..., Any] = fun
+        self._static = static
+        self._call: Callable[[tuple[Any, ...], dict[str, Any]], Any] = self._miss
         self._dispatch: Dispatch | None = None
         self._reasons: weakref.WeakKeyDictionary[CallPlan, list[str]] = weakref.WeakKeyDictionary()
         self._traces = 0
         self._last_retrace: str | None = None
         self._locks: dict[int, threading.RLock] = {}  # by process, since a fork can copy one that is held
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Compiler, (self.fun, self.static)
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        return self._call(args, kwargs)  # type: ignore[no-any-return]
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> "Jitted[..., R_co]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return importable_name(self) or (Jitted, (self._fun, self._static))
+
+    def __repr__(self) -> str:
+        return f"jit({self._fun!r})"
 
     def cache_info(self) -> CacheInfo:
         """The calls that found a trace, the traces made, and why the last retrace happened."""
         return CacheInfo(self._dispatch.hits if self._dispatch else 0, self._traces, self._last_retrace)
 
-    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-        """Trace a call."""
-        return checked_trace(self.fun, args, kwargs, self.static)
-
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if active():
-            return captured(self.fun)(*args, **kwargs)
+            return captured(self._fun)(*args, **kwargs)
         if os.environ.get("FUSETRACE_DISABLE_JIT", "0") not in ("", "0"):
-            return self.fun(*args, **kwargs)
+            return self._fun(*args, **kwargs)
         while True:
             traces = self._traces
             if self._dispatch and (result := self._dispatch.attempt(args, kwargs)) is not support.NO_FIT:
@@ -189,15 +171,15 @@ class Compiler:
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, CallPlan]:
         reason = self._why_none_fits()
-        traced = self.trace(args, kwargs)
+        traced = checked_trace(self._fun, args, kwargs, self._static)
         plan = CallPlan(Executable(optimize(traced.graph), traced.written), _signature(traced))
         self._dispatch = self._dispatch or Dispatch(self._miss)
         self._dispatch.add(plan, _MOST_TRACES)
-        self.call = self._dispatch.call
+        self._call = self._dispatch.call
         self._reasons[plan] = [*traced.guards.reasons, "the arguments now share memory"]
         self._traces, self._last_retrace = self._traces + 1, reason
         if self._traces == _TRACES_BEFORE_WARNING:
-            message = f"{name_of(self.fun)} has been compiled {self._traces} times, most recently because {reason}."
+            message = f"{name_of(self._fun)} has been compiled {self._traces} times, most recently because {reason}."
             warnings.warn(f"{message} A number that changes is best passed as a float or a NumPy scalar.", stacklevel=4)
         return traced, plan
 
@@ -215,4 +197,15 @@ def _signature(traced: Traced) -> Signature:
         traced.scalar_results,
         None if traced.finish.is_trivial and not traced.exposed else traced.finish,
         traced.exposed,
+    )
+
+
+def trace(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+    """Trace a call as `jit` would, of a function that may be jitted already."""
+    if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):
+        fun, args = fun.__func__, (fun.__self__, *args)
+    return (
+        checked_trace(fun._fun, args, kwargs, fun._static)
+        if isinstance(fun, Jitted)
+        else checked_trace(fun, args, kwargs)
     )

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusetrace._jit import compiler_of
+from fusetrace._jit import trace
 from fusetrace.codegen import machine
 from fusetrace.codegen.cpu.module import Emitted, emit
 from fusetrace.codegen.printer import format_program
@@ -62,11 +62,11 @@ class Lowered:
 
 
 def lower(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Lowered:
-    """Trace `fun(*args, **kwargs)` in order to look at it. `fun` may be jitted or not; no argument changes.
+    """Trace `fun(*args, **kwargs)` in order to look at it. `fun` may be jitted or not; no array changes.
 
     >>> import numpy as np
     >>> lower(lambda x: np.exp(x - x.max()).sum(), np.ones(100_000)).num_kernels
     2
     """
-    traced = compiler_of(fun).trace(args, kwargs)
+    traced = trace(fun, args, kwargs)
     return Lowered(traced.graph, traced.written)

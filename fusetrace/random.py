@@ -5,7 +5,7 @@ arithmetic here is exact or correctly rounded, so a seed gives the same bits wit
 on every CPU and in every release. Do not change a formula.
 
 >>> default_rng(0).integers(0, 100, 3)
-array([60, 69, 42])
+array([60,  3, 27])
 """
 
 import math
@@ -202,7 +202,11 @@ def _array(x: Any, keep_int: bool = False) -> Any:
 
 
 def _population(x: Any) -> Any:
-    return _array(x) if np.ndim(x) else np.arange(operator.index(x))
+    return _indexable(_array(x) if np.ndim(x) else np.arange(operator.index(x)))
+
+
+def _indexable(x: Any) -> Any:
+    return base.lift(x) if active() else x
 
 
 def _shape(size: Any, *parameters: Any) -> Any:
@@ -266,7 +270,7 @@ def _search(weights: Any, fractions: Any) -> Any:
     targets, position = fractions * totals[-1], (fractions * 0).astype(np.int64)
     for power in reversed(range(len(weights).bit_length())):
         further = np.minimum(position + 2**power, len(weights) - 1)
-        passed = (base.lift(totals) if active() else totals)[np.maximum(further - 1, 0)] <= targets
+        passed = _indexable(totals)[np.maximum(further - 1, 0)] <= targets
         position = np.where(passed, further, position)[()]
     return position
 

@@ -48,7 +48,9 @@ class Constant(Operand):
     __slots__ = ("array",)
 
     def __init__(self, array: Any, dtype: DType | None = None) -> None:
-        self.array: Array = np.require(np.asarray(array, dtype), requirements=["C", "A"])
+        self.array: Array = np.asarray(array, dtype, order="C")
+        if not self.array.flags.aligned:
+            self.array = self.array.copy()
         super().__init__(ArrayType(self.array.dtype, self.array.shape))
 
     @property

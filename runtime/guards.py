@@ -91,13 +91,14 @@ TESTS: dict[str, Callable[[Val, Val], Val]] = {
     "is": Val.eq,
     "equal": _equal,
     "same": Val.eq,
+    "differs": Val.ne,
     "matches": _equal,
     "bytes": _has_bytes,
     "writeable": lambda obj, _: (NativeArray(obj).flags & cpython.WRITEABLE).ne(0),
 }
 KINDS = IntEnum("KINDS", [*STEPS, *TESTS])  # type: ignore[misc]
-NUMBERED = ("item", "length", "same", "matches")  # their argument is a number, not an object
-_OF_REGISTER = ("same", "matches")  # and these numbers are registers
+NUMBERED = ("item", "length", "same", "differs", "matches")  # their argument is a number, not an object
+_OF_REGISTER = ("same", "differs", "matches")  # and these numbers are registers
 
 
 def define_guards(module: Module) -> None:

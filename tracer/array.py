@@ -21,6 +21,7 @@ from fusetrace.tracer.views import Picked, Transposed, View, extend
 
 # What the array stands for: an ndarray, a NumPy scalar, or a Python number, which promotes weakly.
 Form: TypeAlias = Literal["array", "scalar", "python"]
+UNKNOWN_TEXT = "<traced "  # how the text of an array with no value begins
 PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float}
 
 
@@ -31,6 +32,9 @@ class Tracer:
     """
 
     __slots__ = ("_last_read", "array_type", "form", "storage", "views", "writeable")
+
+    def __new__(cls, storage: Storage, form: Form = "array", writeable: bool = True) -> Tracer:
+        return object.__new__(SizedTracer if form == "array" else Tracer)
 
     def __init__(self, storage: Storage, form: Form = "array", writeable: bool = True) -> None:
         self.storage, self.form, self.writeable = storage, form, writeable
@@ -159,6 +163,13 @@ class Tracer:
         if self.form == "array":
             return np.ndarray
         return PYTHON_TYPES[self.dtype.kind] if self.form == "python" else self.dtype.type
+
+
+class SizedTracer(Tracer):
+    """An ndarray, which unlike a scalar has a length and can be iterated over."""
+
+    __slots__ = ()
+    __class__ = vars(Tracer)["__class__"]
 
 
 def new(value: Operand, ordered: bool = True, form: Form | None = None) -> Any:

@@ -1,8 +1,6 @@
 """Functions, and the scopes that they read, seen as containers, so that one walk covers them too."""
 
-import collections
 import dis
-import enum
 import functools
 import threading
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -16,7 +14,9 @@ class Names(NamedTuple):
 
     globals: tuple[str, ...]
     attributes: frozenset[str]  # with its strings, which `getattr` may be given
-    loads: collections.Counter[str]
+    imports: frozenset[str]
+    reads: frozenset[str]  # the variables and attributes that it loads for their value
+    tallies: frozenset[str]  # those that it loads only to count in or append to
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,13 +28,58 @@ def names_in(code: CodeType) -> Names:
         for i in instructions
         if i.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")) and "IMPORT" not in i.opname
     ]
-    attributes = {i.argval for i in instructions if i.opname.endswith(("_ATTR", "_METHOD"))}
-    attributes |= {constant for constant in code.co_consts if isinstance(constant, str)}
-    reads = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
-    loads = collections.Counter(i.argval for i in instructions if i.opname in reads)
+    attributes = {i.argval for i in instructions if i.opname.endswith(("_ATTR", "_METHOD", "_FROM"))}
+    attributes |= {
+        x for c in code.co_consts for x in (c if isinstance(c, tuple | frozenset) else [c]) if isinstance(x, str)
+    }
+    stores = {
+        (i.argval, i.positions) for i in instructions if i.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+    }
+    reads, tallies = set(), set()
+    for n, i in enumerate(instructions):
+        if i.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
+            (tallies if (i.argval, i.positions) in stores or _only_adds(instructions[n + 1 : n + 4]) else reads).add(
+                i.argval
+            )
+    imports = {i.argval for i in instructions if i.opname == "IMPORT_NAME"}
     for inner in (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
-        named, attributes, loads = ([*named, *inner.globals], attributes | inner.attributes, loads + inner.loads)
-    return Names(tuple(dict.fromkeys(named)), frozenset(attributes), loads)
+        named += inner.globals
+        for mine, theirs in zip((attributes, imports, reads, tallies), inner[1:]):
+            mine.update(theirs)
+    return Names(tuple(dict.fromkeys(named)), *map(frozenset, (attributes, imports, reads, tallies)))
+
+
+def _only_adds(after: list[dis.Instruction]) -> bool:
+    """Whether what follows a load is `.append(...)` or `[constant] += ...`."""
+    kinds = [i.opname for i in after]
+    if kinds[:1] in (["LOAD_ATTR"], ["LOAD_METHOD"]):
+        return after[0].argval in ("append", "add")
+    return kinds in (["LOAD_CONST", "COPY", "COPY"], ["LOAD_SMALL_INT", "COPY", "COPY"])
+
+
+class Sets(Kind):
+    """Sets, which are no trees, but may hold objects that get stand-ins."""
+
+    def entries(self, obj: Any) -> Entries:
+        return dict(enumerate(obj))
+
+    def empty(self, cls: Any, extra: Any) -> Any:
+        return set()
+
+    def fill(self, obj: Any, entries: Entries) -> None:
+        obj.update(entries.values())
+
+    def remove(self, obj: Any, key: Any) -> None:
+        obj.pop()
+
+
+class FrozenSets(Sets):
+    """Frozen sets."""
+
+    is_mutable = False
+
+    def make(self, cls: Any, extra: Any, entries: Entries) -> Any:
+        return frozenset(entries.values())
 
 
 class Attributes(Kind):
@@ -184,7 +229,11 @@ class _DataOverride(Override):
 
 FUNCTIONS = Functions("__closure__", "__defaults__", "__kwdefaults__", "__dict__")
 CELLS, NAMESPACES, MODULES, CLASSES = Cells(), Namespaces(), Modules("__dict__"), Classes()
-WRAPPERS: dict[type, Attributes] = {
+SETS, FROZEN_SETS = Sets(), FrozenSets()
+_BY_TYPE: dict[type, Kind] = {
+    CellType: CELLS,
+    set: SETS,
+    frozenset: FROZEN_SETS,
     MethodType: Attributes("__func__", "__self__"),
     BuiltinMethodType: Attributes("__self__", "__name__"),
     functools.partial: Attributes("func", "args", "keywords"),
@@ -202,7 +251,7 @@ def any_kind_of(obj: Any) -> Kind | None:
     if cls is BuiltinMethodType and (obj.__self__ is None or isinstance(obj.__self__, ModuleType | type)):
         return None
     if issubclass(cls, type):
-        return CLASSES if is_users(obj.__module__) and not issubclass(obj, enum.Enum) else None
+        return CLASSES if is_users(obj.__module__) else None
     if issubclass(cls, ModuleType | _ModuleStandIn):
         return MODULES if is_users(obj.__name__) else None
-    return CELLS if cls is CellType else WRAPPERS.get(cls) or kind_of(obj)
+    return _BY_TYPE.get(cls) or kind_of(obj)

@@ -7,20 +7,33 @@ to an array is copied.
 
 from __future__ import annotations
 
-import collections
+import contextlib
+import ctypes
 import enum
 import gc
+import random
 import reprlib
+import sys
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.tracer.array import Tracer
-from fusetrace.tracer.callables import CLASSES, FUNCTIONS, MODULES, NAMESPACES, Override, any_kind_of, names_in
+from fusetrace.tracer.callables import (
+    CLASSES,
+    FROZEN_SETS,
+    FUNCTIONS,
+    MODULES,
+    NAMESPACES,
+    SETS,
+    Override,
+    any_kind_of,
+    names_in,
+)
 from fusetrace.tracer.containers import DICTS, INSTANCES, LISTS, TUPLES, Kind, Registered, is_users, slots_of
 from fusetrace.tracer.creation import MAKERS, stand_in
 from fusetrace.tracer.inputs import Inputs, Place, import_array, is_foreign_array, why_untraceable
@@ -49,6 +62,7 @@ class Held:
     name: str  # the nearest variable or attribute that leads to it
     kind: Kind | None = None
     entries: dict[Any, Held] = field(default_factory=dict)
+    keys: dict[Any, Held] = field(default_factory=dict)  # those that are objects, and may get stand-ins
     contents: dict[Any, Any] = field(default_factory=dict)  # what the traced function finds in it
     holders: list[Held] = field(default_factory=list)
     rows: range = range(0)  # the guards on it and on all that it holds
@@ -67,11 +81,13 @@ class Captures:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.guards = inputs, inputs.guards
         self.held: dict[int, Held] = {}  # by the id of the object, and of its stand-in
-        self.loads: collections.Counter[str] = collections.Counter()
+        self.reads: set[str] = set()
+        self.tallies: set[str] = set()
         self.generators: list[Place] = []
         self.overrides: list[Override] = []
         self._attributes: set[str] = set()
         self._scopes: list[tuple[Held, Place]] = []  # modules and classes, with their dicts
+        self._opaque: list[tuple[Place, set[str]]] = []  # libraries' objects, with the attributes that are guarded
 
     def capture(self, obj: object, path: str) -> Any:
         """What the trace should use in place of `obj`, which is the same object in every call."""
@@ -105,13 +121,50 @@ class Captures:
     def replace(self, roots: Iterable[Held]) -> list[Any]:
         """The stand-ins for `roots`, once the scopes are searched for every attribute that some code names."""
         searched = None
-        while searched != (searched := (len(self._attributes), len(self._scopes))):
+        while searched != (searched := (len(self._attributes), len(self._scopes), len(self.reads))):
             for scope, table in list(self._scopes):
-                self._look_up(scope, table, [name for name in table.obj if name in self._attributes])
+                inherited = [vars(base) for base in scope.place.obj.__mro__[1:-1]] if scope.kind is CLASSES else []
+                self._look_up(
+                    scope, table, [name for names in (table.obj, *inherited) for name in names if self._is_named(name)]
+                )
+        for place, guarded in self._opaque:
+            self._guard_attributes(place, guarded)
         for held in list(self.held.values()):
             if held.kind is CLASSES or (held.kind is NAMESPACES and held.stand_in is not _MISSING):
                 self._refresh(held)
         return [self._stand_in(held) for held in roots]
+
+    def original(self, obj: Any) -> Any:
+        """The caller's object that `obj` stands in for."""
+        held = self.held.get(id(obj))
+        return obj if held is None else held.place.obj
+
+    def _is_named(self, attribute: str) -> bool:
+        if attribute in ("__init__", "__post_init__") and self.reads & {"type", "__class__", "replace"}:
+            return True
+        return attribute in self._attributes or (
+            bool(self.reads & {"getattr", "vars"}) and not attribute.startswith("__")
+        )
+
+    def _guard_attributes(self, place: Place, guarded: set[str]) -> None:
+        """What is not looked into cannot be replaced, so a change to the data that the code names retraces."""
+        with contextlib.suppress(TypeError):
+            for name, value in vars(place.obj).items():
+                if (
+                    name in self._attributes
+                    and name not in guarded
+                    and (type(value) in _ATOMS or isinstance(value, KEYED))
+                ):
+                    guarded.add(name)
+                    self.guards.same_value(
+                        self.guards.step(place, "attribute", name, value, f"{place.path}.{name}"), "changed"
+                    )
+
+    def _id(self, obj: object) -> int:
+        """`id`, of the caller's object. Tables are often keyed by it."""
+        if held := self.held.get(id(obj)):
+            self.guards.test(held.place, "is", held.place.obj, "is another object, and tracing needs its id")
+        return id(self.original(obj))
 
     def _as_input(self, place: Place, role: Role) -> Tracer | None:
         obj = place.obj
@@ -147,8 +200,15 @@ class Captures:
             self.guards.test(place, "is", obj, failure)
         if id(obj) in MAKERS:
             self._substitute(held, stand_in(obj))
-        if type(obj).__module__.startswith("numpy.random") and hasattr(obj, "random"):
-            self.generators.append(place)
+        if (
+            obj is random
+            or isinstance(obj, random.Random)
+            or (type(obj).__module__.startswith("numpy.random") and hasattr(obj, "random"))
+        ):
+            self.generators.append(place._replace(obj=random.random.__self__) if obj is random else place)  # type: ignore[attr-defined]
+        elif not (type(obj) in _ATOMS or callable(obj) or isinstance(obj, ModuleType)):
+            self._opaque.append((place, set()))
+            self._visit_class(type(obj))
 
     def _open(self, held: Held, kind: Kind) -> None:
         place, obj = held.place, held.place.obj
@@ -167,6 +227,10 @@ class Captures:
             role = Role.ATTRIBUTE if kind is INSTANCES and held.role is Role.ARGUMENT else held.role
             for key, child in self._children(held, kind):
                 self._link(held, key, self.visit(child, role, key if kind is INSTANCES else held.name))
+                if type(key) not in _ATOMS:
+                    held.keys[key] = self._depend(
+                        held, self.visit(self.guards.root(key, f"a key of {place.path}"), Role.CAPTURED)
+                    )
         if kind in (TUPLES, LISTS, DICTS, INSTANCES) or isinstance(kind, Registered):
             self._visit_class(type(obj))
 
@@ -176,7 +240,7 @@ class Captures:
         steps: dict[Any, tuple[Place, str, Any]] = {}
         if isinstance(kind, Registered):
             guards.same_value(guards.apply(place, kind.extra), "has other static data")
-        if kind in (TUPLES, LISTS):
+        if kind in (TUPLES, LISTS, SETS, FROZEN_SETS):
             items = place if isinstance(place.obj, tuple | list) else guards.apply(place, list)
             guards.test(items, "length", len(entries), f"no longer has {len(entries)} items")
             steps = {key: (items, "item", n) for n, key in enumerate(entries)}
@@ -212,9 +276,13 @@ class Captures:
         if is_own:
             names = names_in(function.__code__)
             self._attributes |= names.attributes
-            self.loads += names.loads
+            self.reads |= names.reads
+            self.tallies |= names.tallies
+            imported = [name for name in sorted(names.imports) if name in sys.modules and is_users(name)]
+            self._opaque += [(guards.root(sys.modules[name], name), set()) for name in imported]
             namespace = self._link(held, "__globals__", self._namespace(function.__globals__))
-            self._look_up(namespace, namespace.place, names.globals)
+            data = [name for name, x in function.__globals__.items() if type(x) in _ATOMS or isinstance(x, np.ndarray)]
+            self._look_up(namespace, namespace.place, [*names.globals, *(data if "globals" in names.globals else ())])
 
     def _closure(self, place: Place, function: FunctionType) -> Held:
         closure = Held(place, Role.CAPTURED, "", TUPLES)
@@ -258,10 +326,16 @@ class Captures:
             obj = scope.contents.get(name, name)  # the guard too gives the name if there is no entry
             scope.entries[name] = Held(table, Role.CAPTURED, name)  # for a function that names itself
             place = self.guards.step(table, "lookup", name, obj, table.path + scope.kind.label(name))
-            self._link(scope, name, self.visit(place, Role.CAPTURED, name))
+            held = self.visit(place, Role.CAPTURED, name)
+            if name == "id" and name not in scope.contents and scope.kind is NAMESPACES:
+                self._substitute(held, self._id)
+            self._link(scope, name, held)
 
     def _link(self, holder: Held, key: Any, held: Held) -> Held:
         holder.entries[key] = held
+        return self._depend(holder, held)
+
+    def _depend(self, holder: Held, held: Held) -> Held:
         held.holders.append(holder)
         if held.is_replaced:
             self._mark(holder)
@@ -285,7 +359,7 @@ class Captures:
         if kind.is_mutable:  # made before its entries, which may lead back to it
             held.stand_in = kind.empty(type(obj), kind.extra(obj))
         entries = {
-            key: self._stand_in(child)
+            self._stand_in(held.keys[key]) if key in held.keys else key: self._stand_in(child)
             for key, child in held.entries.items()
             if child.is_replaced or kind is not NAMESPACES
         }
@@ -293,14 +367,16 @@ class Captures:
             kind.fill(held.stand_in, entries)
         elif held.stand_in is _MISSING:
             held.stand_in = kind.make(type(obj), kind.extra(obj), entries)
-        held.contents |= entries
+        held.contents = entries if held.keys else held.contents | entries
+        if kind is INSTANCES and hasattr(obj, "__del__"):  # which would release what the original still uses
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(held.stand_in))
         self.held[id(held.stand_in)] = held
         return held.stand_in
 
     def _refresh(self, scope: Held) -> None:
         """Put in place the stand-ins for the entries of a scope that are newly replaced."""
         for name, held in scope.entries.items():
-            if held.is_replaced and scope.contents[name] is not (replacement := self._stand_in(held)):
+            if held.is_replaced and scope.contents.get(name) is not (replacement := self._stand_in(held)):
                 scope.contents[name] = replacement
                 if scope.kind is CLASSES:
                     self.overrides.append(Override.install(scope.place.obj, name, replacement))

@@ -7,6 +7,7 @@ as Python floats and captured arrays. Asking reveals those, and the caller then 
 from fusetrace.ir.graph import Constant, Op, Operand
 from fusetrace.ir.interpreter import read, run_op
 from fusetrace.ir.ops.elementwise import stop_gradient
+from fusetrace.ir.ops.random import lanes
 from fusetrace.ir.types import Array
 from fusetrace.tracer.trace import Trace
 
@@ -18,6 +19,8 @@ class NoValueError(Exception):
 def evaluate(trace: Trace, x: Operand) -> Array:
     """The value of `x`, which must not be written to."""
     ops, params = _ancestors(trace, x)
+    if trace.is_mapped and any(op.primitive is lanes for op in ops):
+        raise NoValueError("a random draw under vmap")
     for param in params:
         origin = trace.origins[param]
         if origin.outside is not None and trace.parent:

@@ -158,6 +158,10 @@ KINDS: dict[type, Kind] = {
     dict: DICTS,
     SimpleNamespace: INSTANCES,
 }
+_PLAIN_STANDARD_CLASSES = {
+    ("argparse", "Namespace"),
+    *[("collections", name) for name in ("UserDict", "UserList", "ChainMap")],
+}
 _HEAP_TYPE = 1 << 9
 _ATOMS = frozenset([int, float, bool, str, bytes, type(None), np.ndarray])
 
@@ -188,7 +192,7 @@ def _is_transparent(obj: object) -> bool:
     cls = type(obj)
     if issubclass(cls, enum.Enum) or not _is_pure_python(cls):
         return False
-    if is_users(cls.__module__):
+    if is_users(cls.__module__) or (cls.__module__, cls.__name__) in _PLAIN_STANDARD_CLASSES:
         return True
     if is_standard(cls.__module__) or package_of(cls.__module__) in ("numpy", "fusetrace"):
         return bool(getattr(cls, "_holds_arrays", False))

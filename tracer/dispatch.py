@@ -101,7 +101,7 @@ def _name(function: Any) -> str:
         return _name(owner) + ("" if function.__name__ == "__call__" else f".{function.__name__}")
     module = getattr(function, "__module__", None) or ""
     prefix = module.replace("numpy", "np") + "." if module.startswith("numpy") else ""
-    return prefix + str(getattr(function, "__qualname__", function.__name__)).strip("_")
+    return prefix + str(getattr(function, "__qualname__", function.__name__))
 
 
 def _in_numpy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], reveal: Callable[[Tracer], Array]) -> Any:

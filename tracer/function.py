@@ -14,17 +14,19 @@ from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Graph, Operand
 from fusetrace.ir.passes.hooks import observe
 from fusetrace.ir.types import DTYPE_NAMES
-from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.array import UNKNOWN_TEXT, Tracer
 from fusetrace.tracer.callables import FUNCTIONS
 from fusetrace.tracer.captures import Captures, Held, Role
-from fusetrace.tracer.containers import Kind
+from fusetrace.tracer.containers import INSTANCES, Kind
 from fusetrace.tracer.creation import FROZEN_RANDOM, watching_numpy
 from fusetrace.tracer.inputs import Guards, Inputs, Place
 from fusetrace.tracer.numpy.base import lift
 from fusetrace.tracer.rebinding import Rebinding, collect_rebindings
-from fusetrace.tracer.sources import is_standard, package_of
+from fusetrace.tracer.sources import is_standard, package_of, user_source
 from fusetrace.tracer.trace import Trace, current
 from fusetrace.tracer.tree import LEAF, Structure, flatten
+
+_COPIED = (set, bytearray, np.ndarray)  # static results that one call could change for the next
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Finish:
         return self.structure is LEAF and self.picks == [0] and not (self.statics or self.numbers or self.assignments)
 
     def __call__(self, *given: Any) -> Any:
-        objects = [*given, *self.statics]
+        objects = [*given, *[x.copy() if isinstance(x, _COPIED) else x for x in self.statics]]
         for n in self.numbers:
             objects[n] = objects[n].item()
         leaves = map(objects.__getitem__, self.picks)
@@ -210,11 +212,13 @@ class _Results:
         return len(self.exposed) - 1
 
     def add(self, tree: Any, is_assigned: bool) -> Structure:
-        """What is assigned keeps its identity, as it would in Python. Arrays that are returned are always new."""
+        """Instances, and all that is assigned, keep their identity. Arrays that are returned are always new."""
 
         def callers(obj: Any) -> Held | None:
             held = self.trace.captures.held.get(id(obj))
-            return held if held and (is_assigned or not held.is_replaced or held.kind is FUNCTIONS) else None
+            return (
+                held if held and (is_assigned or not held.is_replaced or held.kind in (FUNCTIONS, INSTANCES)) else None
+            )
 
         leaves, structure = flatten(tree, lambda obj: callers(obj) is not None)
         for leaf in leaves:
@@ -224,6 +228,11 @@ class _Results:
                 position = self.assigned.setdefault(id(leaf), len(self.tracers)) if is_assigned else len(self.tracers)
                 self.tracers += [lift(leaf)] if position == len(self.tracers) else []
                 self.picks.append((self.tracers, position))
+            elif isinstance(leaf, str) and UNKNOWN_TEXT in leaf:
+                raise TracingError(
+                    f"the result {leaf!r} is the text of a traced array. Return the array, and format it outside.",
+                    user_source(),
+                )
             else:
                 self.picks.append((self.statics, len(self.statics)))
                 self.statics.append(leaf)

@@ -17,6 +17,8 @@ from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.statics import static_key
 from fusetrace.tracer.trace import Origin, Storage, Trace
 
+_METHODS = [name for name, member in vars(np.ndarray).items() if callable(member) and not name.startswith("_")]
+
 
 class Place(NamedTuple):
     """An object, the register that holds it when the guards run, and how the user would name it."""
@@ -152,7 +154,11 @@ def why_untraceable(obj: Array | np.generic) -> str:
     """Why an ndarray or NumPy scalar cannot be an input, or ""."""
     if obj.dtype.kind not in "biuf" or obj.dtype.newbyteorder("=") not in DTYPE_NAMES:
         return f"has dtype {obj.dtype}; only bool, the integers, and float16, 32 and 64 can be traced"
-    own_rules = ("__array_ufunc__", "__array_function__", "__mul__")
+    own_rules = (
+        ("__array_ufunc__", "__array_function__", "__mul__", "__add__", *_METHODS)
+        if type(obj) is not np.ndarray
+        else ()
+    )
     if isinstance(obj, np.ndarray) and any(
         getattr(type(obj), name) is not getattr(np.ndarray, name) for name in own_rules
     ):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fusetrace.ir.errors import TracingError
 from fusetrace.tracer.array import Tracer
-from fusetrace.tracer.callables import CELLS, CLASSES, NAMESPACES
+from fusetrace.tracer.callables import CELLS, CLASSES, NAMESPACES, SETS
 from fusetrace.tracer.captures import Captures, Held, Role
 from fusetrace.tracer.containers import DICTS, LISTS, TUPLES
 from fusetrace.tracer.sources import user_source
@@ -32,32 +32,41 @@ def collect_rebindings(captures: Captures) -> list[Rebinding]:
     for override in captures.overrides:
         override.withdraw()
     rebindings: list[Rebinding] = []
-    reshaped: list[Held] = []
+    reshaped: list[str] = []
     for held, entries in now:
         changed = [key for key, value in entries.items() if held.contents.get(key, _ABSENT) is not value]
         if held.kind in (NAMESPACES, CLASSES):
             changed = [key for key in changed if key in held.entries]  # other threads may set the rest
-        if held.kind in (NAMESPACES, CLASSES, CELLS) or list(entries) == list(held.contents):
+        if held.kind in (NAMESPACES, CLASSES, CELLS) or (
+            list(entries) == list(held.contents) and not (changed and held.kind is SETS)
+        ):
             rebindings += _assignments(captures, held, {key: entries[key] for key in changed})
         elif held.is_replaced or held.role is not Role.CAPTURED:
             _restore(held)
-            reshaped.append(held)
+            key = next(iter(entries.keys() ^ held.contents.keys()), None)
+            reshaped.append(f"`{held.place.path}`" + (f", such as {key!r}" if isinstance(key, str) else ""))
         elif _is_bookkeeping(captures, held):
             captures.guards.drop(held.rows)
     if reshaped:
         raise TracingError(
-            f"the function adds or removes entries of `{reshaped[0].place.path}`. A compiled function may write to the "
+            f"the function adds or removes entries of {reshaped[0]}. A compiled function may write to the "
             "arrays of its arguments and rebind their entries, but not change their structure: make the entry "
             "before the call, or return the new value.",
             user_source(),
         )
+    for holder, key in dict.fromkeys((r.holder, r.key) for r in rebindings):
+        for other in containers:  # another container with this entry must not turn out to be the same one
+            if other is not holder and other.kind is holder.kind and key in other.entries:
+                captures.guards.test(
+                    holder.place, "differs", other.place.register, f"is now the same object as {other.place.path}"
+                )
     return rebindings
 
 
 def _assignments(captures: Captures, held: Held, changes: dict[Any, Any]) -> Iterator[Rebinding]:
     assert held.kind is not None
     for key, value in changes.items():
-        old = held.entries.get(key)
+        old = held.entries.get(key := captures.original(key))
         if old and _is_bookkeeping(captures, old) and not _holds_tracers(value):
             captures.guards.drop(old.rows)
             held.kind.put(held.place.obj, key, value)
@@ -79,12 +88,12 @@ def _restore(held: Held) -> None:
 
 
 def _is_bookkeeping(captures: Captures, held: Held) -> bool:
-    """Whether `held` is captured plain data that the code mentions only once, and so only to update it."""
-    return held.role is Role.CAPTURED and captures.loads[held.name] <= 1 and _is_plain_data(held)
+    """Whether `held` is captured plain data that the code only counts in or appends to."""
+    return held.role is Role.CAPTURED and held.name in captures.tallies - captures.reads and _is_plain_data(held)
 
 
 def _is_plain_data(held: Held) -> bool:
-    if held.is_replaced or len(held.holders) > 1 or held.kind not in (None, TUPLES, LISTS, DICTS):
+    if held.is_replaced or len(held.holders) > 1 or held.kind not in (None, TUPLES, LISTS, DICTS, SETS):
         return False
     return all(map(_is_plain_data, held.entries.values()))
 

@@ -3,11 +3,12 @@
 import decimal
 import struct
 from collections.abc import Hashable
+from types import MappingProxyType
 
 import numpy as np
 
 # Equality does not tell all of these apart, or they can change; their keys do, and cannot.
-KEYED = (complex, np.ndarray, np.generic, slice, range, set, frozenset, bytearray, decimal.Decimal)
+KEYED = (complex, np.ndarray, np.generic, slice, range, bytearray, decimal.Decimal, MappingProxyType)
 
 
 class _Identity:
@@ -34,7 +35,7 @@ def static_key(obj: object) -> Hashable:
         content = static_key((obj.start, obj.stop, obj.step))
     elif isinstance(obj, tuple | list | set | frozenset):
         content = tuple(map(static_key, obj))
-    elif isinstance(obj, dict):
+    elif isinstance(obj, dict | MappingProxyType):
         content = static_key(tuple(obj.items()))
     elif isinstance(obj, bytearray | decimal.Decimal):
         content = str(obj)

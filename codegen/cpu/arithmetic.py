@@ -23,10 +23,7 @@ def compute(primitive: Primitive, args: Sequence[Val], source: DType, result: DT
         return (conversions.convert if name == "convert" else conversions.bitcast)(args[0], source, result)
     if source.kind != "f" or name in _COMMON:
         return RULES[source.kind][name](*args)
-    if name == "power":
-        value = power(args[0], args[1], target.has_fma)
-    else:
-        value = RULES["f"][name](*args)
+    value = power(args[0], args[1], target.has_fma) if name == "power" else RULES["f"][name](*args)
     return conversions.rounded(value, result)
 
 

@@ -159,6 +159,8 @@ class Product(Elementwise):
         super().__init__(name, kinds, lambda x, y, _: y, lambda x, y, _: x, function=function)
 
     def shortcut(self, b: Builder, x: Operand, y: Operand) -> Operand | None:
+        if self is scale and (_is_exactly(x, 0) or _is_exactly(y, 0)):
+            return movement.full(b, self.infer(x, y), 0)
         return x if _is_exactly(y, 1) else y if _is_exactly(x, 1) else None
 
     def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags) -> list[Addend]:
@@ -254,7 +256,9 @@ def cast(b: Builder, x: Operand, dtype: DType) -> Operand:
 
 
 def _is_exactly(x: Operand, number: float) -> bool:
-    return is_literal(x) and x.key == Constant(number, x.dtype).key
+    if not isinstance(x, Constant) or x.shape or x.array.item() != number:
+        return False
+    return x.dtype.kind != "f" or math.copysign(1, x.array.item()) == math.copysign(1, number)
 
 
 def _signed(b: Builder, x: Operand, sign: int) -> Operand:

@@ -117,9 +117,6 @@ class Barrier(Primitive):
     def jvp(self, b: Builder, operands: Operands, tangents: Tangents, results: Operands) -> Tangents:
         return tangents
 
-    def transpose(self, b: Builder, cts: Tangents, xs: Operands, linear: Flags) -> list[Addend]:
-        return [or_zeros(b, ct, x.type) if flag else None for ct, x, flag in zip(cts, xs, linear)]
-
     def batch(self, b: Builder, size: Size, xs: Operands, batched: Flags) -> tuple[Operands, Flags]:
         return b.apply(self, xs, {}), batched
 

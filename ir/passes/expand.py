@@ -57,7 +57,7 @@ class _ScaleLowering(Builder):
     def guarded(self, x: Operand, other: Operand) -> Operand:
         """`x`, but zero where `other` is a masking zero."""
         is_finite = isinstance(x, Constant) and not x.shape and abs(x.array) < float("inf")
-        if is_finite or not self.may_mask(other):
+        if is_finite or other not in self.masked:
             return x
         zero = Constant(0, x.dtype)
         return self.emit(elementwise.select, self.emit(elementwise.equal, other, zero), zero, x)

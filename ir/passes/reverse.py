@@ -29,11 +29,11 @@ def reverse(graph: Graph, active: Flags, given: Flags) -> Reversed:
     return Reversed(parts.early, observe("transpose", remove_dead_code(backward)))
 
 
-def transposed(graph: Graph, linear: Flags) -> Graph:
+def transposed(graph: Graph, linear: Flags, complaint: str) -> Graph:
     """The transpose of any graph that is linear in some parameters. It takes the others, then the cotangents."""
     parts = split(graph, linear, [True] * len(graph.outputs))
     flags = [False] * len(parts.residuals) + [True] * sum(linear)
-    backward = transpose(parts.late, flags, [True] * len(graph.outputs), strict=True)
+    backward = transpose(parts.late, flags, [True] * len(graph.outputs), complaint=complaint)
 
     def body(b: Builder, xs: list[Operand]) -> list[Operand]:
         known, cotangents = cut(xs, len(parts.early.params))

@@ -42,6 +42,8 @@ class Splitter(Builder):
         late = [x in self.late for x in operands]
         if not any(late) and (self.is_linear or not (isinstance(primitive, Region) or primitive.has_effect(params))):
             return self.apply_early(primitive, operands, params)
+        if self.is_linear and primitive is movement.barrier:  # it would make its early operands late too
+            return operands
         if self.is_linear and isinstance(primitive, Region):
             return primitive.split(self, operands, late, params)
         return self.apply_late(primitive, operands, params)

@@ -3,8 +3,9 @@
 from fusetrace.ir.builder import Builder, merge, pick
 from fusetrace.ir.errors import InvalidValueError, Source
 from fusetrace.ir.graph import Addend, Constant, Flags, Graph, Op, Operand, Operands, Tangents
-from fusetrace.ir.ops import elementwise, movement
+from fusetrace.ir.ops import checks, elementwise, movement, reduction
 from fusetrace.ir.regions.base import Region
+from fusetrace.ir.types import INT64
 
 _KEEP_ZERO = (movement.broadcast, movement.reshape, movement.transpose, elementwise.convert, elementwise.negative)
 
@@ -14,11 +15,14 @@ class NotLinearError(InvalidValueError):
 
 
 class Transposer(Builder):
-    """Sums the cotangent of each linear value. If it is `strict`, it refuses to ignore an added constant."""
+    """Sums the cotangent of each linear value.
 
-    def __init__(self, strict: bool) -> None:
+    An added term that is not linear would be ignored. With a `complaint`, it must be zero.
+    """
+
+    def __init__(self, complaint: str) -> None:
         super().__init__()
-        self.strict = strict
+        self.complaint = complaint
         self.linear: set[Operand] = set()
         self.sums: dict[Operand, Operand] = {}
 
@@ -27,8 +31,8 @@ class Transposer(Builder):
         if addend is None:
             return
         if x not in self.linear:
-            if self.strict and not self._is_zero(x):
-                raise NotLinearError("it adds a term that does not depend on them", self.source)
+            if self.complaint:
+                self._require_zero(x)
         elif not isinstance(addend, Operand):
             self.sums[x] = addend(self.take(x))
         else:
@@ -38,19 +42,27 @@ class Transposer(Builder):
         """The cotangent of `x` so far, which starts again from zero."""
         return movement.or_zeros(self, self.sums.pop(x, None), x.type)
 
-    def _is_zero(self, x: Operand) -> bool:
+    def _require_zero(self, x: Operand) -> None:
         while (op := self.producers.get(x)) and op.primitive in _KEEP_ZERO:
             x = op.operands[0]
-        return isinstance(x, Constant) and not x.array.any()
+        cause = "it adds a term that does not depend on them"
+        if not isinstance(x, Constant):  # such as the result of a loop, which only running can tell
+            zeros = self.emit(elementwise.equal, x, Constant(0, x.dtype))
+            ok = self.emit(reduction.reduce, zeros, combine="minimum", axes=tuple(range(len(x.shape))))
+            self.apply(
+                checks.check, [ok, Constant(0, INT64)], {"error": "ValueError", "message": f"{self.complaint}: {cause}"}
+            )
+        elif x.array.any():
+            raise NotLinearError(cause, self.source)
 
 
-def transpose(graph: Graph, linear: Flags, given: Flags, summed: Flags | None = None, strict: bool = False) -> Graph:
+def transpose(graph: Graph, linear: Flags, given: Flags, summed: Flags | None = None, complaint: str = "") -> Graph:
     """The graph from cotangents of the outputs to cotangents of the `linear` parameters.
 
     It takes the other parameters, then a sum to add to for each `summed` parameter, then a cotangent
     for each `given` output. `graph` must come from `split`.
     """
-    b = Transposer(strict)
+    b = Transposer(complaint)
     known: dict[Operand, Operand] = {x: b.param(x.type, x.name) for x in pick(graph.params, linear, False)}
     b.linear.update(pick(graph.params, linear))
     b.sums.update((x, b.param(x.type)) for x in pick(graph.params, summed or [False] * len(linear)))
@@ -77,7 +89,7 @@ def _pull_back(b: Transposer, op: Op, xs: Operands, cotangents: Tangents) -> Non
     if isinstance(primitive, Region):
         primitive.pull_back(b, xs, linear, cotangents, op.params)
         return
-    addends = primitive.transpose(b, cotangents[0] if primitive.single_result else cotangents, xs, linear, **op.params)
+    addends = primitive.transpose(b, cotangents[0], xs, linear, **op.params)
     for x, flag, addend in zip(xs, linear, addends, strict=True):
         if flag and addend is None:
             raise not_linear(primitive.name, op.source)

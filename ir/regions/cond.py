@@ -90,7 +90,7 @@ class Cond(Region):
     def pull_back(self, b: Transposer, xs: Operands, linear: Flags, cts: Tangents, params: Params) -> None:
         if linear[0]:
             raise not_linear("cond", b.source)
-        graphs = {name: transpose(params[name], linear[1:], present(cts), linear[1:], b.strict) for name in BRANCHES}
+        graphs = {name: transpose(params[name], linear[1:], present(cts), linear[1:], b.complaint) for name in BRANCHES}
         operands = [*pick(xs, linear, False), *map(b.take, pick(xs, linear)), *filter(None, cts)]
         for x, ct in zip(pick(xs, linear), b.apply(self, operands, graphs), strict=True):
             b.add(x, ct)

@@ -208,17 +208,15 @@ def _run_transposed(
     """Apply the transpose of the rule `kind`, which is linear in all that follows the `known` parameters."""
     rule: Graph = getattr(params["rules"], kind)()
     used = list(used[: len(inputs)])
+    mode, what, other = ("reverse", "tangents", "vjp") if kind == "jvp" else ("forward", "cotangents", "jvp")
+    need = f"{mode} mode through `{params['name']}` needs a {other} rule, because its {kind} rule"
+    complaint = f"{need} is not linear in its {what}"
     try:
-        graph = transposed(remove_dead_code(rule, used), [n >= len(known) for n in range(len(rule.params))])
+        graph = transposed(remove_dead_code(rule, used), [n >= len(known) for n in range(len(rule.params))], complaint)
+    except NotLinearError as error:
+        raise InvalidValueError(f"{complaint}: {error}") from None
     except InvalidValueError as error:
-        mode, what, other = ("reverse", "tangents", "vjp") if kind == "jvp" else ("forward", "cotangents", "jvp")
-        cause = (
-            f"is not linear in its {what}: {error}"
-            if isinstance(error, NotLinearError)
-            else f"cannot be transposed: {error}"
-        )
-        message = f"{mode} mode through `{params['name']}` needs a {other} rule, because its {kind} rule {cause}"
-        raise InvalidValueError(message) from None
+        raise InvalidValueError(f"{need} cannot be transposed: {error}") from None
     return b.inline(observe(f"transposed_{kind}_rule", graph), known + pick(inputs, used))
 
 

@@ -129,7 +129,7 @@ class Scan(Region):
         (fixed, _, sliced), (constants, starts, slices) = parts(linear, params), parts(xs, params)
         given = [True] * count + present(cts[count:])
         summed = fixed + [False] * (count + len(sliced))
-        backward = transpose(body, fixed + [True] * count + sliced, given, summed, b.strict)
+        backward = transpose(body, fixed + [True] * count + sliced, given, summed, b.complaint)
         known, known_slices, carries, d_ys = cut(
             backward.params, fixed.count(False), sliced.count(False), sum(fixed) + count
         )

@@ -45,3 +45,10 @@ def test_gpt2_gives_numpys_tokens_with_small_weights():
     compiled, plain = (lambda ids, f=f: f(w, ids, 2, 3) for f in (example["forward"], example["forward"].__wrapped__))
     np.testing.assert_allclose(compiled(np.arange(17)), plain(np.arange(17)), atol=1e-4)
     assert example["generate"](compiled, [5, 7], 20, 17) == example["generate"](plain, [5, 7], 20, 17)
+
+
+@pytest.mark.parametrize("name", ["demo", "straight_through", "implicit_gradient", "per_example_gradients", "fit_ode"])
+def test_example(name, capsys):
+    """Each example checks its own result."""
+    runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    assert capsys.readouterr().out

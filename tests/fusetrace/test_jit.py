@@ -9,6 +9,7 @@ import cloudpickle
 import numpy as np
 import pytest
 from oracle import check
+from processes import run
 
 import fusetrace as ft
 
@@ -106,3 +107,21 @@ def test_every_pass_can_be_dumped(tmp_path, monkeypatch):
         "loops.txt",
         "llvm.ll",
     ]
+
+
+def test_a_function_jitted_under_another_name_pickles():
+    assert pickle.loads(pickle.dumps(ft.jit(np.sum)))(X) == 3
+
+
+def test_a_function_of_main_goes_by_value_with_cloudpickle(tmp_path):
+    path = tmp_path / "f.pickle"
+    run(f"import cloudpickle\n@ft.jit\ndef f(x): return x + 1\ncloudpickle.dump(f, open({str(path)!r}, 'wb'))")
+    assert pickle.loads(path.read_bytes())(X)[0] == 1
+
+
+def test_static_results_are_not_shared_and_never_the_text_of_a_traced_array():
+    f = ft.jit(lambda x: (x, {1}))
+    f(X)[1].add(2)
+    assert f(X)[1] == {1}
+    with pytest.raises(ft.TracingError, match="format it outside"):
+        ft.jit(lambda x: f"{x.sum():.2f}")(X)

@@ -134,7 +134,7 @@ def test_an_instance_is_a_tree_of_its_arrays():
     model.step(X)
     returned = model.step(X)
     assert (model.w[0], returned.w[0], Model.step.cache_info().traces) == (-2, -2, 1)
-    assert not np.shares_memory(returned.w, model.w)
+    assert returned is model
     model.scale = 3.0
     assert model.step(X).w[0] == -5
     assert "self.scale" in Model.step.cache_info().last_retrace
@@ -192,3 +192,57 @@ def test_numpys_random_numbers_warn(draw):
     m = module(f"f = ft.jit(lambda x: x + {draw})", rng=np.random.default_rng(0), rand=np.random.rand)
     with pytest.warns(UserWarning, match="ft.random"):
         m.f(X)
+
+
+LAYERS = "class L:\n  def __init__(s): s.w = np.ones(2)\nls = [L(), L()]\n"
+CHANGES = [  # a module with a function f, and what happens to it between calls
+    ("first = True\ndef f(x):\n  global first\n  if first:\n    first = False\n    return x * 0\n  return x", ""),
+    ("q = [1.0, 2.0, 3.0, 4.0]\nf = lambda x: x * q.pop()", ""),
+    ("c = {}\nf = lambda x: x * c.setdefault('k', 3.0)", "c['k'] += 1"),
+    ("done = False\ndef f(x):\n  global done\n  done = True\n  return x", "assert done; done = False"),
+    (
+        LAYERS
+        + "frozen = {ls[0]}\ndef f(x):\n  for l in ls:\n    l.w -= x * (l not in frozen)\n  return ls[0].w + ls[1].w",
+        "",
+    ),
+    (LAYERS + "rates = {ls[1]: 2.0}\nf = lambda x: sum(l.w * rates.get(l, 0) for l in ls)", "rates[ls[1]] += 1"),
+    (LAYERS + "rates = {id(ls[1].w): 2.0}\nf = lambda x: sum(l.w * rates.get(id(l.w), 0) for l in ls)", ""),
+    ("import argparse\nargs = argparse.Namespace(lr=1.0)\nf = lambda x: x * args.lr", "args.lr += 1"),
+    ("import threading\nmine = threading.local()\nmine.k = 1\nf = lambda x: x * mine.k", "mine.k += 1"),
+    ("import types\nd = {'k': 1}\np = types.MappingProxyType(d)\nf = lambda x: x * p['k']", "d['k'] += 1"),
+    ("class B: k = 1\nclass D(B): pass\nd = D()\nf = lambda x: x * d.k", "D.k = d.k + 1"),
+    ("class C: w1 = 1\nf = lambda x, i=1: x * getattr(C, f'w{i}')", "C.w1 += 1"),
+    ("w = 1\nf = lambda x: x * globals()['w']", "w += 1"),
+    (
+        "import enum\nk = 1\nclass E(enum.Enum):\n  A = 1\n  def g(s): return k\na = E.A\nf = lambda x: x * a.g()",
+        "k += 1",
+    ),
+    (
+        "import sys, types\ncfg = sys.modules['users_cfg'] = types.ModuleType('users_cfg')\ncfg.W = np.ones(2)\n"
+        "def f(x):\n  from users_cfg import W\n  return x * W",
+        "cfg.W += 1",
+    ),
+    (
+        "closed = []\nclass R:\n  def __del__(s): closed.append(1)\nr = R(); r.w = np.ones(2)\nf = lambda x: x * r.w",
+        "import gc; gc.collect(); assert not closed",
+    ),
+]
+
+
+@pytest.mark.parametrize(("source", "change"), CHANGES)
+def test_a_compiled_function_follows_the_plain_one_as_things_change(source, change):
+    def history(wrap):
+        m = module(source)
+        f = wrap(m.f)
+        return [(f(X).tolist(), exec(change, vars(m))) for _ in range(3)]
+
+    assert history(ft.jit) == history(lambda f: f)
+
+
+def test_containers_that_turn_out_to_be_one():
+    @ft.jit
+    def f(p, q):
+        p["w"] = p["w"] + 1
+        return q["w"] * 1
+
+    assert (f({"w": X}, {"w": X + 0})[0], f(d := {"w": X}, d)[0]) == (1, 2)

@@ -50,6 +50,7 @@ def array(
     """`np.array`."""
     only("order", order, ["K", "C", "F", None])
     x = _converted(object, dtype)
+    copy = {"ALWAYS": True, "NEVER": False, "IF_NEEDED": None}.get(getattr(copy, "name", ""), copy)  # NumPy's enum
     if order in ("C", "F"):
         turn = np.transpose if order == "F" else as_array
         x = turn(fresh(turn(x)) if copy else itself_or_copy(turn(x), lambda layout: layout.flags.c_contiguous))

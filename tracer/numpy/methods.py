@@ -9,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.types import BOOL, Array
-from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.array import UNKNOWN_TEXT, SizedTracer, Tracer, new
 from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError, call
 from fusetrace.tracer.numpy import indexing, making, shapes
 from fusetrace.tracer.numpy.base import ArrayLike, only, supported
@@ -20,7 +20,7 @@ from fusetrace.tracer.views import Reinterpreted
 
 _BRANCH_ADVICE = (
     "Branch inside the program with ft.cond(pred, if_true, if_false, *operands), loop with ft.while_loop, or "
-    "choose between values with np.where(pred, a, b)."
+    "choose between values with np.where(pred, a, b) or np.maximum(a, b)."
 )
 _NUMBER_ADVICE = "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or pass it as a Python number."
 _ARRAY_ADVICE = (
@@ -133,7 +133,7 @@ def _text(function: Callable[..., str]) -> Callable[..., str]:
                 return function(_python_value(x, "formatting", ""), *args)
             except TracingError:
                 pass
-        return f"<traced {x.array_type}>"
+        return f"{UNKNOWN_TEXT}{x.array_type}>"
 
     return text
 
@@ -184,8 +184,7 @@ _MEMBERS: dict[str, Any] = {
     "device": "cpu",
     "__getitem__": _getitem,
     "__setitem__": _own("__setitem__", indexing.setitem),
-    "__len__": _length,
-    "__iter__": _iterate,
+    "__iter__": None,
     "__contains__": lambda x, value: bool(x.size and (x == value).any()),
     "__bool__": _conversion(bool, "`if`, `while`, `and`, `or` or `not`", _BRANCH_ADVICE),
     "__int__": _conversion(int, "`int()`"),
@@ -208,3 +207,5 @@ _MEMBERS: dict[str, Any] = {
 }
 for _name, _member in _MEMBERS.items():
     setattr(Tracer, _name, _member)
+for _name, _member in {"__len__": _length, "__iter__": _iterate}.items():
+    setattr(SizedTracer, _name, _member)

@@ -43,6 +43,7 @@ def checked_axis(axis: int, ndim: int, what: str) -> int:
 def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], in_axes: Any, out_axes: Any) -> Any:
     """Trace `fun` on one element, and emit it for the whole batch. Keywords are mapped along their first axis."""
     call, trace = Call(name_of(fun)), current()
+    call.is_mapped = True
     axes: list[int] = []
     sizes: dict[Any, str] = {}
 

@@ -1,0 +1,178 @@
+"""`scan`, `cond`, `fori_loop` and `while_loop`."""
+
+import numpy as np
+import pytest
+from oracle import assert_same, normal, sample
+from processes import run as run_script
+
+import fusetrace as ft
+from fusetrace._jit import trace
+from fusetrace.codegen.program import plan
+from fusetrace.codegen.target import host
+from fusetrace.ir.ops import indexing
+from fusetrace.ir.passes.optimize import optimize
+
+
+def python_scan(f, carry, xs, reverse=False):
+    ys = {}
+    for n in range(len(xs))[:: -1 if reverse else 1]:
+        carry, ys[n] = f(carry, xs[n])
+    return carry, np.stack([ys[n] for n in sorted(ys)])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("width", [1, 5, 300])
+def test_a_recurrent_net_and_its_gradient(width, reverse, run):
+    def loss(scan):
+        def f(w, h, xs):
+            (h, previous), ys = scan(
+                lambda c, x: ((np.tanh(c[0] @ w + x - c[1]), c[0]), c[1].sum(0)), (h, h), xs, reverse=reverse
+            )
+            return (h * previous).sum() + (ys * ys).sum()
+
+        return ft.value_and_grad(f, (0, 1, 2))
+
+    args = normal(width, width) / width, normal(9, width, seed=1), normal(6, 9, width, seed=2)
+    assert_same(run(loss(ft.scan), *args), loss(python_scan)(*args), rtol=1e-9, atol=1e-11)
+
+
+def test_init_and_xs_never_change_but_outer_arrays_do(run):
+    def f(z, xs, log):
+        def step(carry, x):
+            carry[0][0] += 1
+            x *= 2
+            log[x.argmax()] += x.sum()
+            return (carry[0], carry[1] + carry[0]), {"x": x, "none": None}
+
+        return ft.scan(step, (z, z), xs)
+
+    z, xs, log = np.zeros(1), np.eye(3)[[0, 2, 2]], np.zeros(3)
+    assert_same(run(f, z, xs, log), ((z + 3, z + 6), {"x": xs * 2, "none": None}))
+    assert (z[0], xs.max(), log.tolist()) == (0, 1, [2, 0, 4])
+
+
+def test_a_python_number_adapts_and_no_steps_are_fine(run):
+    total = lambda xs: ft.scan(lambda c, x: (c + x, c), 0, xs)
+    assert_same(run(total, np.ones(2, np.float32)), (np.float32(2), np.array([0, 1], np.float32)))
+    assert_same(run(total, np.ones(0)), (np.float64(0), np.ones(0)))
+    assert run(lambda n: ft.fori_loop(2, n, lambda i, c: c + i, 0.5), np.int32(5)) == 9.5
+
+
+def test_cond_runs_one_branch_and_carries_its_writes(run):
+    def f(x, i, hits):
+        def inside():
+            hits[0] += 1
+            return x[i] ** 2
+
+        return ft.cond(i < len(x), inside, lambda: -1.0)
+
+    x, hits = sample(4, dtype=np.float32), np.zeros(1)
+    assert_same([run(f, x, np.int64(i), hits) for i in (1, 9)], [x[1] ** 2, np.float32(-1)])
+    assert hits[0] == 1
+    assert_same(run(ft.grad(f), x, np.int64(1), hits), 2 * x * (np.arange(4) == 1))
+    assert run(ft.vmap(lambda i: f(x, i, np.zeros(1))), np.array([9, 1])).tolist() == [-1, x[1] ** 2]
+
+
+def halvings(x, **options):
+    return ft.while_loop(lambda c: c[0] > 1, lambda c: (c[0] / 2, c[1] + 1), (x, 0), **options)
+
+
+def test_while_with_each_transform(run):
+    assert run(halvings, np.float64(6)) == (0.75, 3)
+    assert_same(run(ft.vmap(halvings), np.array([6, 0.5, 40])), (np.array([0.75, 0.5, 0.625]), np.array([3, 0, 6])))
+    assert run(ft.jacfwd(lambda x: halvings(x)[0]), 6.0) == 1 / 8
+    bounded = lambda x: halvings(x, max_steps=6)[0]
+    for gradient in (ft.vmap(ft.grad(bounded)), ft.grad(lambda x: ft.vmap(bounded)(x).sum())):
+        assert run(gradient, np.array([6, 0.5, 40])).tolist() == [1 / 8, 1, 1 / 64]
+    for f in (bounded, ft.grad(bounded)):
+        with pytest.raises(ValueError, match="more than max_steps=6"):
+            run(f, 65.0)
+    with pytest.raises(ValueError, match=r"no reverse mode\. Give while_loop a max_steps"):
+        run(ft.grad(lambda x: halvings(x)[0]), 6.0)
+    assert run(ft.grad(lambda x: x * halvings(x)[1] + ft.stop_gradient(halvings(x)[0])), 6.0) == 3
+
+
+def test_lanes_not_taken_do_not_loop_for_ever(run):
+    f = lambda x: ft.cond(x < np.inf, lambda: halvings(x)[1], lambda: -1)
+    assert run(ft.vmap(f), np.array([np.inf, 6])).tolist() == [-1, 3]
+
+
+def test_the_gradient_of_a_branch_not_taken_is_no_nan(run):
+    f = lambda x: ft.cond(x > 0, np.sqrt, np.negative, x)
+    assert run(ft.grad(lambda x: ft.vmap(f)(x).sum()), np.array([-1.0, 4])).tolist() == [-1, 0.25]
+
+
+def fill(buffer, loop):
+    def step(i, buffer):
+        buffer[i] = buffer[i - 1] + 1
+        return buffer
+
+    buffer = buffer.copy()
+    if loop == "fori_loop":
+        return ft.fori_loop(1, len(buffer), step, buffer).sum()
+    for i in range(1, len(buffer)):
+        step(i, buffer)
+    return buffer.sum()
+
+
+@pytest.mark.parametrize("loop", ["fori_loop", "python"])
+@pytest.mark.parametrize("function", [fill, ft.grad(fill)])
+def test_writes_in_a_loop_are_in_place(function, loop, monkeypatch):
+    def work(n):
+        return plan(optimize(trace(function, (np.zeros(n), loop), {}).graph), [], host()).work
+
+    assert work(1000) < 12 * work(100)
+    assert_same(ft.jit(function)(np.zeros(9), loop), np.float64(36) if function is fill else np.eye(9)[0] * 9)
+    copies = []
+    for primitive in (indexing.update, indexing.scatter):
+        monkeypatch.setattr(
+            primitive, "write", lambda x, *a, real=primitive.write, **k: copies.append(x) or real(x, *a, **k)
+        )
+    ft.grad(fill)(np.zeros(100), loop)
+    assert len(copies) >= 99 and len(set(map(id, copies))) < 9
+
+
+def test_a_small_loop_runs_inside_a_kernel():
+    step = lambda s, _: ((s[0] + 0.01 * s[1], s[1] - 0.01 * np.sin(s[0])), None)
+    kernels, launches = (
+        ft.lower(lambda q: ft.scan(step, (q, q), length=5000)[0], np.ones(16)).dump("loops").split("\nprogram")
+    )
+    assert "for t < 5000" in kernels and "for t" not in launches
+
+
+@pytest.mark.parametrize(
+    "loop", ["ft.while_loop(lambda x: x > 0, np.sqrt, x)", "ft.fori_loop(0, 10**14, lambda i, x: np.cos(x), x)"]
+)
+def test_ctrl_c_stops_a_loop(loop):
+    script = f"""
+    import signal
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(2)
+    try:
+        ft.jit(lambda x: {loop})(np.float64(2))
+    except KeyboardInterrupt:
+        print("stopped")
+    """
+    assert run_script(script) == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (
+            lambda x: ft.scan(lambda c, x: (np.append(c, x), None), x, x),
+            TypeError,
+            r"starts as f64\[2\], but .* f64\[3\]",
+        ),
+        (lambda x: ft.scan(lambda c, x: ([c], None), (x, x), x), ValueError, "should be like tuple"),
+        (lambda x: ft.scan(lambda c, x: c, x, x), TypeError, "pair"),
+        (lambda x: ft.scan(lambda c, x: (c, c), x, x, length=3), ValueError, "one number of steps"),
+        (lambda x: ft.scan(lambda c, x: (c if x else -c, c), x, x), ft.TracingError, "xs of scan"),
+        (lambda x: ft.cond(x > 0, np.sin, np.cos, x), TypeError, "one truth value"),
+        (lambda x: ft.cond(True, np.sin, np.sum, x), TypeError, "same types"),
+        (lambda x: ft.fori_loop(0, 2.5, lambda i, c: c, x), TypeError, "must be integers"),
+    ],
+)
+def test_errors(call, kind, message, run):
+    with pytest.raises(kind, match=message):
+        run(call, np.ones(2))

@@ -1,0 +1,93 @@
+"""Every primitive has a case here, on which its lowering, batching and derivatives to second order are checked."""
+
+import numpy as np
+import pytest
+import scipy.special
+from oracle import assert_same
+
+import fusetrace as ft
+from fusetrace._jit import trace
+from fusetrace.ir.graph import PRIMITIVES
+from fusetrace.ir.ops import elementwise
+from fusetrace.tracer.numpy.base import each
+
+X = np.array([[0.31, 0.83, 0.47], [0.66, 0.22, 0.59]])
+NUMBERS = np.array([[5, 12, 7], [3, 2, 9]], np.uint64)
+
+
+def elementwise_case(primitive):
+    def case(x):
+        if "f" not in primitive.kinds:
+            whole = (x * 0 + NUMBERS).astype(np.uint64)
+            return x * x * (each(primitive, *[whole, whole[::-1], whole][: len(primitive.partials)]) % 7)
+        operands = [x + 1] if primitive.name == "arccosh" else [x, x[::-1] * 0.7][: len(primitive.partials)]
+        return each(primitive, *operands) * x
+
+    return case
+
+
+def written(index, ufunc=None):
+    def case(x):
+        y, place = x * x, index(x)
+        y.__setitem__(place, np.sin(x[place][::-1])) if ufunc is None else ufunc.at(
+            y, place, x[place][::-1] ** 3 * [2, 0.5]
+        )
+        return y
+
+    return case
+
+
+custom = ft.custom_vjp(np.sin, lambda x, g, y: g * np.cos(x))
+positions = lambda x: (x[0, :2] > 0.5) * 2
+CASES = {name: [elementwise_case(p)] for name, p in PRIMITIVES.items() if isinstance(p, elementwise.Elementwise)} | {
+    "select": [lambda x: np.where(x > 0.5, x * x, np.sin(x))],
+    "convert": [lambda x: x * x * (x * 10).astype(int)],
+    "bitcast": [lambda x: x * x * (x.view(np.int64) > 0)],
+    "stop_gradient": [lambda x: x * x * ft.stop_gradient(np.round(x))],
+    "graft": [lambda x: np.nextafter(x, 9) * x],
+    "erf": [lambda x: scipy.special.erf(x)],
+    "broadcast": [lambda x: x[:, None] * x],
+    "reshape": [lambda x: x.reshape(3, 2) ** 2],
+    "transpose": [lambda x: x.T**2],
+    "iota": [lambda x: np.triu(x) ** 2],
+    "concatenate": [lambda x: np.concatenate([x, X, x * x], 1) ** 2],
+    "slice": [lambda x: x[::-1, 1:] * x[1, :2]],
+    "update": [written(lambda x: np.s_[1, ::2])],
+    "gather": [lambda x: x[:, [2, 2]] * x[1, positions(x)] * np.asarray(X + 0 * x)[0, positions(x)]],
+    "scatter": [
+        *[written(lambda x: (0, [1, 1]), ufunc) for ufunc in (None, np.add, np.maximum)],
+        *[written(lambda x: np.s_[:, positions(x)], ufunc) for ufunc in (None, np.add)],
+    ],
+    "check": [lambda x: x[1, positions(x)] ** 2],
+    "reduce": [lambda x, f=f: f.reduce(x * x, 1) for f in (np.add, np.multiply, np.maximum, np.minimum)],
+    "accumulate": [lambda x, f=f: f.accumulate(x * x, 1) for f in (np.add, np.multiply, np.maximum)],
+    "contract": [lambda x: x @ x.T @ X, lambda x: np.einsum("ij,ij->j", x, x)],
+    "scan": [lambda x: ft.scan(lambda c, row: (c * row + x[0], c * c), x[1], x, reverse=True)[1]],
+    "cond": [lambda x: ft.cond(x[0, 0] > 0.5, np.sin, lambda y: y * x, x)],
+    "while": [lambda x: ft.while_loop(lambda y: y[0, 0] < 2, lambda y: y * (x + 2), x, max_steps=4)],
+    "custom_call": [lambda x: custom(x) * x],
+    "barrier": [ft.grad(lambda x: ft.checkpoint(np.sin)(x * x).sum())],
+    "lanes": [lambda x: x * x * (ft.random.default_rng(0).random(3) < 2)],
+}
+INTERNAL = {"custom_tangent"}  # exists only within reverse mode, which the case for custom_call goes through
+
+
+def differences(f, x):
+    steps = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
+    slopes = np.stack([(f(x + step) - f(x - step)) / 2e-6 for step in steps], -1)
+    return slopes.reshape(slopes.shape[:-1] + x.shape)
+
+
+@pytest.mark.parametrize("name", sorted(PRIMITIVES.keys() - INTERNAL))
+def test_primitive(name):
+    for f in CASES[name]:
+        assert name in {op.primitive.name for op in trace(f, (X,), {}).graph.walk()}
+        modes = (ft.jacfwd, ft.jacrev)
+        first, second = [mode(f) for mode in modes], [outer(inner(f)) for outer in modes for inner in modes]
+        everything = lambda x: (ft.vmap(f)(np.stack([x, x[::-1]])), [g(x) for g in first], [g(x) for g in second])  # noqa: B023
+        compiled, interpreted = ft.jit(everything)(X), ft.jvp(lambda _: everything(X), (0.0,), (0.0,))[0]  # noqa: B023
+        assert_same(compiled, interpreted, rtol=1e-12, atol=1e-13)
+        value, slope = ft.jit(f), ft.jit(first[0])
+        assert_same(compiled[0], np.stack([value(X), value(X[::-1])]), rtol=1e-13)
+        assert_same(compiled[1], [differences(value, X)] * 2, rtol=1e-6, atol=1e-7)
+        assert_same(compiled[2], [differences(slope, X)] * 4, rtol=1e-6, atol=1e-7)
