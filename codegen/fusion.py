@@ -92,14 +92,9 @@ def _control(step: Control[Step], arguments: set[Buffer]) -> _Node:
     for node in (node for body in nodes for node in body):
         footprint.add(node.footprint)
     control = Control(step.op, [_pack(body) for body in nodes], step.buffers, step.counter, step.predicate)
-    (group, *others), each = control.bodies[0] or [None], sum(node.work for node in nodes[0])
-    if (
-        step.counter
-        and isinstance(group, Group)
-        and isinstance(group.code, tuple)
-        and not others
-        and each < PARALLEL_WORK
-    ):
+    group = control.bodies[0][0] if len(control.bodies[0]) == 1 else None
+    each = sum(node.work for node in nodes[0])
+    if step.counter and isinstance(group, Group) and isinstance(group.code, tuple) and each < PARALLEL_WORK:
         loop = Loop(step.counter, step.counter.limit, group.code, "serial")
         if (total := each * estimate(loop.extent)) <= LONGEST_TASK:
             ops = [step.op, *group.ops]

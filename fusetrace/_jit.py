@@ -203,7 +203,7 @@ def _signature(traced: Traced) -> Signature:
 def trace(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     """Trace a call as `jit` would, of a function that may be jitted already."""
     if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):
-        fun, args = fun.__func__, (fun.__self__, *args)
+        return trace(fun.__func__, (fun.__self__, *args), kwargs)
     return (
         checked_trace(fun._fun, args, kwargs, fun._static)
         if isinstance(fun, Jitted)

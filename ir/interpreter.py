@@ -73,9 +73,7 @@ class Interpreter:
         self.owned_carries = {param for param, x in carried if x in owned and self.graph.outputs.count(x) == 1}
         return outputs
 
-    def _write(
-        self, primitive: Update | Scatter, op: Op, env: dict[Operand, Array], params: Params, owned: set[Operand]
-    ) -> None:
+    def _write(self, primitive: Any, op: Op, env: dict[Operand, Array], params: Params, owned: set[Operand]) -> None:
         target, *others = [read(x, env) for x in op.operands]
         is_ours = (
             op.operands[0] in owned

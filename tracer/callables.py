@@ -35,7 +35,7 @@ def names_in(code: CodeType) -> Names:
     stores = {
         (i.argval, i.positions) for i in instructions if i.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
     }
-    reads, tallies = set(), set()
+    reads, tallies = set[str](), set[str]()
     for n, i in enumerate(instructions):
         if i.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
             (tallies if (i.argval, i.positions) in stores or _only_adds(instructions[n + 1 : n + 4]) else reads).add(

@@ -45,7 +45,7 @@ class Finish:
         return self.structure is LEAF and self.picks == [0] and not (self.statics or self.numbers or self.assignments)
 
     def __call__(self, *given: Any) -> Any:
-        objects = [*given, *[x.copy() if isinstance(x, _COPIED) else x for x in self.statics]]
+        objects: list[Any] = [*given, *[x.copy() if isinstance(x, _COPIED) else x for x in self.statics]]
         for n in self.numbers:
             objects[n] = objects[n].item()
         leaves = map(objects.__getitem__, self.picks)

@@ -44,6 +44,12 @@ class Structure:
         for key, child in zip(self.keys, self.children):
             yield from ((key, *path) for path in child.paths())
 
+    def labels(self) -> list[str]:
+        """How the user's code would reach each leaf, such as `['w'][0]`."""
+        if self.kind is None:
+            return [""] * self.count
+        return [self.kind.label(key) + rest for key, child in zip(self.keys, self.children) for rest in child.labels()]
+
     def _key(self) -> tuple[object, ...]:
         return self.count, self.cls, static_key(self.extra), self.keys, self.children
 

@@ -77,7 +77,7 @@ class Cond(Region):
         def late(side: int, b: Builder, inputs: list[Operand]) -> list[Operand]:
             given, *saved, tangents = cut(inputs, len(known), *map(len, types))
             at_hand = dict(zip(both[side].early.params, given))
-            residuals = merge(computed[side], saved[side], [at_hand[x] for x in both[side].residuals if x in at_hand])  # type: ignore[index]
+            residuals = merge(computed[side], saved[side], [at_hand[x] for x in both[side].residuals if x in at_hand])
             return b.inline(both[side].late, residuals + tangents)
 
         def branches(body: Callable[..., list[Operand]], inputs: Operands) -> Params:

@@ -15,11 +15,23 @@ P = np.array([0.5, 0, 0.3, 0.2, 0])
 
 def everything(rng):
     return [
-        rng.random(), rng.random((2, 3), np.float32), rng.uniform(-1, [1, 2]), rng.normal(1, 2, 67), rng.standard_normal(),
-        rng.standard_normal(9, np.float32), rng.integers(5), rng.integers(-3, 3, 9, np.int8, endpoint=True),
-        rng.integers(0, 2**64, 3, np.uint64), rng.permutation(9), rng.permutation(np.eye(3), 1), rng.choice(7),
-        rng.choice([4, 5, 6], (2, 2)), rng.choice(9, 4, replace=False), rng.choice(5, 9, p=P), rng.choice(5, 3, False, P),
-    ]  # fmt: skip
+        rng.random(),
+        rng.random((2, 3), np.float32),
+        rng.uniform(-1, [1, 2]),
+        rng.normal(1, 2, 67),
+        rng.standard_normal(),
+        rng.standard_normal(9, np.float32),
+        rng.integers(5),
+        rng.integers(-3, 3, 9, np.int8, endpoint=True),
+        rng.integers(0, 2**64, 3, np.uint64),
+        rng.permutation(9),
+        rng.permutation(np.eye(3), 1),
+        rng.choice(7),
+        rng.choice([4, 5, 6], (2, 2)),
+        rng.choice(9, 4, replace=False),
+        rng.choice(5, 9, p=P),
+        rng.choice(5, 3, False, P),
+    ]
 
 
 def test_the_published_answer_of_philox():

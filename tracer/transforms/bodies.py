@@ -59,7 +59,7 @@ class Packed:
     def unpack(self, values: Operands, strong: bool = False) -> Any:
         """The tree with these values. If `strong`, Python numbers become NumPy scalars."""
         forms = ["scalar" if strong and form == "python" else form for form in self.forms if form]
-        return self.filled(list(map(like, values, forms)))  # type: ignore[arg-type]
+        return self.filled(list(map(like, values, forms)))
 
     def filled(self, parts: Sequence[Any], keep_others: bool = True) -> Any:
         """The tree with anything in place of its values. Its other leaves stay, or become None."""

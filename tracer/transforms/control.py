@@ -42,7 +42,7 @@ class _Loop:
     def __init__(self, name: str, init: Any, step: Callable[[Body, Any], tuple[Any, Any]]) -> None:
         leaves, self.structure = flatten(init)
         self.starts = [as_traced(leaf, "the carry") for leaf in leaves]
-        self.paths = ["".join(f"[{key!r}]" for key in path) for path in self.structure.paths()]
+        self.paths = self.structure.labels()
         while True:
             self.body = body = Body(name)
             with body.opened():

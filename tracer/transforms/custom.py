@@ -122,10 +122,10 @@ class _RuleTracer:
             parts = pick(flatten_like(structure, result[0], f"the result of {what}", lenient=True), kept)
             out_axes = pick(axes_for(structure, result[1], f"the out_axes of {what}"), kept)
             flags.extend([True] * len(parts))
-            names = pick(["".join(f"[{key!r}]" for key in path) for path in structure.paths()], kept)
+            names = pick(structure.labels(), kept)
             return [
-                _batched(how, *output, f"the result{name} of {what}")
-                for *output, name in zip(self.outputs.values, parts, out_axes, names)
+                _batched(how, model, part, axis, f"the result{name} of {what}")
+                for model, part, axis, name in zip(self.outputs.values, parts, out_axes, names)
             ]
 
         state = self.call.written()

@@ -42,7 +42,7 @@ def _floats(values: Operands) -> list[bool]:
 def matching(model: Packed, tree: Any, what: str) -> list[Operand]:
     """The tangents or cotangents in `tree`, one for each of `model`'s values. None stands for zeros."""
     trace, parts = current(), flatten_like(model.structure, tree, what, lenient=True)
-    paths = ["".join(f"[{key!r}]" for key in path) for path in model.structure.paths()]
+    paths = model.structure.labels()
     result = []
     for x, (part, path) in zip(model.values, pick(zip(parts, paths), list(map(bool, model.forms)))):
         if part is None or x.dtype.kind != "f":

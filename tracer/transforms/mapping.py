@@ -63,7 +63,7 @@ def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], i
         leaves, structure = flatten(tree)
         if all(axis is None for axis in own_axes):
             return tree
-        names = [name + "".join(f"[{key!r}]" for key in path) for path in structure.paths()]
+        names = [name + label for label in structure.labels()]
         return call.substitute(tree, structure, list(map(element, leaves, own_axes, names)))
 
     structure = flatten(tuple(args))[1]

@@ -16,7 +16,7 @@ class Snapshot(NamedTuple):
     entries: Entries
 
 
-def reach(roots: Iterable[object]) -> tuple[list[Tracer], list[Snapshot]]:
+def reach(roots: Iterable[Any]) -> tuple[list[Tracer], list[Snapshot]]:
     """What can be reached from `roots` through containers, closures and the names in the user's code."""
     tracers, snapshots = [], []
     seen: dict[int, object] = {}
