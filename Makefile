@@ -1,7 +1,7 @@
 # Each target sets up its own virtual environment, so all it needs is Python 3.11 or later.
 PYTHON ?= python3
 
-.PHONY: demo test lint gpt2 clean
+.PHONY: demo test lint bench gpt2 clean
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
@@ -15,6 +15,11 @@ lint: .venv-lint/ready
 	.venv-lint/bin/ruff format --check .
 	.venv-lint/bin/mypy --strict fusetrace
 	.venv-lint/bin/lint-imports
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/run.py
+	.venv-bench/bin/python benchmarks/products.py
+	.venv-bench/bin/python benchmarks/overheads.py
 
 gpt2: .venv-examples/ready
 	.venv-examples/bin/python examples/gpt2.py

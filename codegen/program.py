@@ -10,6 +10,7 @@ from typing import TypeAlias
 from fusetrace.codegen.blocks import Control, controls, leaves
 from fusetrace.codegen.costs import LAUNCH_WORK, estimate, work
 from fusetrace.codegen.cpu.gemm import tile_product
+from fusetrace.codegen.cpu.rows import block_rows
 from fusetrace.codegen.cpu.schedule import schedule
 from fusetrace.codegen.fusion import Fused, Group, fuse
 from fusetrace.codegen.locals import localize
@@ -109,7 +110,10 @@ def plan(graph: Graph, written: Sequence[int], target: Target) -> Program:
     lowered = lower(graph, written)
     passed = {*lowered.inputs, *lowered.outputs, *lowered.constants}
     fused = fuse(lowered.steps, set(lowered.inputs))
-    phases = {id(g): tile_product(g.code, target) if isinstance(g.code, Product) else [g.code] for g in leaves(fused)}
+    phases = {
+        id(g): tile_product(g.code, target) if isinstance(g.code, Product) else [block_rows(g.code)]
+        for g in leaves(fused)
+    }
     users = collections.Counter(buffer for bodies in phases.values() for body in bodies for buffer in buffers_of(body))
     shared = passed.union([b for b, count in users.items() if count > 1], *[c.buffers for c in controls(fused)])
     functions = _Functions(target)

@@ -23,6 +23,10 @@ class Lanes(NamedTuple):
     width: int
 
 
+def _load_text(type: Type, pointer: Val) -> str:
+    return f"load {type}, {pointer}, align {type.bits // 8}"
+
+
 class Addressing:
     """Knows the value of every symbol, and which earlier loads still hold."""
 
@@ -79,17 +83,20 @@ class Addressing:
         stride, count = self.stride(at), self.lanes.width if self.lanes else 1
         value = to_memory(value, buffer.type.dtype)
         if stride in (0, 1):
-            self.pointer(buffer, at).store(value.spread(count))
+            self.pointer(buffer, at).store(value := value.spread(count))
         elif stride == -1:
             self.pointer(buffer, at - (count - 1)).store(value.spread(count).shuffle(range(count)[::-1]))
         else:
             for n, pointer in enumerate(self._lane_pointers(buffer, at)):
                 pointer.store(value.lane(n))
         self.touch(buffer)
+        if stride in (0, 1):  # reading it back needs no load
+            text = _load_text(value.type, self.pointer(buffer, at))
+            self.f.remember((text, self._versions[buffer]), Val(self.f, value.type, value.text, self.f.depth))
 
     def _read(self, buffer: Buffer, pointer: Val, count: int) -> Val:
         type = Type(memory_type(buffer.type.dtype).name, count)
-        text = f"load {type}, {pointer}, align {type.bits // 8}"
+        text = _load_text(type, pointer)
         return self.f.pure(type, text, pointer, floor=self._floors.get(buffer, 0), version=self._versions[buffer])
 
     def _lane_pointers(self, buffer: Buffer, at: Size) -> list[Val]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fusetrace.codegen.costs import PARALLEL_WORK, TASK_WORK, estimate
 from fusetrace.codegen.cpu.microkernel import Tile
+from fusetrace.codegen.cpu.transposing import TransposingPack
 from fusetrace.codegen.loops import (
     Address,
     Body,
@@ -21,6 +22,7 @@ from fusetrace.codegen.loops import (
     Loop,
     Statement,
     Store,
+    buffers_of,
     counter,
     enclose,
     substitute_body,
@@ -33,9 +35,11 @@ from fusetrace.ir.graph import Constant
 from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, minimum, product, split_index, stride_of
 from fusetrace.ir.types import ArrayType
 
-_WANTED_TASKS = 16
-_NARROWEST_BLOCK = 256  # bytes; with fewer columns, reading the left operand again starts to show
-_TALL_BLOCK = 192  # rows; with fewer, packing the right operand again starts to show
+_WANTED_TASKS = 8
+_LONGEST_DEPTH = 1024  # a longer run of sums would lose accuracy
+# Costs in multiply-adds of one element: of packing one, of reading one of the left operand again, and of
+# starting on a new row of an array that the epilogue streams through.
+_PACK_COST, _REREAD_COST, _ROW_COST = 8, 2, 500
 _PACKED_STRIPS = 8  # the strips of the left operand that are packed together, to use whole cache lines
 
 
@@ -82,16 +86,22 @@ class _Tiling:
     def choose_blocks(self, target: Target) -> tuple[int, int, int]:
         """The rows, columns and summed terms of a block."""
         room = target.cache_bytes // 2 // self.dtype.itemsize
-        narrowest = max(_NARROWEST_BLOCK // self.dtype.itemsize, self.tile.columns)
-        depth = _even(self.k, min(room // narrowest, 1024), 4)
-        wanted = math.ceil(min(_WANTED_TASKS, self.work // (4 * TASK_WORK) + 1) / self.batches)
-        width = _even(self.n, min(room // depth, max(narrowest, estimate(self.n) // wanted)), self.tile.columns)
-        wanted = math.ceil(wanted / math.ceil(estimate(self.n) / width))
-        least = _TALL_BLOCK if wanted <= _WANTED_TASKS // 4 else _TALL_BLOCK // 4
-        height = max(least, math.ceil(estimate(self.m) / wanted))
-        if depth < estimate(self.k):  # the block's sums then wait in cache too
-            height = min(height, room // 2 // width)
-        return _even(self.m, height, self.tile.rows), width, depth
+        depth = _even(self.k, min(room // max(256 // self.dtype.itemsize, self.tile.columns), _LONGEST_DEPTH), 4)
+        m, n, k = estimate(self.m), estimate(self.n), estimate(self.k)
+        # Enough tasks for many cores, as long as each is worth handing over.
+        tasks = min(self.work // (4 * TASK_WORK) + 1, max(_WANTED_TASKS, self.work >> 25))
+        wanted, streams = math.ceil(tasks / self.batches), len(buffers_of(self.of.epilogue))
+
+        def blocks(columns: int) -> tuple[int, int]:
+            width = _even(n, min(room // depth, math.ceil(n / columns)), self.tile.columns)
+            height = math.ceil(m / math.ceil(wanted / math.ceil(n / width)))
+            # With several blocks of terms, the block's sums wait in cache too.
+            return _even(m, min(height, room // 2 // width) if depth < k else height, self.tile.rows), width
+
+        def overhead(block: tuple[int, int]) -> float:
+            return k * _PACK_COST / block[0] + (k * _REREAD_COST + streams * _ROW_COST) / block[1]
+
+        return *min((blocks(2**power) for power in range(wanted.bit_length() + 1)), key=overhead), depth
 
     def at(self, m: Size = 0, n: Size = 0, k: Size = 0) -> dict[Symbol, Size]:
         """The values of the product's own counters at a row, column and term."""
@@ -140,10 +150,19 @@ class _Tiling:
     def pack_right(self, panels: Buffer, columns: Part, terms: Part) -> Body:
         term_loop, k = terms.each("kk")
         panel_loop, panel = columns.cut("panel", self.tile.columns)
+        _, column_stride, term_stride = self.strides(self.of.right)
+        if term_stride == 1 and column_stride is not None:
+            source = Address(self.of.right.buffer, self.read(self.of.right, n=panel.start, k=terms.start).at)
+            pointers, sizes = (
+                (Address(panels, (panel_loop.counter.size, 0, 0)), source),
+                (column_stride, panel.length, terms.length),
+            )
+            work = _PACK_COST * self.tile.columns * self.depth
+            return enclose([panel_loop], [Call(TransposingPack(self.tile), pointers, sizes, work)])
         lane_loop, n = panel.each("nn")
         load = self.read(self.of.right, n=n, k=k)
         at = (panel_loop.counter.size, k - terms.start, n - panel.start)
-        outer = [term_loop, panel_loop] if self.strides(self.of.right)[1] == 1 else [panel_loop, term_loop]
+        outer = [term_loop, panel_loop] if column_stride == 1 else [panel_loop, term_loop]
         copy = enclose([*outer, _in_one_step(lane_loop, self.n)], [load, Store(panels, at, load.result)])
         if self.n % self.tile.columns == 0:
             return copy

@@ -5,6 +5,7 @@ from fusetrace.codegen.cpu.addressing import Addressing, Lanes
 from fusetrace.codegen.cpu.arithmetic import compute
 from fusetrace.codegen.cpu.conversions import register_type
 from fusetrace.codegen.cpu.microkernel import Tile
+from fusetrace.codegen.cpu.transposing import TransposingPack
 from fusetrace.codegen.llvm import I32, I64, PTR, VOID, Module, Val, Variable
 from fusetrace.codegen.loops import (
     Body,
@@ -154,7 +155,7 @@ class _Writer:
             self.f.ret(self.memory.value(s.number + Status.FIRST_CHECK.value).resize(I32))
 
     def call(self, s: Call) -> None:
-        assert isinstance(s.routine, Tile)
+        assert isinstance(s.routine, Tile | TransposingPack)
         pointers = [self.memory.pointer(p.buffer, p.at[0]) for p in s.pointers]
         self.f.call(s.routine.define(self.f.module), VOID, *pointers, *map(self.memory.value, s.sizes))
         self.memory.touch(s.pointers[0].buffer)

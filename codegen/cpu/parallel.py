@@ -3,6 +3,7 @@
 import math
 
 from fusetrace.codegen.costs import LONGEST_TASK, PARALLEL_WORK, TASK_WORK, estimate, work
+from fusetrace.codegen.cpu.rows import JAMMED_ROWS
 from fusetrace.codegen.loops import (
     Body,
     Buffer,
@@ -68,7 +69,13 @@ def _most_tasks(loop: Loop, total: int) -> int:
 def _chunk(loop: Loop, tasks: int) -> int:
     chunk = math.ceil(estimate(loop.extent) / max(1, tasks))
     # Whole steps, so that only the last task has a tail, and it is the tail that the loop expects.
-    step = math.lcm(loop.widths[0], _SHORTEST_RUN) if loop.mode == "vector" else 1
+    step = (
+        math.lcm(loop.widths[0], _SHORTEST_RUN)
+        if loop.mode == "vector"
+        else JAMMED_ROWS
+        if chunk > 2 * JAMMED_ROWS
+        else 1
+    )
     return math.ceil(chunk / step) * step
 
 

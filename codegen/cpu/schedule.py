@@ -4,6 +4,7 @@ import math
 
 from fusetrace.codegen.costs import KERNEL_LIMIT, UNROLL_LIMIT, estimate, is_short, weight
 from fusetrace.codegen.cpu.parallel import parallelize
+from fusetrace.codegen.cpu.rows import jam_rows
 from fusetrace.codegen.locals import promote
 from fusetrace.codegen.loops import (
     Body,
@@ -29,7 +30,7 @@ def schedule(body: Body, target: Target) -> list[Body]:
     """The phases of a kernel. A second one adds up the parts of reductions that tasks made apart."""
     body = _vectorize(promote(_unroll(_coalesce(body))), target)
     body, merge = parallelize(body)
-    return [start_reductions(cascade(body)), *(schedule(merge, target) if merge else [])]
+    return [jam_rows(start_reductions(cascade(body))), *(schedule(merge, target) if merge else [])]
 
 
 def _addresses(body: Body) -> list[Size]:

@@ -1,0 +1,121 @@
+"""Two ways to run a kernel several rows at a time."""
+
+import itertools
+import math
+
+from fusetrace.codegen.costs import estimate, is_short, weight
+from fusetrace.codegen.loops import (
+    Body,
+    Buffer,
+    Load,
+    Loop,
+    Statement,
+    Store,
+    buffers_of,
+    counter,
+    strip,
+    substitute_body,
+    walk,
+)
+from fusetrace.ir.sizes import Size, stride_of, symbols_of
+
+JAMMED_ROWS = 4
+_BLOCK_ROWS = 32
+_BLOCK_ELEMENTS = 2**13  # a block's rows must stay in the first-level cache
+_SLOW_SCALAR = 8  # the weight of a row's scalar work that is worth doing in vectors
+_LIGHT_BODY = 80
+
+
+def block_rows(body: Body) -> Body:
+    """Take short rows in blocks, so that what is computed once for each row runs in vectors too."""
+    return tuple(_blocked(s._replace(body=block_rows(s.body))) if isinstance(s, Loop) else s for s in body)
+
+
+def _runs(body: Body) -> list[Body]:
+    """Each long loop alone, and the statements between them together."""
+    is_long = [isinstance(s, Loop) and (s.mode == "vector" or not is_short(s.extent)) for s in body]
+    groups = itertools.groupby(enumerate(body), lambda pair: pair[0] if is_long[pair[0]] else -1)
+    return [tuple(s for _, s in group) for _, group in groups]
+
+
+def _blocked(loop: Loop) -> Loop:
+    inner = [s for s in loop.body if isinstance(s, Loop) and not is_short(s.extent)]
+    scalar = weight(s for s in loop.body if s not in inner)
+    if loop.role == "serial" or loop.mode != "plain" or not inner or scalar < _SLOW_SCALAR or estimate(loop.extent) < 8:
+        return loop
+    longest = max(math.prod(estimate(nested.extent) for nested in path) for _, path in walk(inner))
+    if longest * _BLOCK_ROWS > _BLOCK_ELEMENTS:
+        return loop
+    header, block = strip(loop, _BLOCK_ROWS)
+    return header._replace(body=tuple(block._replace(body=run) for run in _runs(block.body)))
+
+
+def jam_rows(body: Body) -> Body:
+    """Run neighbouring rows through one vector loop together, where they read or add to the same elements."""
+    result: list[Statement] = []
+    for s in body:
+        if isinstance(s, Loop) and _can_jam(s) and _shares_elements(s):
+            result += _jammed(s)
+        else:
+            result.append(s._replace(body=jam_rows(s.body)) if isinstance(s, Loop) else s)
+    return tuple(result)
+
+
+def _can_jam(loop: Loop) -> bool:
+    if loop.mode != "plain" or loop.role == "serial" or estimate(loop.extent) < 2 * JAMMED_ROWS:
+        return False
+    vectors = [s for s in loop.body if isinstance(s, Loop)]
+    if len(vectors) != 1 or vectors[0].mode != "vector" or loop.counter in symbols_of(vectors[0].extent):
+        return False
+    if weight(loop.body) > _LIGHT_BODY or any(isinstance(s, Loop) for s in vectors[0].body):
+        return False
+    # What a row keeps to itself must not outlive one step of the vector loop.
+    outside = set(buffers_of(s for s in loop.body if s is not vectors[0]))
+    stores = [s for s, _ in walk(loop.body) if isinstance(s, Store)]
+    return all(
+        loop.counter in s.over | symbols_of(s.at[0]) or (s.buffer.space == "register" and s.buffer not in outside)
+        for s in stores
+    ) and not any(s.buffer.space == "register" and s.buffer in outside for s in stores)
+
+
+def _shares_elements(loop: Loop) -> bool:
+    (vector,) = (s for s in loop.body if isinstance(s, Loop))
+    seen: set[tuple[Buffer, Size]] = set()
+    steps: set[tuple[Buffer, Size]] = set()
+    for s in vector.body:
+        if isinstance(s, Load | Store) and s.buffer.space != "register":
+            along, across = stride_of(s.at[0], vector.counter), stride_of(s.at[0], loop.counter)
+            if along not in (0, 1) or across is None:
+                return False
+            if along:
+                seen.add((s.buffer, s.at[0]))
+                steps.add((s.buffer, s.at[0] + across))
+    return not seen.isdisjoint(steps)
+
+
+def _jammed(loop: Loop) -> list[Statement]:
+    name, whole = loop.counter.name, loop.extent // JAMMED_ROWS
+    group, row = counter(f"{name}0", loop.counter.limit // JAMMED_ROWS), counter(f"{name}1", JAMMED_ROWS)
+    rows = Loop(row, JAMMED_ROWS, (), loop.role, "unrolled")
+    body: list[Statement] = []
+    for run in _runs(substitute_body(loop.body, {loop.counter: group.size * JAMMED_ROWS + row.size})):
+        first = run[0]
+        if isinstance(first, Loop):
+            body.append(first._replace(body=(rows._replace(body=first.body),), widths=_narrower(first)))
+        else:
+            body.append(rows._replace(body=run))
+    rest = counter(f"{name}2", JAMMED_ROWS - 1)
+    tail = substitute_body(loop.body, {loop.counter: whole * JAMMED_ROWS + rest.size})
+    left_over = [Loop(rest, loop.extent % JAMMED_ROWS, tail, loop.role)] if loop.extent % JAMMED_ROWS != 0 else []
+    return [Loop(group, whole, tuple(body), loop.role), *left_over]
+
+
+def _narrower(vector: Loop) -> tuple[int, ...]:
+    """The rows now hide latency, so each takes fewer vectors a step."""
+    wide, *tail = vector.widths
+    if wide % 16:
+        return vector.widths
+    narrow = wide // (2 if weight(vector.body) < 16 else 4)
+    if 1 in tail:  # it finishes any extent
+        return (narrow, *[width for width in tail if width < narrow])
+    return (narrow, tail[0] % narrow) if tail and tail[0] % narrow else (narrow,)
