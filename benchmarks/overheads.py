@@ -1,5 +1,6 @@
 """What surrounds the kernels: imports, calls with trees, threads and memory."""
 
+import os
 import subprocess
 import sys
 import time
@@ -34,7 +35,8 @@ def call(name: str) -> Callable[[], object]:
 def import_seconds(module: str) -> float:
     """In a new process, with NumPy's own import included."""
     script = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
-    return min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # as installed, each has its bytecode
+    return min(float(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in range(5))
 
 
 def tree_call() -> float:
@@ -93,19 +95,14 @@ def growth() -> tuple[float, float]:
 
 if __name__ == "__main__":
     ours, theirs, numpy = map(import_seconds, ("fusetrace", "jax", "numpy"))
-    print("| Measure | Result |\n|---|---|")
-    print(
-        f"| `import fusetrace` | {ours * 1e3:.0f} ms, {ours / theirs:.2f} of `import jax`; NumPy's import is {numpy * 1e3:.0f} ms of it |"
-    )
-    print(f"| a call with a tree of 50 arrays | {tree_call():.2f} of JAX's time |")
-    print(
-        f"| two threads over one | {', '.join(f'{n} {thread_gain(n):.2f}x' for n in ('nbody', 'black_scholes_greeks', 'matmul'))} |"
-    )
-    print(f"| an idle pool | {idle_share():.2%} of a core |")
-    print(f"| a call while a second process makes calls too | {busy_seconds(2) / busy_seconds(1):.2f}x as long |")
-    print(
-        "| planned memory of transformer_grad | {:.1f} MB; JAX's is {:.1f} MB |".format(
-            *(n / 1e6 for n in planned_memory())
-        )
-    )
-    print("| ten times the batch | {:.1f}x the time, {:.1f}x the memory |".format(*growth()))
+    gains = [f"{name} {thread_gain(name):.2f}x" for name in ("nbody", "black_scholes_greeks", "matmul")]
+    rows = {
+        "`import fusetrace`": f"{ours * 1e3:.0f} ms (NumPy's: {numpy * 1e3:.0f}), {ours / theirs:.2f} of `import jax`",
+        "a call with a tree of 50 arrays": f"{tree_call():.2f} of JAX's time",
+        "two threads over one": ", ".join(gains),
+        "an idle pool": f"{idle_share():.2%} of a core",
+        "a call while a second process makes calls too": f"{busy_seconds(2) / busy_seconds(1):.2f}x as long",
+        "planned memory of transformer_grad": "{:.1f} MB; JAX's is {:.1f} MB".format(*np.divide(planned_memory(), 1e6)),
+        "ten times the batch": "{:.1f}x the time, {:.1f}x the memory".format(*growth()),
+    }
+    print("| Measure | Result |\n|---|---|", *[f"| {name} | {text} |" for name, text in rows.items()], sep="\n")

@@ -27,7 +27,7 @@ def ratios(dtype: type) -> list[float]:
     """For each case. The two take turns, with a pause in which the other's threads stop spinning."""
     cases = [(f, ft.jit(f), noise(*a, dtype=dtype), noise(*b, seed=1, dtype=dtype)) for a, b, f in CASES.values()]
     best = np.full((2, len(cases)), np.inf)
-    for side in (0, 1, 0, 1):
+    for side in (0, 1) * 4:
         time.sleep(0.3)
         for n, (*functions, a, b) in enumerate(cases):
             best[side, n] = min(best[side, n], typical_seconds(lambda f=functions[side], a=a, b=b: f(a, b)))

@@ -1,5 +1,6 @@
 """The benchmark's programs. Each takes a contestant, and returns a function and its arguments."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +29,7 @@ def one_hot(rows: int, classes: int) -> Any:
 def layers(*sizes: int) -> dict[str, Any]:
     """The weights and biases of a perceptron."""
     weights = {}
-    for n, shape in enumerate(zip(sizes, sizes[1:])):
+    for n, shape in enumerate(itertools.pairwise(sizes)):
         weights[f"w{n}"], weights[f"b{n}"] = (noise(*s, seed=n, scale=shape[0] ** -0.5) for s in (shape, shape[1:]))
     return weights
 

@@ -90,7 +90,8 @@ def chart(ratios: dict[str, float]) -> str:
         parts.append(f'<text x="200" y="{y + 12}" text-anchor="end">{name}</text>')
         parts.append(f'<text x="{right + 5}" y="{y + 12}">{ratio:.1f}x</text>')
     title = '<text x="12" y="22" font-weight="bold">Speed-up over the fastest of JAX, torch.compile and NumPy</text>'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{bottom + 26}" font-family="sans-serif" font-size="13">'
+    size = f'width="660" height="{bottom + 26}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', title, *parts, "</svg>\n"])
 
 

@@ -360,7 +360,8 @@ class Function:
         """`for i in range(start, stop, step)`, for a positive step."""
         first, last = (x if isinstance(x, Val) else self.constant(I64, x) for x in (start, stop))
         head, after = self.name("b"), self.name("b")
-        position, entered = self.variable(first), first < last
+        is_entered = first.number is not None and last.number is not None and first.number < last.number
+        position, entered = self.variable(first), self.constant(I1, 1) if is_entered else first < last
         with self._scope(conditional=False):
             self._end_block(f"br {entered}, label %{head}, label %{after}", head)
             yield (i := position.get())

@@ -123,6 +123,13 @@ class Address(NamedTuple):
     at: Index
 
 
+class Prefetch(NamedTuple):
+    """A hint that `buffer[at]`, which need not exist, will be used soon."""
+
+    buffer: Buffer
+    at: Index
+
+
 class Call(NamedTuple):
     """A routine of the target, which writes through its first pointer and reads through the rest."""
 
@@ -151,7 +158,7 @@ class Loop(NamedTuple):
     widths: tuple[int, ...] = ()
 
 
-Simple: TypeAlias = Load | Position | Compute | Store | Check | Call
+Simple: TypeAlias = Load | Position | Compute | Store | Check | Call | Prefetch
 Statement: TypeAlias = Simple | Loop
 Body: TypeAlias = tuple[Statement, ...]
 Path: TypeAlias = tuple[Loop, ...]
@@ -168,7 +175,7 @@ def walk(body: Iterable[Statement], path: Path = ()) -> Iterator[tuple[Simple, P
 
 def accesses(statement: Simple) -> Sequence[tuple[Buffer, Index, bool]]:
     """Where `statement` touches memory, and whether it writes there."""
-    if isinstance(statement, Load | Store):
+    if isinstance(statement, Load | Store | Prefetch):
         return [(statement.buffer, statement.at, isinstance(statement, Store))]
     if isinstance(statement, Call):
         return [(*pointer, n == 0) for n, pointer in enumerate(statement.pointers)]
@@ -190,7 +197,7 @@ def readdress(body: Iterable[Statement], move: Callable[[Buffer, Index], tuple[B
     """`body` with every access moved."""
 
     def change(statement: Simple) -> Simple:
-        if isinstance(statement, Load | Store):
+        if isinstance(statement, Load | Store | Prefetch):
             buffer, at = move(statement.buffer, statement.at)
             return statement._replace(buffer=buffer, at=at)
         if isinstance(statement, Call):
@@ -210,8 +217,8 @@ def substitute_body(body: Iterable[Statement], values: Values) -> Body:
 
     def change(s: Statement) -> Statement:
         match s:
-            case Load():
-                return Load(s.result, s.buffer, substitute_index(s.at, values))
+            case Load() | Prefetch():
+                return s._replace(at=substitute_index(s.at, values))
             case Store():
                 return s._replace(at=substitute_index(s.at, values), over=_substitute_all(s.over, values))
             case Position():

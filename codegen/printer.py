@@ -16,6 +16,7 @@ from fusetrace.codegen.loops import (
     Load,
     Loop,
     Position,
+    Prefetch,
     Scalar,
     Simple,
     Store,
@@ -107,6 +108,8 @@ class _FunctionPrinter:
                 return f"{self.element(s.buffer, s.at)} {s.combine or ''}= {self.scalar(s.value)}"
             case Check():
                 return f"check {s.number}: {self.scalar(s.ok)} else {self.scalar(s.detail)}"
+            case Prefetch():
+                return f"prefetch {self.element(s.buffer, s.at)}"
             case Call():
                 arguments = [f"&{self.element(*p)}" for p in s.pointers] + list(map(self.size, s.sizes))
                 return f"{s.routine}({', '.join(arguments)})"

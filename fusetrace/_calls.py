@@ -12,8 +12,8 @@ from fusetrace.ir.builder import cut
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.passes.optimize import optimize
-from fusetrace.runtime import support
-from fusetrace.runtime.calls import find_overlap
+from fusetrace.runtime import activity
+from fusetrace.runtime.overlap import find_overlap
 from fusetrace.tracer.function import Traced, name_of, trace_call
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
@@ -30,7 +30,7 @@ def checked_trace(
     once: bool = False,
 ) -> Traced:
     """Trace a call, and refuse it if it writes to arguments that overlap."""
-    with support.tracing():
+    with activity.tracing():
         traced = trace_call(fun, args, kwargs, static, once)
     if overlap := find_overlap([leaf.obj for leaf in traced.leaves], traced.written):
         written, other = (f"`{traced.leaves[n].path}`" for n in overlap)

@@ -6,29 +6,23 @@ import operator
 import os
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from types import MethodType
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from fusetrace._calls import checked_trace, importable_name
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
-from fusetrace.ir.passes.optimize import optimize
-from fusetrace.runtime import support
-from fusetrace.runtime.calls import CallPlan, Dispatch, Signature
-from fusetrace.runtime.executable import Executable
-from fusetrace.runtime.guards import FIRST_ROW, Guard
 from fusetrace.tracer.function import Traced, captured, name_of, parameter_names
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
+
+if TYPE_CHECKING:
+    from fusetrace._plans import Plans
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 
-_MOST_TRACES = 512  # kept for each function
 _TRACES_BEFORE_WARNING = 16
 
 
@@ -92,6 +86,8 @@ def set_num_threads(n: int) -> None:
     """
     if operator.index(n) < 1:
         raise InvalidValueError(f"the number of threads must be at least 1, not {n}", user_source())
+    from fusetrace.runtime import support
+
     support.set_num_threads(operator.index(n))
 
 
@@ -127,8 +123,7 @@ class Jitted(Generic[P, R_co]):
         self._fun: Callable[..., Any] = fun
         self._static = static
         self._call: Callable[[tuple[Any, ...], dict[str, Any]], Any] = self._miss
-        self._dispatch: Dispatch | None = None
-        self._reasons: weakref.WeakKeyDictionary[CallPlan, list[str]] = weakref.WeakKeyDictionary()
+        self._plans: Plans | None = None
         self._traces = 0
         self._last_retrace: str | None = None
         self._locks: dict[int, threading.RLock] = {}  # by process, since a fork can copy one that is held
@@ -151,7 +146,7 @@ class Jitted(Generic[P, R_co]):
 
     def cache_info(self) -> CacheInfo:
         """The calls that found a trace, the traces made, and why the last retrace happened."""
-        return CacheInfo(self._dispatch.hits if self._dispatch else 0, self._traces, self._last_retrace)
+        return CacheInfo(self._plans.hits if self._plans else 0, self._traces, self._last_retrace)
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if active():
@@ -160,44 +155,27 @@ class Jitted(Generic[P, R_co]):
             return self._fun(*args, **kwargs)
         while True:
             traces = self._traces
-            if self._dispatch and (result := self._dispatch.attempt(args, kwargs)) is not support.NO_FIT:
+            for result in self._plans.result(args, kwargs) if self._plans else ():
                 return result
             with self._locks.setdefault(os.getpid(), threading.RLock()):
                 if traces == self._traces:  # else another thread may have made the trace that this needs
-                    traced, plan = self._compile(args, kwargs)
+                    traced, run = self._compile(args, kwargs)
                     break
         # Tracing may have moved on state that the guards read, so this call goes around them.
-        return traced.complete(plan.run(*[leaf.obj for leaf in traced.leaves]))
+        return traced.complete(run(*[leaf.obj for leaf in traced.leaves]))
 
-    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, CallPlan]:
-        reason = self._why_none_fits()
+    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, Callable[..., Any]]:
+        from fusetrace._plans import Plans
+
+        self._plans = self._plans or Plans(self._miss)
+        reason = self._plans.why_none_fits()
         traced = checked_trace(self._fun, args, kwargs, self._static)
-        plan = CallPlan(Executable(optimize(traced.graph), traced.written), _signature(traced))
-        self._dispatch = self._dispatch or Dispatch(self._miss)
-        self._dispatch.add(plan, _MOST_TRACES)
-        self._call = self._dispatch.call
-        self._reasons[plan] = [*traced.guards.reasons, "the arguments now share memory"]
+        plan, self._call = self._plans.compile(traced), self._plans.call
         self._traces, self._last_retrace = self._traces + 1, reason
         if self._traces == _TRACES_BEFORE_WARNING:
             message = f"{name_of(self._fun)} has been compiled {self._traces} times, most recently because {reason}."
             warnings.warn(f"{message} A number that changes is best passed as a float or a NumPy scalar.", stacklevel=4)
-        return traced, plan
-
-    def _why_none_fits(self) -> str | None:
-        """What the trace that came closest failed on."""
-        plan = max(self._dispatch.plans, key=lambda plan: plan.failed_row) if self._dispatch else None
-        return self._reasons[plan][plan.failed_row] if plan else None
-
-
-def _signature(traced: Traced) -> Signature:
-    return Signature(
-        [Guard(*row) for row in traced.guards.rows[FIRST_ROW:]],
-        [leaf.register for leaf in traced.leaves],
-        frozenset(n for n, leaf in enumerate(traced.leaves) if not isinstance(leaf.obj, np.ndarray)),
-        traced.scalar_results,
-        None if traced.finish.is_trivial and not traced.exposed else traced.finish,
-        traced.exposed,
-    )
+        return traced, plan.run
 
 
 def trace(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:

@@ -2,18 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fusetrace._jit import trace
-from fusetrace.codegen import machine
-from fusetrace.codegen.cpu.module import Emitted, emit
-from fusetrace.codegen.printer import format_program
-from fusetrace.codegen.program import Program, plan
-from fusetrace.codegen.target import host
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.printer import format_graph
+
+if TYPE_CHECKING:
+    from fusetrace.codegen.stages import Stages
 
 
 class Lowered:
@@ -27,21 +25,19 @@ class Lowered:
         return optimize(self._traced)
 
     @functools.cached_property
-    def _program(self) -> Program:
-        return plan(self._optimized, self._written, host())
+    def _stages(self) -> "Stages":
+        from fusetrace.codegen.stages import Stages  # which loads LLVM
 
-    @functools.cached_property
-    def _emitted(self) -> Emitted:
-        return emit(self._program, host())
+        return Stages(self._optimized, self._written)
 
     def dump(self, stage: str = "traced") -> str:
         """The program as text, at the stage "traced", "optimized", "loops", "llvm" or "asm"."""
         stages: dict[str, Callable[[], str]] = {
             "traced": lambda: format_graph(self._traced),
             "optimized": lambda: format_graph(self._optimized),
-            "loops": lambda: format_program(self._program),
-            "llvm": lambda: self._emitted.text,
-            "asm": lambda: machine.assembly(self._emitted.text, host()),
+            "loops": lambda: self._stages.loops(),
+            "llvm": lambda: self._stages.emitted.text,
+            "asm": lambda: self._stages.assembly(),
         }
         if stage not in stages:
             raise InvalidValueError(f"unknown stage {stage!r}: the stages are {', '.join(map(repr, stages))}")
@@ -50,12 +46,12 @@ class Lowered:
     @property
     def num_kernels(self) -> int:
         """How many fused kernels the program runs."""
-        return len(self._program.kernels)
+        return len(self._stages.program.kernels)
 
     @property
     def peak_bytes(self) -> int:
         """The memory that the program plans for besides its arguments and results, on one thread."""
-        return self._program.arena_bytes + self._emitted.scratch_bytes
+        return self._stages.program.arena_bytes + self._stages.emitted.scratch_bytes
 
     def __str__(self) -> str:
         return self.dump()

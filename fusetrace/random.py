@@ -10,7 +10,7 @@ array([60,  3, 27])
 
 import math
 import operator
-import secrets
+import os
 import threading
 from typing import Any
 
@@ -52,6 +52,7 @@ class Generator:
 
     def __init__(self, seed: Any = None) -> None:
         self._state: Any = wrap_real(np.zeros(2, UINT64)) if active() else np.zeros(2, UINT64)
+        self._maps = current().maps if active() else 0  # a vmap around its making gives each lane its own generator
         self._seed(seed)
 
     def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
@@ -165,7 +166,7 @@ class Generator:
         if isinstance(seed, Tracer) and not seed.shape and seed.dtype.kind in "iu":
             key = seed.astype(UINT64)  # type: ignore[attr-defined]
         elif seed is None or (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
-            key = np.uint64(secrets.randbits(64) if seed is None else seed)
+            key = np.uint64(int.from_bytes(os.urandom(8)) if seed is None else seed)
         else:
             key = np.random.SeedSequence(seed).generate_state(1, UINT64)[0]
         state = self._own_state()
@@ -175,7 +176,7 @@ class Generator:
         """Two arrays of 64 random bits for each element of the next draw."""
         state, shape = self._own_state(), _shape(size)
         if active():
-            return guarded("ft.random", _traced_words, (state, shape), {})  # type: ignore[no-any-return]
+            return guarded("ft.random", _traced_words, (state, shape, current().maps - self._maps), {})  # type: ignore[no-any-return]
         with _lock:
             key, count = state.tolist()
             state[1] = count + 1
@@ -183,8 +184,12 @@ class Generator:
         return low.reshape(shape), high.reshape(shape)
 
 
-def _traced_words(state: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    words = base.lift(state[0]), base.lift(state[1]), base.cast(new(current().emit(lanes, shape=shape)), UINT64)
+def _traced_words(state: Any, shape: tuple[int, ...], maps: int) -> tuple[Any, Any]:
+    words = (
+        base.lift(state[0]),
+        base.lift(state[1]),
+        base.cast(new(current().emit(lanes, shape=shape, maps=maps)), UINT64),
+    )
     state[1] = words[1] + 1
     return base.each(philox_low, *words), base.each(philox_high, *words)
 

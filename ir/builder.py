@@ -75,6 +75,11 @@ def types_of(operands: Iterable[Operand]) -> list[ArrayType]:
     return [x.type for x in operands]
 
 
+def are_floats(operands: Iterable[Operand]) -> list[bool]:
+    """Which operands can have derivatives."""
+    return [x.dtype.kind == "f" for x in operands]
+
+
 def pick(items: Iterable[T], flags: Flags, wanted: bool = True) -> list[T]:
     """The items whose flag is `wanted`."""
     return [item for item, flag in zip(items, flags, strict=True) if flag == wanted]

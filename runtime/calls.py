@@ -12,9 +12,8 @@ from fusetrace.ir.types import INT64, Array, ArrayType
 from fusetrace.runtime.entry import Leaf, Plan, Result
 from fusetrace.runtime.executable import Executable
 from fusetrace.runtime.guards import FIRST_ROW, KINDS, NUMBERED, Guard
+from fusetrace.runtime.overlap import find_overlap
 from fusetrace.runtime.support import NO_FIT, support
-
-_OVERLAP_EFFORT = 10_000  # NumPy's exact test is exponential at worst
 
 
 @dataclass
@@ -151,33 +150,6 @@ class _Unguarded:
             for n in written:
                 if plain[n] is not leaves[n]:
                     np.copyto(leaves[n], plain[n])
-
-
-def find_overlap(leaves: Sequence[Any], written: Iterable[int]) -> tuple[int, int] | None:
-    """A written leaf and one that shares memory with it, which is itself if its own elements overlap."""
-    for n in written:
-        if _overlaps_itself(leaves[n]):
-            return n, n
-        for other, leaf in enumerate(leaves):
-            if other != n and isinstance(leaf, np.ndarray) and _share_memory(leaves[n], leaf):
-                return n, other
-    return None
-
-
-def _share_memory(a: Array, b: Array) -> bool:
-    try:
-        return bool(np.shares_memory(a, b, _OVERLAP_EFFORT))  # type: ignore[call-arg,arg-type,unused-ignore]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _overlaps_itself(array: Array) -> bool:
-    reach = array.itemsize
-    for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1 and array.size):
-        if stride < reach:
-            return True
-        reach += stride * (size - 1)
-    return False
 
 
 def _model(type: ArrayType) -> Array:

@@ -5,12 +5,8 @@ import struct
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fusetrace.codegen import machine
 from fusetrace.codegen.cpu.abi import PROGRAM, RUN_TABLE, Status
-from fusetrace.codegen.cpu.module import emit
-from fusetrace.codegen.printer import format_program
-from fusetrace.codegen.program import plan
-from fusetrace.codegen.target import Target, host
+from fusetrace.codegen.stages import Stages
 from fusetrace.ir.errors import OutOfMemoryError
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.ops import checks
@@ -34,11 +30,11 @@ class Executable:
         self.constants = [x.array for x in graph.constants()]
         self._checks = [(op.params, op.source) for op in graph.walk() if op.primitive is checks.check]
 
-        target = host()
-        name = cache.key(format_graph(graph, sources=False), self.written, target)
+        stages = Stages(graph, written)
+        name = cache.key(format_graph(graph, sources=False), self.written, stages.target)
         entry = None if os.environ.get("FUSETRACE_DUMP") else cache.read(name)
         if entry is None:
-            cache.write(name, entry := _compile(graph, written, target))
+            cache.write(name, entry := _compile(stages))
         self.arena_bytes, self.scratch_bytes, self.counters, self.is_long = _HEADER.unpack_from(entry)
         self._library = Library(entry[_HEADER.size :], [PROGRAM], {RUN_TABLE: support().library[RUN_TABLE]})
         self.address = self._library[PROGRAM]
@@ -51,11 +47,10 @@ class Executable:
         raise checks.failure(params, detail, source)
 
 
-def _compile(graph: Graph, written: Sequence[int], target: Target) -> bytes:
-    program = plan(graph, written, target)
-    text, scratch_bytes = emit(program, target)
+def _compile(stages: Stages) -> bytes:
+    program, (text, scratch_bytes) = stages.program, stages.emitted
     if os.environ.get("FUSETRACE_DUMP"):
-        dump(graph.name, "loops.txt", format_program(program))
-        dump(graph.name, "llvm.ll", text)
+        dump(program.name, "loops.txt", stages.loops())
+        dump(program.name, "llvm.ll", text)
     header = _HEADER.pack(program.arena_bytes, scratch_bytes, len(program.counters), program.work > _LONG_WORK)
-    return header + machine.object_code(text, target)
+    return header + stages.object_code()

@@ -1,11 +1,11 @@
 """The runtime's own native code, compiled once for each machine and loaded once in each process."""
 
 import ctypes
+import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from fusetrace.codegen import machine, target
 from fusetrace.codegen.cpu.abi import RUN_TABLE
 from fusetrace.codegen.llvm import Module
-from fusetrace.runtime import cache
+from fusetrace.runtime import activity, cache
 from fusetrace.runtime.cpython import NUMPY_API
 from fusetrace.runtime.entry import ENTRY, STATE, State, define_entry
 from fusetrace.runtime.free_list import HANDLER, define_free_list
@@ -24,7 +24,6 @@ from fusetrace.runtime.pool import MOST_THREADS, RESET_POOL, define_pool
 NO_FIT = object()
 _METH_FASTCALL = 0x80
 _loaded: dict[None, "Support"] = {}
-_traces: list[None] = []
 
 
 class _MethodDef(ctypes.Structure):
@@ -52,7 +51,7 @@ class Support:
         self.state[State.NDARRAY] = id(np.ndarray)
         self.state[State.NO_FIT] = id(NO_FIT)
         self.state[State.THREADS] = _default_threads()
-        self.state[State.TRACES] = len(_traces)
+        activity.listen(functools.partial(self.state.__setitem__, State.TRACES))
         self._start()
         os.register_at_fork(after_in_child=self._start)
         _python_api("Py_IncRef", None, ctypes.py_object)(self)
@@ -70,23 +69,6 @@ class Support:
 def support() -> Support:
     """The process's one `Support`. If two threads race to make it, one is kept."""
     return _loaded.get(None) or _loaded.setdefault(None, Support())
-
-
-@contextmanager
-def tracing() -> Iterator[None]:
-    """While this lasts, every call goes by way of Python, which knows if it is part of a trace."""
-
-    def announce() -> None:
-        for loaded in _loaded.values():
-            loaded.state[State.TRACES] = len(_traces)
-
-    _traces.append(None)
-    announce()
-    try:
-        yield
-    finally:
-        _traces.pop()
-        announce()
 
 
 def set_num_threads(count: int) -> None:

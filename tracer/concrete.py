@@ -19,7 +19,7 @@ class NoValueError(Exception):
 def evaluate(trace: Trace, x: Operand) -> Array:
     """The value of `x`, which must not be written to."""
     ops, params = _ancestors(trace, x)
-    if trace.is_mapped and any(op.primitive is lanes for op in ops):
+    if any(op.primitive is lanes and op.params["maps"] for op in ops):
         raise NoValueError("a random draw under vmap")
     for param in params:
         origin = trace.origins[param]

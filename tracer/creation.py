@@ -25,7 +25,7 @@ from fusetrace.tracer.trace import Trace, active
 _MAKERS = "array asarray asanyarray ascontiguousarray zeros ones empty full eye identity arange linspace"
 MAKERS = {id(getattr(np, name)) for name in _MAKERS.split()}
 FROZEN_RANDOM = (
-    "np.random runs only while the function is traced, so every compiled call would reuse the same numbers. "
+    "np.random runs only while the function is traced, so every call, step or lane would reuse the same numbers. "
     "Use ft.random, which draws anew on each call."
 )
 
@@ -85,7 +85,7 @@ def _seen_from(frame: FrameType, trace: Trace, name: str, value: Any) -> Any:
         return value
     module = frame.f_globals.get("__name__")
     in_library = package_of(module) not in trace.root.packages and is_library(module)
-    if name == "random" and not in_library:
+    if name == "random" and trace.root.is_repeated and not in_library:
         warnings.warn(FROZEN_RANDOM, stacklevel=3)
     if not callable(value) or (isinstance(value, type) and value not in RULES):
         return value

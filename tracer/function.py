@@ -78,6 +78,7 @@ class CallTrace(Trace):
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], once: bool) -> None:
         super().__init__(_home_packages(function))
+        self.is_repeated = not once
         self.guards = Guards(args, kwargs)
         self.inputs = Inputs(self, self.guards, once)
         self.captures = Captures(self.inputs)
@@ -170,7 +171,7 @@ def _run(trace: CallTrace, function: Callable[..., Any], args: Sequence[Any], kw
             raise error.__cause__ from None
         raise
     for path, (generator, state) in generators.items():
-        if pickle.dumps(generator) != state:
+        if trace.is_repeated and pickle.dumps(generator) != state:
             warnings.warn(f"`{path}` was drawn from. {FROZEN_RANDOM}", stacklevel=5)
     return result
 

@@ -92,7 +92,8 @@ class Trace(Builder):
         self.root: Trace = self.parent.root if self.parent else self
         self.packages = packages  # installed packages whose code counts as the user's
         self.is_open = False
-        self.is_mapped: bool = bool(self.parent and self.parent.is_mapped)  # by a vmap, here or further out
+        self.maps: int = self.parent.maps if self.parent else 0  # the vmaps that this is inside of
+        self.is_repeated = True  # whether what is recorded may run more than once
         self.in_numpy = False  # whether one of our NumPy functions is running, and not the user's code
         self.origins: dict[Operand, Origin] = {}
         self.known: dict[Operand, Array] = {}

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fusetrace.codegen.cpu.conversions import from_memory, memory_type, to_memory
-from fusetrace.codegen.llvm import I64, Function, Type, Val
+from fusetrace.codegen.llvm import I32, I64, VOID, Function, Type, Val
 from fusetrace.codegen.loops import Buffer, Counter, Indirect, Temp
+from fusetrace.codegen.memory import ALIGNMENT
 from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, bounds_of, stride_of, terms_of
 
 _LONGEST_SHUFFLED_STRIDE = 4
@@ -93,6 +94,17 @@ class Addressing:
         if stride in (0, 1):  # reading it back needs no load
             text = _load_text(value.type, self.pointer(buffer, at))
             self.f.remember((text, self._versions[buffer]), Val(self.f, value.type, value.text, self.f.depth))
+
+    def prefetch(self, buffer: Buffer, at: Size) -> None:
+        """Ask for the cache lines that the lanes' elements are in."""
+        nbytes = buffer.type.dtype.itemsize * (self.lanes.width if self.lanes else 1)
+        for offset in range(0, nbytes, ALIGNMENT):  # for reading, into the second-level cache, as data
+            self.f.call(
+                "llvm.prefetch.p0",
+                VOID,
+                self.pointer(buffer, at).at(offset),
+                *[self.f.constant(I32, n) for n in (0, 2, 1)],
+            )
 
     def _read(self, buffer: Buffer, pointer: Val, count: int) -> Val:
         type = Type(memory_type(buffer.type.dtype).name, count)

@@ -20,6 +20,7 @@ from fusetrace.codegen.loops import (
     Counter,
     Load,
     Loop,
+    Prefetch,
     Statement,
     Store,
     buffers_of,
@@ -36,10 +37,11 @@ from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, minimum, prod
 from fusetrace.ir.types import ArrayType
 
 _WANTED_TASKS = 8
-_LONGEST_DEPTH = 1024  # a longer run of sums would lose accuracy
-# Costs in multiply-adds of one element: of packing one, of reading one of the left operand again, and of
-# starting on a new row of an array that the epilogue streams through.
-_PACK_COST, _REREAD_COST, _ROW_COST = 8, 2, 500
+_DEPTHS = (1024, 512, 256, 128, 64)  # a longer run of sums would lose accuracy
+# Costs in multiply-adds: of packing an element, of reading one of the left operand again, of taking up a
+# sum again, and of starting on a new row in memory, where the CPU has not yet begun to prefetch.
+_PACK_COST, _REREAD_COST, _RESUME_COST, _ROW_COST = 6, 2, 8, 500
+_ROWS_AHEAD = 8  # how far packing prefetches
 _PACKED_STRIPS = 8  # the strips of the left operand that are packed together, to use whole cache lines
 
 
@@ -86,22 +88,28 @@ class _Tiling:
     def choose_blocks(self, target: Target) -> tuple[int, int, int]:
         """The rows, columns and summed terms of a block."""
         room = target.cache_bytes // 2 // self.dtype.itemsize
-        depth = _even(self.k, min(room // max(256 // self.dtype.itemsize, self.tile.columns), _LONGEST_DEPTH), 4)
         m, n, k = estimate(self.m), estimate(self.n), estimate(self.k)
         # Enough tasks for many cores, as long as each is worth handing over.
         tasks = min(self.work // (4 * TASK_WORK) + 1, max(_WANTED_TASKS, self.work >> 25))
         wanted, streams = math.ceil(tasks / self.batches), len(buffers_of(self.of.epilogue))
 
-        def blocks(columns: int) -> tuple[int, int]:
+        has_rows = self.strides(self.of.right)[1] == 1
+
+        def blocks(columns: int, deepest: int) -> tuple[int, int, int]:
+            depth = _even(k, min(deepest, room // self.tile.columns), 4)
             width = _even(n, min(room // depth, math.ceil(n / columns)), self.tile.columns)
             height = math.ceil(m / math.ceil(wanted / math.ceil(n / width)))
             # With several blocks of terms, the block's sums wait in cache too.
-            return _even(m, min(height, room // 2 // width) if depth < k else height, self.tile.rows), width
+            return _even(m, min(height, room // 2 // width) if depth < k else height, self.tile.rows), width, depth
 
-        def overhead(block: tuple[int, int]) -> float:
-            return k * _PACK_COST / block[0] + (k * _REREAD_COST + streams * _ROW_COST) / block[1]
+        def overhead(block: tuple[int, int, int]) -> float:
+            height, width, depth = block
+            packing = _PACK_COST + _ROW_COST / (width if has_rows else depth)
+            return k * (packing / height + _REREAD_COST / width + _RESUME_COST / depth) + streams * _ROW_COST / width
 
-        return *min((blocks(2**power) for power in range(wanted.bit_length() + 1)), key=overhead), depth
+        return min(
+            (blocks(2**power, depth) for power in range(wanted.bit_length() + 1) for depth in _DEPTHS), key=overhead
+        )
 
     def at(self, m: Size = 0, n: Size = 0, k: Size = 0) -> dict[Symbol, Size]:
         """The values of the product's own counters at a row, column and term."""
@@ -162,8 +170,13 @@ class _Tiling:
         lane_loop, n = panel.each("nn")
         load = self.read(self.of.right, n=n, k=k)
         at = (panel_loop.counter.size, k - terms.start, n - panel.start)
+        ahead = (
+            [Prefetch(load.buffer, self.read(self.of.right, n=n, k=k + _ROWS_AHEAD).at)]
+            if column_stride == 1 and term_stride is not None
+            else []
+        )
         outer = [term_loop, panel_loop] if column_stride == 1 else [panel_loop, term_loop]
-        copy = enclose([*outer, _in_one_step(lane_loop, self.n)], [load, Store(panels, at, load.result)])
+        copy = enclose([*outer, _in_one_step(lane_loop, self.n)], [*ahead, load, Store(panels, at, load.result)])
         if self.n % self.tile.columns == 0:
             return copy
         # The lanes past the last column are never stored, but leftover denormals there would be slow.
@@ -181,7 +194,8 @@ class _Tiling:
         # With one block of terms a strip is finished at once; otherwise the whole block's sums wait.
         finished = strip if term_blocks.extent == 1 else rows
         sums = Buffer(ArrayType(self.dtype, (finished.limit, self.width)), "local")
-        panels = Buffer(ArrayType(self.dtype, (self.width // tile.columns, self.depth, tile.columns)), "local")
+        # The spare row keeps the panels, which are packed side by side, out of each other's cache sets.
+        panels = Buffer(ArrayType(self.dtype, (self.width // tile.columns, self.depth + 1, tile.columns)), "local")
         left = Address(self.of.left.buffer, self.read(self.of.left, m=strip.start, k=terms.start).at)
         pointers = (
             Address(sums, (strip.start - finished.start, panel.start - columns.start)),

@@ -16,6 +16,7 @@ from fusetrace.codegen.loops import (
     Load,
     Loop,
     Position,
+    Prefetch,
     Scalar,
     Store,
     Temp,
@@ -95,6 +96,8 @@ class _Writer:
                     self.store(s, self.scalar(s.value))
                 case Check():
                     self.check(s)
+                case Prefetch():
+                    self.memory.prefetch(s.buffer, s.at[0])
                 case Call():
                     self.call(s)
                 case Loop():

@@ -8,6 +8,7 @@ from fusetrace.codegen.target import Target
 from fusetrace.ir.types import DTYPE_NAMES, DType
 
 _MOST_ROWS = 8  # each needs a pointer in an integer register
+_MOST_VECTORS = 4
 _UNROLL = 4
 
 
@@ -35,13 +36,14 @@ class Tile(NamedTuple):
         lanes = target.vector_bytes // dtype.itemsize
 
         def time(tile: Tile) -> float:
-            # Eight sums keep two FMA units busy, and loads are not quite free.
-            step = max(tile.rows * tile.vectors, 8) + (tile.rows + tile.vectors) / 4
+            # It takes about ten sums to keep two FMA units busy, and loads are not quite free.
+            step = max(tile.rows * tile.vectors, 10) + tile.rows / 4 + tile.vectors / 2
             return -(-m // tile.rows) * -(-n // tile.columns) * step
 
         spare = 1 if target.has_fma else 2
-        widths = range(1, target.vector_registers // 8 + 1)
-        tiles = [cls(dtype, min((target.vector_registers - spare) // v - 1, _MOST_ROWS), v, lanes) for v in widths]
+        widths = range(1, min(target.vector_registers // 5, _MOST_VECTORS) + 1)
+        most = {v: min((target.vector_registers - spare) // v - 1, _MOST_ROWS) for v in widths}
+        tiles = [cls(dtype, -(-m // -(-m // rows)), vectors, lanes) for vectors, rows in most.items()]  # even strips
         return min(tiles, key=time)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Two ways to run a kernel several rows at a time."""
+"""What a kernel gains by looking at more than one row at a time."""
 
 import itertools
 import math
@@ -9,6 +9,7 @@ from fusetrace.codegen.loops import (
     Buffer,
     Load,
     Loop,
+    Prefetch,
     Statement,
     Store,
     buffers_of,
@@ -24,6 +25,7 @@ _BLOCK_ROWS = 32
 _BLOCK_ELEMENTS = 2**13  # a block's rows must stay in the first-level cache
 _SLOW_SCALAR = 8  # the weight of a row's scalar work that is worth doing in vectors
 _LIGHT_BODY = 80
+_HEAVY_BODY = 20
 
 
 def block_rows(body: Body) -> Body:
@@ -119,3 +121,37 @@ def _narrower(vector: Loop) -> tuple[int, ...]:
     if 1 in tail:  # it finishes any extent
         return (narrow, *[width for width in tail if width < narrow])
     return (narrow, tail[0] % narrow) if tail and tail[0] % narrow else (narrow,)
+
+
+def prefetch_rows(body: Body, cache_bytes: int) -> Body:
+    """While a row's heaviest loop computes, fetch what its lighter loops would otherwise wait for."""
+    return tuple(
+        _prefetching(s._replace(body=prefetch_rows(s.body, cache_bytes)), cache_bytes) if isinstance(s, Loop) else s
+        for s in body
+    )
+
+
+def _prefetching(rows: Loop, cache_bytes: int) -> Loop:
+    loops = [s for s in rows.body if isinstance(s, Loop) and s.mode == "vector"]
+    heavy = max(loops, key=lambda loop: weight(loop.body), default=None)
+    if heavy is None or weight(heavy.body) < _HEAVY_BODY or rows.mode != "plain":
+        return rows
+    hints: dict[Buffer, Prefetch | None] = {}
+    for n, loop in enumerate(loops):
+        for s in loop.body:
+            if isinstance(s, Load | Store) and s.buffer.space == "memory" and s.buffer not in hints:
+                step = stride_of(s.at[0], rows.counter)
+                streams = (
+                    step not in (None, 0) and loop.counter is heavy.counter and stride_of(s.at[0], loop.counter) == 1
+                )
+                is_far = (
+                    estimate(s.buffer.type.nbytes)
+                    > cache_bytes
+                    > 16 * estimate(loop.extent) * s.buffer.type.dtype.itemsize
+                )
+                ahead = step if step and n < loops.index(heavy) else 0
+                hints[s.buffer] = (
+                    Prefetch(s.buffer, (s.at[0] + ahead,)) if streams and is_far and loop is not heavy else None
+                )
+    hinted = heavy._replace(body=(*filter(None, hints.values()), *heavy.body))
+    return rows._replace(body=tuple(hinted if s is heavy else s for s in rows.body))

@@ -4,7 +4,7 @@ import math
 
 from fusetrace.codegen.costs import KERNEL_LIMIT, UNROLL_LIMIT, estimate, is_short, weight
 from fusetrace.codegen.cpu.parallel import parallelize
-from fusetrace.codegen.cpu.rows import jam_rows
+from fusetrace.codegen.cpu.rows import jam_rows, prefetch_rows
 from fusetrace.codegen.locals import promote
 from fusetrace.codegen.loops import (
     Body,
@@ -30,7 +30,8 @@ def schedule(body: Body, target: Target) -> list[Body]:
     """The phases of a kernel. A second one adds up the parts of reductions that tasks made apart."""
     body = _vectorize(promote(_unroll(_coalesce(body))), target)
     body, merge = parallelize(body)
-    return [jam_rows(start_reductions(cascade(body))), *(schedule(merge, target) if merge else [])]
+    body = prefetch_rows(jam_rows(start_reductions(cascade(body))), target.cache_bytes)
+    return [body, *(schedule(merge, target) if merge else [])]
 
 
 def _addresses(body: Body) -> list[Size]:
@@ -117,8 +118,8 @@ def _widths(loop: Loop, target: Target) -> tuple[int, ...]:
     lanes = target.vector_bytes // max(4, *[x.dtype.itemsize for x in (*results, *values)])
     instructions = weight(loop.body) * _copies(loop.body)
     if any(stride_of(address, loop.counter) not in (0, 1) for address in _addresses(loop.body)):
-        instructions *= 8
-    wide = lanes * (4 if instructions <= 60 else 2 if instructions <= 240 else 1)
+        instructions *= 3
+    wide = lanes * (4 if instructions <= 120 else 2 if instructions <= KERNEL_LIMIT else 1)
     if not isinstance(loop.extent, int):
         return tuple(dict.fromkeys([wide, lanes, 1]))
     if loop.extent <= wide:

@@ -29,18 +29,18 @@ def philox(key: Any, high: Any, low: Any) -> tuple[Any, Any]:
 
 
 class Lanes(Primitive):
-    """A distinct number for each element of a draw. Under `vmap` they go on across the batch."""
+    """A distinct number for each element of a draw. They go on across the batches of the next `maps` vmaps."""
 
     is_transient = True
 
-    def infer(self, shape: Shape) -> ArrayType:
+    def infer(self, shape: Shape, maps: int) -> ArrayType:
         return ArrayType(INT64, shape)
 
-    def evaluate(self, shape: tuple[int, ...]) -> Array:
+    def evaluate(self, shape: tuple[int, ...], maps: int) -> Array:
         return np.arange(np.prod(shape, dtype=INT64)).reshape(shape)
 
-    def batch(self, b: Builder, size: Size, *_: object, shape: Shape) -> Operand:
-        return b.emit(self, shape=(size, *shape))
+    def batch(self, b: Builder, size: Size, *_: object, shape: Shape, maps: int) -> Operand:
+        return b.emit(self, shape=(size, *shape), maps=maps - 1)
 
     def expand(self, b: Builder, operands: Operands, params: Params) -> Operands:
         return [movement.numbered(b, params["shape"])]

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Flags, Graph, Op, Operand, Operands, Params, Primitive
-from fusetrace.ir.ops import checks, elementwise, movement, random
+from fusetrace.ir.graph import Constant, Flags, Graph, Op, Operand, Operands
+from fusetrace.ir.ops import elementwise, indexing, movement, random, reduction
 from fusetrace.ir.regions.base import Region, either
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import BOOL, ArrayType
+from fusetrace.ir.types import INT64, ArrayType
 
 
 class Batching(NamedTuple):
@@ -58,28 +58,33 @@ def _apply(b: Builder, how: Batching, op: Op, xs: Operands, batched: Flags) -> t
 
 
 def _draws(op: Op) -> bool:
-    return op.primitive is random.lanes or any(_draws(inner) for region in op.regions for inner in region.ops)
+    return (op.primitive is random.lanes and op.params["maps"] > 0) or any(
+        _draws(inner) for region in op.regions for inner in region.ops
+    )
 
 
-class _Masker(Builder):
-    def __init__(self) -> None:
-        super().__init__()
-        self.active: Operand | None = self.param(ArrayType(BOOL, ()))
+def borrow_inactive(b: Builder, how: Batching, active: Operand, xs: Operands, batched: Flags) -> list[Operand]:
+    """`xs`, in which each lane that is not `active` has the values of one that is.
 
-    def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:
-        active = self.active
-        if active is None or not (isinstance(primitive, Region) or primitive is checks.check):
-            return super().apply(primitive, operands, params)
-        self.active = None  # what follows is masked already
-        if isinstance(primitive, Region):
-            results = primitive.mask(self, active, operands, params)
-        else:
-            ok = self.emit(elementwise.bitwise_or, operands[0], self.emit(elementwise.invert, active))
-            results = self.apply(primitive, [ok, operands[1]], params)
-        self.active = active
-        return results
+    Such a lane then fails no check, loops no longer, and makes no NaN that the active one does not.
+    """
+    if how.size == 0:
+        return list(xs)
+    positions = b.emit(elementwise.select, active, b.emit(movement.iota, size=how.size), Constant(0, INT64))
+    lender = b.emit(reduction.reduce, positions, combine="maximum", axes=(0,))
+
+    def borrow(x: Operand) -> Operand:
+        lent = movement.with_batch(b, how.size, b.emit(indexing.gather, x, lender, axes=(0,)), False)
+        return choose(b, active, x, lent)
+
+    return [borrow(x) if flag else x for x, flag in zip(xs, batched, strict=True)]
 
 
-def masked(graph: Graph) -> Graph:
-    """`graph` with a new first parameter, a bool. Unless that holds, no check fails and no loop goes on."""
-    return _Masker().rebuild(graph)
+def choose(b: Builder, chosen: Operand, x: Operand, y: Operand) -> Operand:
+    """In each lane, `x if chosen else y`."""
+    return b.emit(elementwise.select, movement.spread(b, chosen, x.shape), x, y)
+
+
+def in_any_lane(b: Builder, active: Operand) -> Operand:
+    """Whether a lane is active."""
+    return b.emit(reduction.reduce, active, combine="maximum", axes=(0,))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Flags, Graph, Op, Operand, Operands, Params, Primitive, Tangents
+from fusetrace.ir.graph import Flags, Graph, Op, Operands, Params, Primitive, Tangents
 from fusetrace.ir.ops import indexing
 
 if TYPE_CHECKING:
@@ -43,10 +43,6 @@ class Region(Primitive):
         self, b: Builder, how: Batching, xs: Operands, batched: Flags, params: Params
     ) -> tuple[Operands, Flags]:
         """The results for a batch, and which have the batch axis."""
-        raise NotImplementedError
-
-    def mask(self, b: Builder, active: Operand, xs: Operands, params: Params) -> Operands:
-        """The results, from a version that neither fails nor loops unless `active` holds."""
         raise NotImplementedError
 
     def prune(self, op: Op, used: Flags) -> Op:

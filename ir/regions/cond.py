@@ -8,7 +8,7 @@ from fusetrace.ir.builder import Builder, build, cut, merge, pick, types_of
 from fusetrace.ir.graph import Constant, Flags, Graph, Op, Operand, Operands, Params, Tangents
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.ops import elementwise, movement
-from fusetrace.ir.passes.batch import Batching, batch, masked
+from fusetrace.ir.passes.batch import Batching, batch, borrow_inactive, choose, in_any_lane
 from fusetrace.ir.passes.dead_code import narrowed, remove_dead_code, used_params, with_params
 from fusetrace.ir.passes.jvp import jvp
 from fusetrace.ir.passes.split import Split, Splitter, split
@@ -98,22 +98,28 @@ class Cond(Region):
     def vectorize(
         self, b: Builder, how: Batching, xs: Operands, batched: Flags, params: Params
     ) -> tuple[Operands, Flags]:
+        graphs, flags = _agreeing(params, lambda graph, forced: batch(graph, how, batched[1:], forced))
         if not batched[0]:
-            graphs, flags = _agreeing(params, lambda graph, forced: batch(graph, how, batched[1:], forced))
             return b.apply(self, xs, dict(zip(BRANCHES, graphs))), flags
+        chosen = xs[0], b.emit(elementwise.invert, xs[0])
+        yes, no = (self._for_lanes(b, how, active, graph, xs[1:], batched[1:]) for active, graph in zip(chosen, graphs))
+        # What both branches merely pass on stays as it is, and so may stay unbatched.
+        passed = [{x: n for n, x in enumerate(params[name].params, 1)} for name in BRANCHES]
+        sources = [
+            passed[0].get(x) if passed[0].get(x) == passed[1].get(y) else None
+            for x, y in zip(*[params[name].outputs for name in BRANCHES])
+        ]
+        both = zip(*[how.widen(b, side, flags, [True] * len(flags)) for side in (yes, no)])
+        results = [xs[n] if n else choose(b, xs[0], *pair) for n, pair in zip(sources, both)]
+        return results, [batched[n] if n else True for n in sources]
 
-        def run_both(b: Builder, inputs: list[Operand]) -> list[Operand]:
-            chosen, *operands = inputs
-            yes = b.inline(masked(params["if_true"]), inputs)
-            no = b.inline(masked(params["if_false"]), [b.emit(elementwise.invert, chosen), *operands])
-            return [choose(b, chosen, x, y) for x, y in zip(yes, no)]
-
-        types = [ArrayType(BOOL, ()), *types_of(params["if_true"].params)]
-        graph, flags = batch(build("cond", types, run_both), how, batched)
-        return b.inline(graph, xs), flags
-
-    def mask(self, b: Builder, active: Operand, xs: Operands, params: Params) -> Operands:
-        return b.apply(self, [xs[0], active, *xs[1:]], {name: masked(params[name]) for name in BRANCHES})
+    def _for_lanes(
+        self, b: Builder, how: Batching, active: Operand, graph: Graph, xs: Operands, batched: Flags
+    ) -> Operands:
+        """Run a batched branch if any lane takes it."""
+        skipped = build("skipped", types_of(xs), lambda b, _: [movement.full(b, x.type, 0) for x in graph.outputs])
+        operands = [in_any_lane(b, active), *borrow_inactive(b, how, active, xs, batched)]
+        return b.apply(self, operands, dict(zip(BRANCHES, (graph, skipped))))
 
     def prune(self, op: Op, used: Flags) -> Op:
         graphs = {name: remove_dead_code(op.params[name], used) for name in BRANCHES}
@@ -134,11 +140,6 @@ def _starts(graph: Graph) -> list[Any]:
             (op.results[result], start.get(op.operands[operand])) for result, operand in in_place_pairs(op).items()
         )
     return [start.get(x) for x in graph.outputs]
-
-
-def choose(b: Builder, predicate: Operand, x: Operand, y: Operand) -> Operand:
-    """`x if predicate else y`, for a scalar predicate."""
-    return x if x is y else b.emit(elementwise.select, movement.spread(b, predicate, x.shape), x, y)
 
 
 cond = Cond("cond")

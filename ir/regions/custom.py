@@ -8,13 +8,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fusetrace.ir.builder import Builder, build, cut, merge, pick, types_of
+from fusetrace.ir.builder import Builder, are_floats, build, cut, merge, pick, types_of
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.graph import Flags, Graph, Operand, Operands, Params, Tangents
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.ops import elementwise, movement, reduction
-from fusetrace.ir.passes.batch import Batching, batch, masked
-from fusetrace.ir.passes.dead_code import remove_dead_code, with_params
+from fusetrace.ir.passes.batch import Batching, batch
+from fusetrace.ir.passes.dead_code import remove_dead_code
 from fusetrace.ir.passes.hooks import observe
 from fusetrace.ir.passes.jvp import jvp
 from fusetrace.ir.passes.reverse import reverse, transposed
@@ -57,10 +57,6 @@ def _lazily(rule: Lazy | None, change: Callable[[Graph], Graph]) -> Lazy | None:
     return functools.cache(lambda: change(rule())) if rule else None
 
 
-def _floats(xs: Operands) -> list[bool]:
-    return [x.dtype.kind == "f" for x in xs]
-
-
 class CustomCall(Region):
     """`body(operands)`."""
 
@@ -91,7 +87,7 @@ class CustomCall(Region):
                 parts = b.apply(custom_tangent, operands, node) if reverse else custom_tangent.expand(b, operands, node)
                 totals = [
                     b.emit(elementwise.add, x, y) if x and y else x or y
-                    for x, y in zip(totals, merge(_floats(results), parts))
+                    for x, y in zip(totals, merge(are_floats(results), parts))
                 ]
         return results, totals
 
@@ -110,18 +106,6 @@ class CustomCall(Region):
         else:
             body, flags = batch(body, how, batched, forced)
         return b.apply(self, xs, {**params, "body": body, "rules": _batched_rules(rules, how, batched)}), flags
-
-    def mask(self, b: Builder, active: Operand, xs: Operands, params: Params) -> Operands:
-        def mask(graph: Graph) -> Graph:
-            """The mask comes after the operands, among the captured ones."""
-            flag, *others = (graph := masked(graph)).params
-            return with_params(graph, [*others[: len(xs)], flag, *others[len(xs) :]])
-
-        body, rules = params["body"], params["rules"]
-        if not any(op.regions or op.has_effect for op in body.ops):
-            return b.apply(self, xs, params)
-        rules = replace(rules, jvp=_lazily(rules.jvp, mask), vjp=_lazily(rules.vjp, mask), vmap=None)
-        return b.apply(self, [*xs, active], {**params, "body": mask(body), "rules": rules})
 
 
 def _batched_rules(rules: Rules, how: Batching, batched: Flags) -> Rules:
@@ -149,7 +133,7 @@ class CustomTangent(Region):
     def infer(self, *xs: Operand, body: Graph, name: str, rules: Rules, active: Flags) -> list[ArrayType]:
         expected = [*body.params, *body.outputs, *pick(body.params, active)]
         self.require(types_of(xs) == types_of(expected), "operands must fit the body")
-        return types_of(pick(body.outputs, _floats(body.outputs)))
+        return types_of(pick(body.outputs, are_floats(body.outputs)))
 
     def has_effect(self, params: Params) -> bool:
         return False  # the call itself has them
@@ -157,7 +141,7 @@ class CustomTangent(Region):
     def expand(self, b: Builder, operands: Operands, params: Params) -> Operands:
         body, rules, active = params["body"], params["rules"], params["active"]
         xs, results, given = cut(operands, len(body.params), len(body.outputs))
-        floats = _floats(results)
+        floats = are_floats(results)
         if not rules.differentiate:
             joint = remove_dead_code(jvp(body, active, floats)[0], [False] * len(results) + [True] * sum(floats))
             return b.apply(custom_call, xs + given, {"body": joint, "name": params["name"], "rules": NO_RULES})
@@ -174,7 +158,7 @@ class CustomTangent(Region):
     def pull_back(self, b: Transposer, xs: Operands, linear: Flags, cts: Tangents, params: Params) -> None:
         body, rules, active = params["body"], params["rules"], params["active"]
         operands, results, tangents = cut(xs, len(body.params), len(body.outputs))
-        cotangents = merge(_floats(results), cts)
+        cotangents = merge(are_floats(results), cts)
         if rules.differentiate:
             results = results[: rules.results]
             given = [movement.or_zeros(b, ct, x.type) for x, ct in zip(results, cotangents)]

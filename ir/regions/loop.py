@@ -8,14 +8,14 @@ from fusetrace.ir.builder import Builder, build, cut, merge, pick, types_of
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.graph import Constant, Flags, Graph, Op, Operand, Operands, Params, Tangents
 from fusetrace.ir.interpreter import Interpreter
-from fusetrace.ir.ops import checks, elementwise, movement, reduction
-from fusetrace.ir.passes.batch import Batching, batch, masked
+from fusetrace.ir.ops import checks, elementwise, movement
+from fusetrace.ir.passes.batch import Batching, batch, borrow_inactive, choose, in_any_lane
 from fusetrace.ir.passes.dead_code import narrowed, remove_dead_code, used_params, with_params
 from fusetrace.ir.passes.jvp import jvp
 from fusetrace.ir.passes.split import Splitter, split
 from fusetrace.ir.passes.transpose import Transposer
 from fusetrace.ir.regions.base import Region, present, settle
-from fusetrace.ir.regions.cond import choose, cond
+from fusetrace.ir.regions.cond import cond
 from fusetrace.ir.regions.scan import hoist, interleave, scan
 from fusetrace.ir.types import BOOL, INT64, Array, ArrayType
 
@@ -136,28 +136,18 @@ class While(Region):
             return b.apply(self, constants + how.widen(b, carry, start, carried), {**params, "body": body}), carried
 
         # The lanes finish at different times: go on while any is active, and hold the others still.
-        def hold(b: Builder, inputs: list[Operand]) -> list[Operand]:
-            stepped = b.inline(masked(params["body"]), [inputs[count], *inputs])
-            return [choose(b, inputs[count], new, old) for new, old in zip(stepped, inputs[count:])]
-
-        def with_any(b: Builder, carries: list[Operand]) -> list[Operand]:
-            return [b.emit(reduction.reduce, carries[0], combine="maximum", axes=(0,)), *carries]
-
         every = [True] * len(start)
-        lanes, _ = batch(build("body", types_of(params["body"].params), hold), how, fixed + every, every)
-        operands = constants + with_any(b, how.widen(b, carry, start, every))
-        body = build(
-            "body",
-            types_of(operands),
-            lambda b, inputs: with_any(b, b.inline(lanes, inputs[:count] + inputs[count + 1 :])),
-        )
-        return b.apply(self, operands, {**params, "body": body})[1:], every
+        lanes, _ = batch(params["body"], how, fixed + every, every)
 
-    def mask(self, b: Builder, active: Operand, xs: Operands, params: Params) -> Operands:
-        count = params["constants"]
-        return b.apply(
-            self, [*xs[:count], b.emit(elementwise.bitwise_and, xs[count], active), *xs[count + 1 :]], params
-        )
+        def step(b: Builder, inputs: list[Operand]) -> list[Operand]:
+            given, _, old = cut(inputs, count, 1)
+            stepped = b.inline(lanes, borrow_inactive(b, how, old[0], given + old, fixed + every))
+            new = [choose(b, old[0], *pair) for pair in zip(stepped, old)]
+            return [in_any_lane(b, new[0]), *new]
+
+        carry = how.widen(b, carry, start, every)
+        operands = [*constants, in_any_lane(b, carry[0]), *carry]
+        return b.apply(self, operands, {**params, "body": build("body", types_of(operands), step)})[1:], every
 
     def prune(self, op: Op, used: Flags) -> Op:
         count = op.params["constants"]

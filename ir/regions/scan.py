@@ -10,7 +10,7 @@ from fusetrace.ir.builder import Builder, cut, merge, pick, types_of
 from fusetrace.ir.graph import Flags, Graph, Op, Operand, Operands, Params, Tangents
 from fusetrace.ir.interpreter import Interpreter
 from fusetrace.ir.ops import movement
-from fusetrace.ir.passes.batch import Batching, batch, masked
+from fusetrace.ir.passes.batch import Batching, batch
 from fusetrace.ir.passes.dead_code import narrowed, remove_dead_code, used_params, with_params
 from fusetrace.ir.passes.jvp import jvp
 from fusetrace.ir.passes.split import Splitter, split
@@ -95,7 +95,7 @@ class Scan(Region):
         return carry + ys, merge(flags, d_carry + d_ys)
 
     def split(self, b: Splitter, xs: Operands, linear: Flags, params: Params) -> Operands:
-        xs, params = hoist(b, xs, params)
+        xs, params = hoist(b, xs, params)  # which changes the operands, and so which are linear
         body, count = params["body"], params["carries"]
         fixed, start, sliced = parts([x in b.late for x in xs], params)
         others = [False] * (len(body.outputs) - count)
@@ -168,11 +168,6 @@ class Scan(Region):
         operands = constants + how.widen(b, carry, start, carried) + steps_first(slices, sliced)
         carry, ys = cut(b.apply(self, operands, {**params, "body": body}), count)
         return carry + steps_first(ys, flags[count:]), flags
-
-    def mask(self, b: Builder, active: Operand, xs: Operands, params: Params) -> Operands:
-        return b.apply(
-            self, [active, *xs], {**params, "body": masked(params["body"]), "constants": params["constants"] + 1}
-        )
 
     def prune(self, op: Op, used: Flags) -> Op:
         params, count = op.params, op.params["carries"]

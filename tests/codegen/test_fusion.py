@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from oracle import check, normal
+from contestants import contestant
+from oracle import check, normal, sample
+from programs import AWKWARD, HEADLINE
 
 import fusetrace as ft
 
@@ -82,3 +84,45 @@ def test_equal_kernels_are_compiled_once():
 def test_a_refused_fusion_gives_its_reason():
     text = ft.lower(lambda x: x - x.sum(0), normal(*ROWS)).dump("loops")
     assert "a new kernel because it needs the loop before it to have finished" in text
+
+
+KERNELS = {
+    "tiny_call": 1,
+    "gelu": 1,
+    "softmax": 1,
+    "layernorm_grad": 2,
+    "black_scholes_greeks": 1,
+    "nbody": 1,
+    "stencil": 1,
+    "logistic_grad": 2,
+    "pendulum_grad": 4,
+    "mlp_step": 12,
+    "per_example_grad_norms": 9,
+    "transformer_grad": 30,
+    "matmul": 1,
+    "mixture_grad": 3,
+    "pair_potential_grad": 2,
+    "column_scores": 5,
+    "wide_loss_grad": 2,
+    "recurrent_grad": 9,
+    "gated_block_grad": 7,
+}
+
+
+@pytest.mark.parametrize("name", HEADLINE | AWKWARD)
+def test_the_benchmarks_fusions_and_results(name):
+    """Without `jit`, a program runs on NumPy."""
+    function, args = (HEADLINE | AWKWARD)[name](contestant("fusetrace"))
+    assert ft.lower(function, *args).num_kernels == KERNELS[name]
+    for got, want in zip(*map(ft.tree.leaves, (ft.jit(function)(*args), function(*args))), strict=True):
+        assert np.linalg.norm(got - want) <= (1e-9 if want.dtype == float else 2e-4) * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("rows", [8, 35, 1001, 9002])
+@pytest.mark.parametrize("columns", [5, 32, 67])
+def test_rows_in_blocks_and_side_by_side(rows, columns, every_width):
+    def f(x, w):
+        x[1:] += x[:-1] * w
+        return (x @ w) // 3 @ x, np.sqrt(abs(x).sum(1, keepdims=True)) * x, x[2:] - x[1:-1] + x[:-2], (x * w).max(0)
+
+    check(f, sample(rows, columns), sample(columns, seed=1))

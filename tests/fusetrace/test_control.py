@@ -176,3 +176,33 @@ def test_ctrl_c_stops_a_loop(loop):
 def test_errors(call, kind, message, run):
     with pytest.raises(kind, match=message):
         run(call, np.ones(2))
+
+
+def test_lanes_not_taken_add_no_nan_through_products_and_rules(run):
+    root = ft.custom_vjp(np.sqrt, lambda x, g, y: g / (2 * y))
+    f = lambda w, x: ft.cond(x[0] > 0, lambda: root(x * w) @ w, lambda: x @ w)
+    xs = np.array([[-1.0, -1], [4, 4]])
+    assert run(ft.grad(lambda w: ft.vmap(f, (None, 0))(w, xs).sum()), np.ones(2)).tolist() == [2, 2]
+    assert run(ft.grad(lambda w: ft.vmap(f, (None, 0))(w, xs[:1]).sum()), np.ones(2)).tolist() == [-1, -1]
+
+
+def test_an_assignment_in_a_body_is_refused(run):
+    def f(x):
+        def body(i, carry):
+            nonlocal x
+            x = x + 1
+            return carry + x
+
+        return ft.fori_loop(0, 3, body, x)
+
+    with pytest.raises(ft.TracingError, match=r"assigns to (a nonlocal name|the outer entry 'x')"):
+        run(lambda x: f(x), np.zeros(2))
+    state = {"v": -1.0}
+    with pytest.raises(ft.TracingError, match="assigns to the outer entry 'v'"):
+        run(lambda x: ft.cond(x > 0, lambda: state.update(v=0.0), lambda: None), np.float64(0))
+    assert state == {"v": -1}
+
+
+def test_a_python_int_must_fit_the_other_branch(run):
+    with pytest.raises(OverflowError):
+        run(lambda x: ft.cond(x > 5, lambda: x, lambda: -1), np.uint8(1))

@@ -202,3 +202,22 @@ def test_the_nodes_and_their_passes_can_be_seen(tmp_path, monkeypatch):
     ft.jit(ft.vmap(ft.grad(f)))(X)
     steps = {path.stem.split("-")[-1] for path in tmp_path.iterdir()}
     assert steps >= {"jvp", "linearize", "transpose", "vjp_rule", "replay", "vmap", "inline_calls"}
+
+
+def test_a_rule_sees_its_names_as_they_were_at_the_call(run):
+    def f(x, w):
+        total = 0
+        for k in (2.0, 3.0, w * 1):
+            total += ft.custom_vjp(lambda x: x * k, lambda x, g, y: g * k)(x)  # noqa: B023
+        k = None
+        return total
+
+    assert run(ft.grad(f), 1.0, np.float64(10)) == 15
+
+
+def test_a_checkpoint_returns_a_view_as_a_view(run):
+    def f(x):
+        ft.checkpoint(lambda a: a[:1])(y := x * 1)[...] *= 3
+        return y.sum()
+
+    assert run(ft.grad(f), X).tolist() == [3, 1]

@@ -130,3 +130,11 @@ def test_a_long_chain(run):
         return x
 
     assert run(ft.value_and_grad(decay), np.float64(1)) == pytest.approx((8.782104, 0.135322), abs=1e-6)
+
+
+def test_a_variable_keeps_its_layout(run):
+    def f(x):
+        x.reshape(-1)[0] = 9
+        return x.sum()
+
+    assert [run(ft.value_and_grad(f, np.int64(0)), np.ones((2, 2), order=order))[0] for order in "CF"] == [12, 4]

@@ -125,3 +125,7 @@ def test_static_results_are_not_shared_and_never_the_text_of_a_traced_array():
     assert f(X)[1] == {1}
     with pytest.raises(ft.TracingError, match="format it outside"):
         ft.jit(lambda x: f"{x.sum():.2f}")(X)
+
+
+def test_llvm_is_loaded_only_to_compile():
+    assert run("import sys; ft.grad(np.sin)(1.0); ft.jit(np.sin); print('llvmlite' in sys.modules)") == "False"

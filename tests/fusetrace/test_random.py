@@ -102,3 +102,15 @@ def test_bad_parameters(call, run):
 def test_a_mapped_draw_has_no_one_value():
     with pytest.raises(ft.TracingError, match="random draw under vmap"):
         ft.vmap(lambda x: x if ft.random.random() < 0.5 else -x)(np.ones(3))
+
+
+def test_mapping_over_seeds_gives_each_seeds_bits(run):
+    f = lambda seed: ft.random.default_rng(seed).random(2)
+    assert_same(run(ft.vmap(f), np.array([0, 0, 1])), np.array([f(0), f(0), f(1)]))
+
+
+def test_numpys_generator_warns_only_where_it_would_be_frozen():
+    rng = np.random.default_rng(0)
+    assert ft.grad(lambda x: x * rng.random())(1.0) == np.random.default_rng(0).random()
+    with pytest.warns(UserWarning, match="ft.random"):
+        ft.scan(lambda c, _: (c, rng.random()), 0.0, length=2)

@@ -9,7 +9,6 @@ from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.graph import Graph, Operand, Operands, Value
 from fusetrace.ir.types import ArrayType
 from fusetrace.tracer.array import Form, Tracer, new
-from fusetrace.tracer.callables import NAMESPACES
 from fusetrace.tracer.dispatch import UnsupportedError
 from fusetrace.tracer.numpy.base import is_python_number, lift
 from fusetrace.tracer.sources import user_source
@@ -118,11 +117,16 @@ class Call(Body):
         self.effects: list[Effect] = []
         self._originals: dict[int, Any] = {}
 
-    def enter(self, leaf: Tracer, origin: Origin, type: ArrayType | None = None) -> Tracer:
-        """The input that stands for one of the caller's arrays."""
+    def enter(self, leaf: Tracer, origin: Origin, axis: int | None = None) -> Tracer:
+        """The input that stands for one of the caller's arrays, or for its slices along `axis`."""
         self.sources.append(leaf)
-        x = self.parameter(type or leaf.array_type, leaf.form if type is None else "scalar", origin)
-        x.writeable = leaf.writeable
+        kept = [n for n in range(leaf.ndim) if n != axis]
+        x = self.parameter(
+            ArrayType(leaf.dtype, tuple(leaf.shape[n] for n in kept)), leaf.form if axis is None else "scalar", origin
+        )
+        layout = leaf.layout()
+        x.storage.strides = layout is not None and tuple(layout.strides[n] for n in kept)
+        x.writeable, x.storage.is_argument = leaf.writeable, True
         return x
 
     def substitute(self, tree: Any, structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -175,8 +179,8 @@ class Call(Body):
 
     def _assignments(self, snapshots: Sequence[Snapshot]) -> Iterator[Effect]:
         positions = {id(x): n for n, (_, x) in enumerate(self.inputs)}
-        for obj, kind, before in snapshots:
-            now = {name: obj.get(name) for name in before} if kind is NAMESPACES else kind.entries(obj)
+        for snapshot in snapshots:
+            (obj, kind, before), now = snapshot, snapshot.now()
             original = self._originals.get(id(obj), obj)
             if original is not obj and now.keys() != before.keys():
                 raise TracingError(

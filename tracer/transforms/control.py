@@ -1,7 +1,8 @@
 """Loops and branches. Outer arrays that a body writes are carried along with its own values."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from fusetrace.ir.builder import cut
@@ -13,11 +14,12 @@ from fusetrace.ir.regions.loop import while_
 from fusetrace.ir.regions.scan import scan
 from fusetrace.ir.types import BOOL, ArrayType
 from fusetrace.tracer.array import Tracer, new
-from fusetrace.tracer.function import name_of
+from fusetrace.tracer.function import CallTrace, name_of
 from fusetrace.tracer.numpy.base import cast, plain, result_type
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Origin, Storage, current
 from fusetrace.tracer.transforms.bodies import Body, Packed, as_traced, is_numeric, like
+from fusetrace.tracer.transforms.reach import reach
 from fusetrace.tracer.tree import flatten, flatten_like
 
 
@@ -34,6 +36,28 @@ def _predicate(value: Any, what: str) -> Operand:
 def _write_back(storages: Sequence[Storage], values: Operands) -> None:
     for storage, value in zip(storages, values, strict=True):
         current().write(storage, value)
+
+
+@contextmanager
+def _no_rebinding(*functions: Any) -> Iterator[None]:
+    """A body is traced once, however often it runs, so an assignment to an outer name would be wrong."""
+    root, (_, snapshots) = current().root, reach(functions)
+    assert isinstance(root, CallTrace)
+    root.is_repeated = True
+    yield
+    for snapshot in snapshots:
+        for key, value in snapshot.rebound().items():
+            name = (
+                root.captures.held[id(snapshot.obj)].name
+                if key == "cell_contents" and id(snapshot.obj) in root.captures.held
+                else key
+            )
+            if type(value) is type(snapshot.entries[key]) is int and name not in root.captures.reads:
+                continue  # a count of traces
+            snapshot.kind.put(snapshot.obj, key, snapshot.entries[key])
+            what = "a nonlocal name" if name == "cell_contents" else f"the outer entry {name!r}"
+            advice = "Put the value in the carry or the result, or write into an array: `a[...] = value`."
+            raise TracingError(f"the body of a loop or branch assigns to {what}. {advice}", user_source())
 
 
 class _Loop:
@@ -115,7 +139,8 @@ def scan_over(f: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: b
             raise InvalidTypeError(f"{name} must return a pair (carry, y); y may be None", user_source())
         return result[0], Packed.of(result[1])
 
-    loop = _Loop(name, init, step)
+    with _no_rebinding(f):
+        loop = _Loop(name, init, step)
     fixed, carried, ends, constants, starts = loop.pieces()
     graph = loop.body.graph(
         fixed + carried + [param for param, _ in loop.body.inputs[len(loop.starts) :]], ends + loop.extra.values
@@ -142,7 +167,8 @@ def while_loop(test: Callable[..., Any], step: Callable[..., Any], init: Any, ma
 
     # The condition is the first carry: it is tested before the loop, and then at the end of each step.
     name = name or name_of(step)
-    loop = _Loop(name, tested(init), lambda _, carry: (tested(step(carry[1])), None))
+    with _no_rebinding(test, step):
+        loop = _Loop(name, tested(init), lambda _, carry: (tested(step(carry[1])), None))
     fixed, carried, ends, constants, starts = loop.pieces()
     params = {"body": loop.body.graph(fixed + carried, ends), "constants": len(fixed), "max_steps": max_steps}
     return loop.finish(current().apply(while_, constants + starts, params))[0][1]
@@ -172,9 +198,9 @@ def branch(pred: Any, functions: Sequence[Callable[..., Any]], operands: Sequenc
     """`ft.cond`."""
     predicate, bodies = _predicate(pred, "the predicate of cond"), [Body(name_of(f)) for f in functions]
     given, structure = flatten(tuple(operands))
-    with bodies[0].opened():
+    with _no_rebinding(functions[0]), bodies[0].opened():
         first = Packed.of(functions[0](*structure.build(iter(given))))
-    with bodies[1].opened():
+    with _no_rebinding(functions[1]), bodies[1].opened():
         others = flatten_like(
             first.structure, functions[1](*structure.build(iter(given))), "the result of cond's second branch"
         )
@@ -183,7 +209,7 @@ def branch(pred: Any, functions: Sequence[Callable[..., Any]], operands: Sequenc
         bool(f) != is_numeric(b) or (not f and a != b) for f, a, b in zip(first.forms, first.leaves, second.leaves)
     ):
         raise InvalidTypeError(
-            f"the branches of cond must return alike trees, not {first.structure} and {second.structure}", user_source()
+            "the branches of cond must return alike trees, whose other leaves are equal", user_source()
         )
     _unify(bodies, first, second)
 
@@ -214,5 +240,6 @@ def _unify(bodies: Sequence[Body], first: Packed, second: Packed) -> None:
             )
             raise InvalidTypeError(message, user_source())
         for body, packed in zip(bodies, (first, second)):
-            packed.values[position] = cast_value(body, packed.values[position], dtype)
+            with body.opened():
+                packed.values[position] = cast(like(packed.values[position], packed.forms[n] or "array"), dtype).read()
         first.forms[n] = second.forms[n] if first.forms[n] == "python" else first.forms[n]

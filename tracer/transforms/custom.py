@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fusetrace.ir.builder import cut, pick
@@ -11,13 +12,15 @@ from fusetrace.ir.ops import movement
 from fusetrace.ir.passes.batch import Batching
 from fusetrace.ir.regions.custom import Rules, custom_call
 from fusetrace.ir.sizes import Size
+from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Origin, Storage, current
 from fusetrace.tracer.transforms.bodies import Body, Call, Packed, as_traced
 from fusetrace.tracer.transforms.derivatives import matching
 from fusetrace.tracer.transforms.mapping import axes_for, checked_axis
-from fusetrace.tracer.transforms.reach import reach
+from fusetrace.tracer.transforms.reach import Snapshot, as_they_were, reach
 from fusetrace.tracer.tree import LEAF, flatten, flatten_like, is_array
+from fusetrace.tracer.views import Picked
 
 Function = Callable[..., Any]
 
@@ -35,14 +38,15 @@ def call_custom(
     writes_floats = any(e.input is not None or x.dtype.kind == "f" for e in call.effects for x in e.values)
     if writes_floats and rules.keys() & {"jvp", "vjp"}:
         raise TracingError(
-            f"{name} has a derivative rule, so it must not write to its inputs. Write to a copy.", user_source()
+            f"{name} has a derivative rule, so it must not write to its inputs or to captured floats.", user_source()
         )
 
-    # A rule is traced later, when all that it may read must already be an operand.
-    seen = [x.storage for x in reach([*rules.values(), *kwargs.values()])[0]] if rules else []
+    # A rule is traced later, with its names as they are now; all that it may read must be an operand.
+    tracers, snapshots = reach([*rules.values(), *kwargs.values()] if rules else [])
+    seen = [x.storage for x in tracers]
     body, operands = call.whole(outputs.values, [s for s in seen if s.trace.is_open and not s.doubt])
     inputs = Packed(structure, leaves, [None if x is None else x.form for x in arrays], operands[: len(call.sources)])
-    tracer = _RuleTracer(call, rules, inputs, outputs, kwargs)
+    tracer = _RuleTracer(call, rules, inputs, outputs, kwargs, snapshots)
     table = Rules(
         len(inputs.values),
         len(outputs.values),
@@ -54,25 +58,43 @@ def call_custom(
         current().apply(custom_call, operands, {"body": body, "name": name, "rules": table}), table.results
     )
     call.commit(effects)
-    return outputs.unpack(results)
+    if rules:
+        return outputs.unpack(results)
+    pairs = zip(outputs.leaves, flatten_like(outputs.structure, outputs.unpack(results), name))
+    return outputs.structure.build(_alias(call, *pair) for pair in pairs)
 
 
+def _alias(call: Call, inner: Any, result: Any) -> Any:
+    """`result`, but if the body returned a view of an input, the same view of the caller's array."""
+    for (_, x), source in zip(call.inputs, call.sources):
+        if (
+            isinstance(inner, Tracer)
+            and inner.storage is x.storage
+            and x.form == "array"
+            and not any(isinstance(v, Picked) for v in inner.views)
+        ):
+            return functools.reduce(Tracer.through, inner.views, source)
+    return result
+
+
+@dataclass
 class _RuleTracer:
-    def __init__(
-        self, call: Call, rules: dict[str, Function], inputs: Packed, outputs: Packed, kwargs: dict[str, Any]
-    ) -> None:
-        self.call, self.rules, self.inputs, self.outputs, self.kwargs = call, rules, inputs, outputs, kwargs
-        self.storages: list[Storage] = list(call.outer)
+    call: Call
+    rules: dict[str, Function]
+    inputs: Packed
+    outputs: Packed
+    kwargs: dict[str, Any]
+    snapshots: list[Snapshot]
 
     def trace(self, kind: str, run: Callable[[Body, str], Operands], state: Sequence[Storage] = ()) -> Graph:
         """The graph of a rule. The captured arrays come right after the arguments, as they do in the call."""
         body, what = Body(f"{self.call.name}.{kind}"), f"the {kind} rule of {self.call.name}"
-        captured, _ = body.ends(self.storages)
-        with body.opened():
+        captured, _ = body.ends(list(self.call.outer))
+        with body.opened(), as_they_were(self.snapshots):
             outputs = [*run(body, what), *body.ends(state)[1]]
         if set(body.written()) - set(state) or any(x.storage.value is not param for param, x in body.inputs):
-            raise TracingError(f"{what} writes to its inputs, or to state outside it. Write to a copy.", user_source())
-        if len(body.outer) > len(self.storages):
+            raise TracingError(f"{what} writes to its inputs or to outer state, or draws random numbers", user_source())
+        if len(body.outer) > len(self.call.outer):
             raise TracingError(
                 f"{what} reads a traced array that it does not name. Pass that as an argument.", user_source()
             )

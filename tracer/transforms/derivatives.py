@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusetrace.ir.builder import cut, pick
+from fusetrace.ir.builder import are_floats, cut, pick
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.graph import Flags, Graph, Operand, Operands
 from fusetrace.ir.ops import elementwise, indexing, movement
@@ -35,10 +35,6 @@ def _in_instance(structure: Structure, inside: bool = False) -> list[bool]:
     )
 
 
-def _floats(values: Operands) -> list[bool]:
-    return [x.dtype.kind == "f" for x in values]
-
-
 def matching(model: Packed, tree: Any, what: str) -> list[Operand]:
     """The tangents or cotangents in `tree`, one for each of `model`'s values. None stands for zeros."""
     trace, parts = current(), flatten_like(model.structure, tree, what, lenient=True)
@@ -66,6 +62,7 @@ class Differentiated:
         self, fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], argnums: Argnums, has_aux: bool
     ) -> None:
         self.call = call = Call(name_of(fun))
+        argnums = argnums if isinstance(argnums, tuple | list | range) else operator.index(argnums)  # type: ignore[arg-type]
         positions = _positions(argnums, len(args), call.name)
         chosen = args[positions[0]] if isinstance(argnums, int) else tuple(args[n] for n in positions)
         leaves, structure = flatten(chosen)
@@ -81,8 +78,8 @@ class Differentiated:
         self.outputs: Packed
         self.outputs, self._aux = call.run(fun, [replaced.get(n, x) for n, x in enumerate(args)], kwargs, pack)
         self.graph, self.operands = call.whole(self.outputs.values + self._aux.values)
-        self.active = _padded(_floats(self.inputs.values), len(self.graph.params))
-        self.given = _padded(_floats(self.outputs.values), len(self.graph.outputs))
+        self.active = _padded(are_floats(self.inputs.values), len(self.graph.params))
+        self.given = _padded(are_floats(self.outputs.values), len(self.graph.outputs))
         self.aux = None
 
     def _variable(self, leaf: Any, in_instance: bool) -> Tracer:
@@ -163,7 +160,7 @@ class Pullback:
     def apply(self, cotangents: Any) -> Any:
         """The cotangents of the variables."""
         outputs = self.backward.outputs
-        seeds = pick(matching(outputs, cotangents, "cotangents"), _floats(outputs.values))
+        seeds = pick(matching(outputs, cotangents, "cotangents"), are_floats(outputs.values))
         return _with_zeros(self.backward.inputs, current().inline(self.backward.graph, self.saved() + seeds))
 
 
@@ -182,7 +179,7 @@ def value_and_grad(traced: Differentiated) -> tuple[Any, Any]:
 
 def push_forward(traced: Differentiated, tangents: Any) -> tuple[Any, Any]:
     """The function's result, and its tangent."""
-    seeds = pick(matching(traced.inputs, tangents, "tangents"), _floats(traced.inputs.values))
+    seeds = pick(matching(traced.inputs, tangents, "tangents"), are_floats(traced.inputs.values))
     values, derived = cut(current().inline(traced.forward(), traced.operands + seeds), len(traced.graph.outputs))
     return traced.finish(values), _with_zeros(traced.outputs, derived)
 
@@ -190,7 +187,7 @@ def push_forward(traced: Differentiated, tangents: Any) -> tuple[Any, Any]:
 def _on_basis(graph: Graph, known: Operands, axes: Operands) -> tuple[list[Operand], list[list[Operand]]]:
     """Run `graph`, whose last parameters are like `axes`, on every unit vector at once.
 
-    Returns its outputs that need no batch axis, and for each of `axes`, the others with its shape in front.
+    Returns its outputs, and for each of `axes`, their parts for its unit vectors, with its shape in front.
     """
     trace = current()
     total = sum(x.type.size for x in axes)
@@ -200,10 +197,9 @@ def _on_basis(graph: Graph, known: Operands, axes: Operands) -> tuple[list[Opera
         shape = (total, *x.shape)
         row = new(movement.spread(trace, trace.emit(movement.iota, size=total), shape))
         basis.append(cast(row == new(movement.numbered(trace, x.shape)) + start, x.dtype).read())
-    count = len(graph.outputs)
     graph, flags = batch(graph, Batching(total, draws=False), [False] * len(known) + [True] * len(axes))
     results = trace.inline(observe("vmap", graph), [*known, *basis])
-    wide = [movement.with_batch(trace, total, y, flag) for y, flag in zip(results[:count], flags)]
+    wide = [movement.with_batch(trace, total, y, flag) for y, flag in zip(results, flags)]
     parts = [
         [indexing.take_span(trace, y, 0, indexing.Span(start, x.type.size)) for y in wide]
         for x, start in zip(axes, starts)
@@ -215,8 +211,8 @@ def jacobian(traced: Differentiated, forward: bool) -> Any:
     """For each output, a tree of its derivatives by each variable, with the output's axes first."""
     trace, count = current(), len(traced.graph.outputs)
     xs, ys = (
-        pick(traced.inputs.values, _floats(traced.inputs.values)),
-        pick(traced.outputs.values, _floats(traced.outputs.values)),
+        pick(traced.inputs.values, are_floats(traced.inputs.values)),
+        pick(traced.outputs.values, are_floats(traced.outputs.values)),
     )
     if forward:
         values, columns = _on_basis(traced.forward(), traced.operands, xs)

@@ -9,7 +9,6 @@ from fusetrace.ir.graph import Operand
 from fusetrace.ir.ops import movement, reduction
 from fusetrace.ir.passes.batch import Batching, batch
 from fusetrace.ir.passes.hooks import observe
-from fusetrace.ir.types import ArrayType
 from fusetrace.tracer.function import name_of
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Origin, current
@@ -43,7 +42,8 @@ def checked_axis(axis: int, ndim: int, what: str) -> int:
 def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], in_axes: Any, out_axes: Any) -> Any:
     """Trace `fun` on one element, and emit it for the whole batch. Keywords are mapped along their first axis."""
     call, trace = Call(name_of(fun)), current()
-    call.is_mapped = True
+    call.maps += 1
+    call.root.is_repeated = True
     axes: list[int] = []
     sizes: dict[Any, str] = {}
 
@@ -57,7 +57,7 @@ def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], i
         x = as_traced(leaf, where)
         axes.append(axis := checked_axis(axis, x.ndim, where))
         sizes.setdefault(x.shape[axis], where)
-        return call.enter(x, Origin(f"{where} of vmap"), ArrayType(x.dtype, x.shape[:axis] + x.shape[axis + 1 :]))
+        return call.enter(x, Origin(f"{where} of vmap"), axis)
 
     def mapped(tree: Any, own_axes: list[int | None], name: str) -> Any:
         leaves, structure = flatten(tree)

@@ -1,10 +1,11 @@
 """Finds the traced arrays and the containers that a function can reach, without changing or guarding any."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fusetrace.tracer.array import Tracer
-from fusetrace.tracer.callables import CLASSES, FUNCTIONS, MODULES, NAMESPACES, any_kind_of, names_in
+from fusetrace.tracer.callables import CLASSES, FUNCTIONS, MODULES, NAMESPACES, SETS, any_kind_of, names_in
 from fusetrace.tracer.containers import INSTANCES, Entries, Kind, is_users
 
 
@@ -14,6 +15,32 @@ class Snapshot(NamedTuple):
     obj: Any
     kind: Kind
     entries: Entries
+
+    def now(self) -> Entries:
+        """The same entries as they are now; for a container, with those that were added."""
+        return (
+            {name: self.obj.get(name) for name in self.entries}
+            if self.kind is NAMESPACES
+            else self.kind.entries(self.obj)
+        )
+
+    def rebound(self) -> Entries:
+        """The entries that hold something else now."""
+        now = self.now() if self.kind is not SETS else {}
+        return {key: now[key] for key, old in self.entries.items() if now.get(key, old) is not old}
+
+
+@contextmanager
+def as_they_were(snapshots: Iterable[Snapshot]) -> Iterator[None]:
+    """Put back, for a while, the entries that were rebound since."""
+    changes = [(snapshot, key, value) for snapshot in snapshots for key, value in snapshot.rebound().items()]
+    for (obj, kind, entries), key, _ in changes:
+        kind.put(obj, key, entries[key])
+    try:
+        yield
+    finally:
+        for (obj, kind, _), key, value in changes:
+            kind.put(obj, key, value)
 
 
 def reach(roots: Iterable[Any]) -> tuple[list[Tracer], list[Snapshot]]:

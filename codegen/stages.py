@@ -1,0 +1,40 @@
+"""The back end from end to end, with each stage worked out when it is first asked for."""
+
+import functools
+from collections.abc import Sequence
+
+from fusetrace.codegen import machine
+from fusetrace.codegen.cpu.module import Emitted, emit
+from fusetrace.codegen.printer import format_program
+from fusetrace.codegen.program import Program, plan
+from fusetrace.codegen.target import host
+from fusetrace.ir.graph import Graph
+
+
+class Stages:
+    """For an optimized graph, whose last outputs go back into the parameters at the positions `written`."""
+
+    def __init__(self, graph: Graph, written: Sequence[int]) -> None:
+        self.graph, self.written, self.target = graph, written, host()
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """The kernels and their memory."""
+        return plan(self.graph, self.written, self.target)
+
+    @functools.cached_property
+    def emitted(self) -> Emitted:
+        """The LLVM IR."""
+        return emit(self.program, self.target)
+
+    def loops(self) -> str:
+        """The loop IR as text."""
+        return format_program(self.program)
+
+    def assembly(self) -> str:
+        """The machine code as text."""
+        return machine.assembly(self.emitted.text, self.target)
+
+    def object_code(self) -> bytes:
+        """The machine code."""
+        return machine.object_code(self.emitted.text, self.target)
