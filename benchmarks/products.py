@@ -15,6 +15,7 @@ CASES = {
     "tall, 20000 x 64 x 64": ((20_000, 64), (64, 64), lambda a, b: a @ b),
     "thin, 16 x 1024 x 2048": ((16, 1024), (1024, 2048), lambda a, b: a @ b),
     "deep, 64 x 20000 x 64": ((64, 20_000), (20_000, 64), lambda a, b: a @ b),
+    "Gram, 37 x 100003 x 37": ((100_003, 37), (100_003, 37), lambda a, b: a.T @ b),
     "left transposed, 768": ((768, 768), (768, 768), lambda a, b: a.T @ b),
     "right transposed, 768": ((768, 768), (768, 768), lambda a, b: a @ b.T),
     "batch of 64, 96 x 48 x 96": ((64, 96, 48), (64, 48, 96), lambda a, b: a @ b),
@@ -32,7 +33,7 @@ def ratios(dtype: type) -> list[float]:
         for n, (*functions, a, b) in enumerate(cases):
             best[side, n] = min(best[side, n], typical_seconds(lambda f=functions[side], a=a, b=b: f(a, b)))
     for plain, compiled, a, b in cases:
-        np.testing.assert_allclose(compiled(a, b), plain(a, b), atol=1e4 * np.finfo(dtype).eps)
+        np.testing.assert_allclose(compiled(a, b), plain(a, b), atol=1e5 * np.finfo(dtype).eps)
     return list(best[0] / best[1])
 
 

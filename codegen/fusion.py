@@ -4,6 +4,7 @@ Each nest in turn joins a recent loop over the same counter, and then does the s
 loop. Whether it may (`_obstacle`) is kept apart from whether it should (`_drawback`).
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -166,18 +167,19 @@ def _drawback(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
         return ""
     if (host.role == "serial") != (nest.role(host.counter) == "serial"):
         return "a loop that must run in order would hold back one that need not"
-    rows = estimate(host.counter.limit)
-    if depth == 0 and rows < _ENOUGH_ROWS and leaf.work > rows * _ROW_WORK and not _joins_fully(host, nest, leaf):
+    shared = _shared_depth(host, nest, leaf) if depth == 0 else len(nest.counters)
+    rows = math.prod(estimate(c.limit) for c in nest.counters[:shared])
+    if shared < len(nest.counters) and rows < _ENOUGH_ROWS and leaf.work > rows * _ROW_WORK:
         return "its rows are too few to share among threads, and too long to stay in cache"
     return ""
 
 
-def _joins_fully(host: _Node, nest: Nest, leaf: _Node) -> bool:
-    for depth in range(1, len(nest.counters)):
-        host = host.items[-1]
-        if _obstacle(host, nest, leaf, depth):
-            return False
-    return True
+def _shared_depth(host: _Node, nest: Nest, leaf: _Node) -> int:
+    """How many of its outer loops `nest` could share with `host`, given that it can share one."""
+    depth = 1
+    while depth < len(nest.counters) and not _obstacle(host := host.items[-1], nest, leaf, depth):
+        depth += 1
+    return depth
 
 
 def _make_adjacent(items: list[_Node], position: int, leaf: _Node) -> str:

@@ -1,8 +1,9 @@
 """Decides which values get a buffer. Every other value is computed where it is read."""
 
+import bisect
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fusetrace.codegen.costs import KERNEL_LIMIT, cost_of, estimate, is_short
@@ -81,7 +82,12 @@ class _Chooser:
         self.forced = outputs | {op.operands[0] for op in ops if op.primitive in IN_PLACE}
         self.forced |= {x for op in ops if op.regions for x in op.operands}
         self.producers: dict[Operand, Op] = {x: op for op in ops for x in op.results}
-        self.costs = _recomputation_costs(ops)
+        self.products: dict[Operand, int] = {
+            op.result: n for n, op in enumerate(ops) if op.primitive is contract and is_tiled(op)
+        }
+        self.product_positions = list(self.products.values())
+        self.users = collections.Counter(x for op in ops for x in set(op.operands))
+        self.costs = _recomputation_costs(ops, self.users)
         self.readers: dict[Operand, Readers] = collections.defaultdict(dict)
         self.nest_weights: collections.Counter[int] = collections.Counter()
 
@@ -90,7 +96,12 @@ class _Chooser:
         for position in reversed(range(len(self.ops))):
             op = self.ops[position]
             readers = self.readers.pop(op.result, {}) if can_inline(op) else {}
-            if not readers or self.must_store(op, readers) or self.pays_to_store(op, readers):
+            if (
+                not readers
+                or self.must_store(op, readers)
+                or self.pays_to_store(op, readers)
+                or self.ends_product(op, readers)
+            ):
                 stored.add(op)
                 readers = {Reader(position, 0): sum(estimate(x.type.size) for x in op.results)}
             for reader, count in readers.items():
@@ -114,6 +125,15 @@ class _Chooser:
         inner = self.producers.get(op.operands[0])
         merges_axes = op.primitive is reshape and _rank(op.result.shape) < _rank(op.operands[0].shape)
         return not (merges_axes and inner and inner.primitive in VIEWS)
+
+    def ends_product(self, op: Op, readers: Readers) -> bool:
+        """Whether this can be stored in place of a product, where it frees another array before the next product."""
+        arrays = [x for x in op.operands if x in self.producers and self.producers[x].primitive not in VIEWS]
+        own = [self.products[x] for x in arrays if x in self.products and self.users[x] == 1]
+        if not isinstance(op.primitive, Elementwise) or not own or len(arrays) < 2:
+            return False
+        following = bisect.bisect(self.product_positions, max(own))
+        return following < bisect.bisect(self.product_positions, min(reader.nest for reader in readers))
 
     def pays_to_store(self, op: Op, readers: Readers) -> bool:
         if op.primitive in VIEWS or op.primitive is iota:
@@ -166,9 +186,8 @@ def _rank(shape: Shape) -> int:
     return sum(size != 1 for size in shape)
 
 
-def _recomputation_costs(ops: Sequence[Op]) -> dict[Operand, int]:
+def _recomputation_costs(ops: Sequence[Op], users: Mapping[Operand, int]) -> dict[Operand, int]:
     """What one element of each value costs, if shared and costly operands turn out to be stored."""
-    users = collections.Counter(x for op in ops for x in set(op.operands))
     costs: dict[Operand, int] = {}
     seen_as: dict[Operand, tuple[int, frozenset[Operand]]] = {}  # arithmetic, and the large arrays read
 

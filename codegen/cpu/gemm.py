@@ -7,6 +7,7 @@ operands' index expressions, so views cost no further copy.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fusetrace.codegen.costs import PARALLEL_WORK, TASK_WORK, estimate
@@ -23,6 +24,7 @@ from fusetrace.codegen.loops import (
     Prefetch,
     Statement,
     Store,
+    Temp,
     buffers_of,
     counter,
     enclose,
@@ -33,16 +35,21 @@ from fusetrace.codegen.loops import (
 from fusetrace.codegen.products import Product
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Constant
+from fusetrace.ir.ops.elementwise import add
 from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, minimum, product, split_index, stride_of
 from fusetrace.ir.types import ArrayType
 
-_WANTED_TASKS = 8
+_LEAST_TASKS = 8  # if each is worth handing over
+_LARGE_TASK = 2**24  # more tasks of this size serve more cores, at little cost in packing
 _DEPTHS = (1024, 512, 256, 128, 64)  # a longer run of sums would lose accuracy
 # Costs in multiply-adds: of packing an element, of reading one of the left operand again, of taking up a
 # sum again, and of starting on a new row in memory, where the CPU has not yet begun to prefetch.
 _PACK_COST, _REREAD_COST, _RESUME_COST, _ROW_COST = 6, 2, 8, 500
 _ROWS_AHEAD = 8  # how far packing prefetches
 _PACKED_STRIPS = 8  # the strips of the left operand that are packed together, to use whole cache lines
+
+
+Finish = Callable[[Size, Size], Body]  # what to do with the sum at a row and column
 
 
 class Part(NamedTuple):
@@ -83,16 +90,21 @@ class _Tiling:
         self.tile = Tile.fitting(self.dtype, estimate(self.m), estimate(self.n), target)
         self.batches = estimate(product(c.limit for c in of.batch))
         self.work = self.batches * estimate(self.m * self.n * self.k) * self.dtype.itemsize // 4
+        self.wanted = math.ceil(
+            min(self.work // (4 * TASK_WORK) + 1, max(_LEAST_TASKS, self.work // _LARGE_TASK)) / self.batches
+        )
+        # A small result of many terms is shared out by its terms, into parts that are then added up.
+        is_deep = self.work >= PARALLEL_WORK and estimate(self.k) >= 8 * max(
+            self.wanted * 32, estimate(self.m), estimate(self.n)
+        )
+        self.parts = self.wanted if is_deep else 1
         self.height, self.width, self.depth = self.choose_blocks(target)
 
     def choose_blocks(self, target: Target) -> tuple[int, int, int]:
         """The rows, columns and summed terms of a block."""
         room = target.cache_bytes // 2 // self.dtype.itemsize
-        m, n, k = estimate(self.m), estimate(self.n), estimate(self.k)
-        # Enough tasks for many cores, as long as each is worth handing over.
-        tasks = min(self.work // (4 * TASK_WORK) + 1, max(_WANTED_TASKS, self.work >> 25))
-        wanted, streams = math.ceil(tasks / self.batches), len(buffers_of(self.of.epilogue))
-
+        m, n, k = estimate(self.m), estimate(self.n), math.ceil(estimate(self.k) / self.parts)
+        wanted, streams = math.ceil(self.wanted / self.parts), len(buffers_of(self.of.epilogue))
         has_rows = self.strides(self.of.right)[1] == 1
 
         def blocks(columns: int, deepest: int) -> tuple[int, int, int]:
@@ -132,12 +144,35 @@ class _Tiling:
         return enclose([header._replace(mode=mode) for header in headers], body)  # type: ignore[arg-type]
 
     def phases(self) -> list[Body]:
+        shares, share = Part(0, self.k, self.k), None
+        batch = tuple(c.limit for c in self.of.batch)
+        if self.parts > 1:
+            share, shares = shares.cut("kp", _even(self.k, estimate(self.k) // self.parts, self.depth))
+        parts = share and Buffer(ArrayType(self.dtype, (*batch, share.extent, self.m, self.n)))
         row_stride, _, term_stride = self.strides(self.of.left)
-        if row_stride is not None and term_stride == 1:
-            return [self.multiply(None, row_stride)]
-        batch = tuple(c.limit for c in self.left_batch())
-        packed = Buffer(ArrayType(self.dtype, (*batch, ceil_div(self.m, self.tile.rows), self.k, self.tile.rows)))
-        return [self.pack_left(packed), self.multiply(packed, 1)]
+        packed, phases = None, []
+        if row_stride is None or term_stride != 1:
+            shape = (*[c.limit for c in self.left_batch()], ceil_div(self.m, self.tile.rows), self.k, self.tile.rows)
+            packed, row_stride = Buffer(ArrayType(self.dtype, shape)), 1
+            phases.append(self.pack_left(packed))
+
+        def finish(m: Size, n: Size) -> Body:
+            if not (parts and share):
+                return substitute_body(self.of.epilogue, self.at(m, n))
+            return (Store(parts, (*[c.size for c in self.of.batch], share.counter.size, m, n), self.of.result),)
+
+        headers, body = self.multiply(packed, row_stride, shares, finish)
+        phases.append(self.tasks([*map(whole_loop, self.of.batch), *([share] if share else []), *headers], body))
+        return [*phases, self.add_up(parts, share)] if parts and share else phases
+
+    def add_up(self, parts: Buffer, share: Loop) -> Body:
+        (rows, m), (columns, n) = Part(0, self.m, self.m).each("mm"), Part(0, self.n, self.n).each("nn")
+        total, part = Buffer(ArrayType(self.dtype, (self.n,)), "local"), Temp(self.dtype)
+        load = Load(part, parts, (*[c.size for c in self.of.batch], share.counter.size, m, n))
+        summing = Store(total, (n,), part, add, frozenset([share.counter]), Constant(0, self.dtype))
+        epilogue = (Load(self.of.result, total, (n,)), *substitute_body(self.of.epilogue, self.at(m, n)))
+        body = enclose([share._replace(role="reduce"), columns], [load, summing]) + enclose([columns], epilogue)
+        return enclose([*map(whole_loop, self.of.batch), rows], body)
 
     def left_batch(self) -> list[Counter]:
         return [c for c in self.of.batch if any(stride_of(p, c) != 0 for p in self.of.left.at)]
@@ -147,13 +182,14 @@ class _Tiling:
 
     def pack_left(self, packed: Buffer) -> Body:
         blocks, block = Part(0, self.m, self.m).cut("mb", _PACKED_STRIPS * self.tile.rows)
-        terms, k = Part(0, self.k, self.k).each("kk")
+        term_blocks, run = Part(0, self.k, self.k).cut("kb", _DEPTHS[0])
+        terms, k = run.each("kk")
         strips, strip = block.cut("strip", self.tile.rows)
         rows, m = strip.each("mm")
         load = self.read(self.of.left, m=m, k=k)
         store = Store(packed, self.packed_index(strip, k, m - strip.start), load.result)
         body = enclose([terms, strips, _in_one_step(rows, self.m)], [load, store])
-        return self.tasks([*map(whole_loop, self.left_batch()), blocks], body)
+        return self.tasks([*map(whole_loop, self.left_batch()), blocks, term_blocks], body)
 
     def pack_right(self, panels: Buffer, columns: Part, terms: Part) -> Body:
         term_loop, k = terms.each("kk")
@@ -183,11 +219,12 @@ class _Tiling:
         clear = Store(panels, (panel_loop.extent - 1, *at[1:]), Constant(0, self.dtype))
         return enclose([term_loop, whole_loop(lane_loop.counter)], [clear]) + copy
 
-    def multiply(self, packed: Buffer | None, row_stride: Size) -> Body:
+    def multiply(self, packed: Buffer | None, row_stride: Size, share: Part, finish: Finish) -> tuple[list[Loop], Body]:
+        """The loops over the blocks, and what each does for a `share` of the terms."""
         tile = self.tile._replace(term_stride=self.tile.rows if packed else 1)
         column_blocks, columns = Part(0, self.n, self.n).cut("nb", self.width)
         row_blocks, rows = Part(0, self.m, self.m).cut("mb", self.height)
-        term_blocks, terms = Part(0, self.k, self.k).cut("kb", self.depth)
+        term_blocks, terms = share.cut("kb", self.depth)
         strips, strip = rows.cut("strip", tile.rows)
         panel_loop, panel = columns.cut("panel", tile.columns)
 
@@ -203,21 +240,23 @@ class _Tiling:
             Address(panels, (panel_loop.counter.size, 0, 0)),
         )
         work = tile.rows * tile.columns * self.depth * self.dtype.itemsize // 4
-        call = Call(tile, pointers, (self.width, row_stride, strip.length, terms.length, terms.start), work)
+        call = Call(
+            tile, pointers, (self.width, row_stride, strip.length, terms.length, terms.start - share.start), work
+        )
 
         pack, sweep = self.pack_right(panels, columns, terms), enclose([panel_loop], [call])
-        epilogue = self.epilogue(sums, finished, columns)
+        epilogue = self.epilogue(sums, finished, columns, finish)
         if finished is strip:
             body = pack + enclose([strips], sweep + epilogue)
         else:
             body = enclose([term_blocks._replace(role="serial")], pack + enclose([strips], sweep)) + epilogue
-        return self.tasks([*map(whole_loop, self.of.batch), row_blocks, column_blocks], body)
+        return [row_blocks, column_blocks], body
 
-    def epilogue(self, sums: Buffer, rows: Part, columns: Part) -> Body:
+    def epilogue(self, sums: Buffer, rows: Part, columns: Part, finish: Finish) -> Body:
         row_loop, m = rows.each("mm")
         column_loop, n = columns.each("nn")
         load = Load(self.of.result, sums, (m - rows.start, n - columns.start))
-        body = (load, *substitute_body(self.of.epilogue, self.at(m, n)))
+        body = (load, *finish(m, n))
         return enclose([row_loop, _in_steps(column_loop, self.tile.columns, self.n)], body)
 
 

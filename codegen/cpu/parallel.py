@@ -1,4 +1,4 @@
-"""Cuts a kernel into tasks. The cut depends on shapes alone, so results never depend on the threads."""
+"""Cuts a kernel into tasks. The cut never depends on the number of threads, and so no result does."""
 
 import math
 

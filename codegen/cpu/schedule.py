@@ -4,7 +4,7 @@ import math
 
 from fusetrace.codegen.costs import KERNEL_LIMIT, UNROLL_LIMIT, estimate, is_short, weight
 from fusetrace.codegen.cpu.parallel import parallelize
-from fusetrace.codegen.cpu.rows import jam_rows, prefetch_rows
+from fusetrace.codegen.cpu.rows import band_transposes, jam_rows, prefetch_rows
 from fusetrace.codegen.locals import promote
 from fusetrace.codegen.loops import (
     Body,
@@ -29,7 +29,7 @@ from fusetrace.ir.sizes import Size, stride_of, symbols_of
 def schedule(body: Body, target: Target) -> list[Body]:
     """The phases of a kernel. A second one adds up the parts of reductions that tasks made apart."""
     body = _vectorize(promote(_unroll(_coalesce(body))), target)
-    body, merge = parallelize(body)
+    body, merge = parallelize(band_transposes(body))
     body = prefetch_rows(jam_rows(start_reductions(cascade(body))), target.cache_bytes)
     return [body, *(schedule(merge, target) if merge else [])]
 

@@ -14,6 +14,7 @@ SHAPES = [
     (130, 2500, 75),
     (401, 33, 530),
     (90, 3, 90),
+    (13, 20_011, 19),
 ]
 
 
@@ -46,6 +47,10 @@ def test_each_operand_as_it_is_and_transposed(m, k, n, dtype, every_width):
 )
 def test_batches_views_and_epilogues(function):
     check(function, sample(7, 30, 24), sample(24, 24, seed=1))
+
+
+def test_a_batch_of_deep_products_with_an_epilogue():
+    check(lambda x, bias: x.mT @ x * 2 + bias, sample(2, 30_001, 11), sample(11))
 
 
 def test_nan_and_infinity_stay_in_their_rows_and_columns():

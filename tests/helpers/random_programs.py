@@ -4,6 +4,9 @@ Each line is run on NumPy as it is written, which gives the next line its shapes
 NumPy refuses. Sums and products, which may be reordered, only ever see small whole numbers.
 """
 
+import itertools
+import math
+
 import numpy as np
 from oracle import DTYPES, plainly, sample
 
@@ -115,13 +118,15 @@ class Writer:
     def unary(self):
         return self.random.choice(UNARY).format(self.pick()[0])
 
+    def partner(self, x):
+        """An operand that does not make `x` huge by broadcasting."""
+        other = self.operand()
+        shapes = itertools.zip_longest(x.shape[::-1], np.shape(self.values.get(other, 0))[::-1], fillvalue=1)
+        return other if math.prod(map(max, shapes)) <= self.most else "2"
+
     def binary(self):
-        (a, x), b = self.pick(), self.operand()
-        return (
-            self.random.choice(BINARY).format(a, b)
-            if x.size * np.size(self.values.get(b, 1)) < 50_000_000 or x.shape == np.shape(self.values[b])
-            else None
-        )
+        name, x = self.pick()
+        return self.random.choice(BINARY).format(name, self.partner(x))
 
     def cast(self):
         (name, x), dtype = self.pick(), np.dtype(self.random.choice(self.dtypes))
@@ -129,8 +134,8 @@ class Writer:
         return f"{name}.astype('{dtype}')" if in_range else None
 
     def where(self):
-        name = self.pick()[0]
-        return self.random.choice([f"np.where({name} > 0, {name}, {self.operand()})", f"np.clip({name}, 1, 3)"])
+        name, x = self.pick()
+        return self.random.choice([f"np.where({name} > 0, {name}, {self.partner(x)})", f"np.clip({name}, 1, 3)"])
 
     def view(self):
         name, x = self.pick()
