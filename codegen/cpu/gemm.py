@@ -2,7 +2,7 @@
 
 A task packs a block of the right operand into panels that stay in its core's cache, and sweeps
 strips of rows of the left operand across them with a micro-kernel. The left operand is read where
-it lies if its rows are contiguous, and is packed once beforehand if not. Packing goes through the
+it lies if its rows are contiguous or close together, and is packed once beforehand if not. Packing goes through the
 operands' index expressions, so views cost no further copy.
 """
 
@@ -40,7 +40,7 @@ from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, minimum, prod
 from fusetrace.ir.types import ArrayType
 
 _LEAST_TASKS = 8  # if each is worth handing over
-_LARGE_TASK = 2**24  # more tasks of this size serve more cores, at little cost in packing
+_LARGE_TASK = 2**26  # more tasks of this size serve more cores, at little cost in packing
 _DEPTHS = (1024, 512, 256, 128, 64)  # a longer run of sums would lose accuracy
 # Costs in multiply-adds: of packing an element, of reading one of the left operand again, of taking up a
 # sum again, and of starting on a new row in memory, where the CPU has not yet begun to prefetch.
@@ -90,6 +90,7 @@ class _Tiling:
         self.tile = Tile.fitting(self.dtype, estimate(self.m), estimate(self.n), target)
         self.batches = estimate(product(c.limit for c in of.batch))
         self.work = self.batches * estimate(self.m * self.n * self.k) * self.dtype.itemsize // 4
+        self.room = target.cache_bytes // 2 // self.dtype.itemsize  # the elements of a block that stays in cache
         self.wanted = math.ceil(
             min(self.work // (4 * TASK_WORK) + 1, max(_LEAST_TASKS, self.work // _LARGE_TASK)) / self.batches
         )
@@ -98,11 +99,11 @@ class _Tiling:
             self.wanted * 32, estimate(self.m), estimate(self.n)
         )
         self.parts = self.wanted if is_deep else 1
-        self.height, self.width, self.depth = self.choose_blocks(target)
+        self.height, self.width, self.depth = self.choose_blocks()
 
-    def choose_blocks(self, target: Target) -> tuple[int, int, int]:
+    def choose_blocks(self) -> tuple[int, int, int]:
         """The rows, columns and summed terms of a block."""
-        room = target.cache_bytes // 2 // self.dtype.itemsize
+        room = self.room
         m, n, k = estimate(self.m), estimate(self.n), math.ceil(estimate(self.k) / self.parts)
         wanted, streams = math.ceil(self.wanted / self.parts), len(buffers_of(self.of.epilogue))
         has_rows = self.strides(self.of.right)[1] == 1
@@ -133,6 +134,12 @@ class _Tiling:
     def read(self, operand: Load, m: Size = 0, n: Size = 0, k: Size = 0) -> Load:
         return operand._replace(at=substitute_index(operand.at, self.at(m, n, k)))
 
+    def ahead(self, operand: Load, m: Size = 0, n: Size = 0, k: Size = 0) -> list[Prefetch]:
+        """A hint for a later term, if the operand's rows run across the terms."""
+        *across, term_stride = self.strides(operand)
+        is_useful = 1 in across and term_stride is not None
+        return [Prefetch(operand.buffer, self.read(operand, m, n, k + _ROWS_AHEAD).at)] if is_useful else []
+
     def strides(self, operand: Load) -> list[Size | None]:
         """The operand's strides along rows, columns and terms."""
         sides = [counter("m", self.m), counter("n", self.n), counter("k_", self.k)]
@@ -151,10 +158,14 @@ class _Tiling:
         parts = share and Buffer(ArrayType(self.dtype, (*batch, share.extent, self.m, self.n)))
         row_stride, _, term_stride = self.strides(self.of.left)
         packed, phases = None, []
-        if row_stride is None or term_stride != 1:
+        # With any stride, a block that is this small stays in cache from one strip to the next.
+        is_compact = isinstance(term_stride, int) and abs(term_stride) * self.depth <= self.room
+        if row_stride is None or not isinstance(term_stride, int) or not (term_stride == 1 or is_compact):
             shape = (*[c.limit for c in self.left_batch()], ceil_div(self.m, self.tile.rows), self.k, self.tile.rows)
-            packed, row_stride = Buffer(ArrayType(self.dtype, shape)), 1
+            packed, row_stride, term_stride = Buffer(ArrayType(self.dtype, shape)), 1, self.tile.rows
             phases.append(self.pack_left(packed))
+
+        self.tile = self.tile._replace(term_stride=term_stride)
 
         def finish(m: Size, n: Size) -> Body:
             if not (parts and share):
@@ -188,7 +199,7 @@ class _Tiling:
         rows, m = strip.each("mm")
         load = self.read(self.of.left, m=m, k=k)
         store = Store(packed, self.packed_index(strip, k, m - strip.start), load.result)
-        body = enclose([terms, strips, _in_one_step(rows, self.m)], [load, store])
+        body = enclose([terms, strips, _in_one_step(rows, self.m)], [*self.ahead(self.of.left, m=m, k=k), load, store])
         return self.tasks([*map(whole_loop, self.left_batch()), blocks, term_blocks], body)
 
     def pack_right(self, panels: Buffer, columns: Part, terms: Part) -> Body:
@@ -206,13 +217,11 @@ class _Tiling:
         lane_loop, n = panel.each("nn")
         load = self.read(self.of.right, n=n, k=k)
         at = (panel_loop.counter.size, k - terms.start, n - panel.start)
-        ahead = (
-            [Prefetch(load.buffer, self.read(self.of.right, n=n, k=k + _ROWS_AHEAD).at)]
-            if column_stride == 1 and term_stride is not None
-            else []
-        )
         outer = [term_loop, panel_loop] if column_stride == 1 else [panel_loop, term_loop]
-        copy = enclose([*outer, _in_one_step(lane_loop, self.n)], [*ahead, load, Store(panels, at, load.result)])
+        copy = enclose(
+            [*outer, _in_one_step(lane_loop, self.n)],
+            [*self.ahead(self.of.right, n=n, k=k), load, Store(panels, at, load.result)],
+        )
         if self.n % self.tile.columns == 0:
             return copy
         # The lanes past the last column are never stored, but leftover denormals there would be slow.
@@ -221,7 +230,7 @@ class _Tiling:
 
     def multiply(self, packed: Buffer | None, row_stride: Size, share: Part, finish: Finish) -> tuple[list[Loop], Body]:
         """The loops over the blocks, and what each does for a `share` of the terms."""
-        tile = self.tile._replace(term_stride=self.tile.rows if packed else 1)
+        tile = self.tile
         column_blocks, columns = Part(0, self.n, self.n).cut("nb", self.width)
         row_blocks, rows = Part(0, self.m, self.m).cut("mb", self.height)
         term_blocks, terms = share.cut("kb", self.depth)

@@ -47,7 +47,7 @@ class Tile(NamedTuple):
         return min(tiles, key=time)
 
     def __str__(self) -> str:
-        return f"tile_{DTYPE_NAMES[self.dtype]}_{self.rows}x{self.columns}_{self.term_stride}"
+        return f"tile_{DTYPE_NAMES[self.dtype]}_{self.rows}x{self.columns}_{self.term_stride}".replace("-", "minus")
 
     def define(self, module: Module) -> str:
         """Add this routine to `module` unless it is there, and return its name."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from fusetrace.codegen.cpu.conversions import register_type
 from fusetrace.codegen.cpu.microkernel import Tile
 from fusetrace.codegen.llvm import I64, PTR, VOID, Module, Type, Val
+from fusetrace.ir.types import DTYPE_NAMES
 
 _PIECE_BYTES = 16  # shuffles within pieces of this size are the cheap ones
 
@@ -15,7 +16,7 @@ class TransposingPack(NamedTuple):
     tile: Tile
 
     def __str__(self) -> str:
-        return f"pack_{self.tile}"
+        return f"pack_{DTYPE_NAMES[self.tile.dtype]}_{self.tile.columns}"
 
     def define(self, module: Module) -> str:
         """Add this routine to `module` unless it is there, and return its name."""
