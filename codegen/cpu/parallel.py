@@ -25,7 +25,7 @@ from fusetrace.ir.types import ArrayType
 
 _USUAL_TASKS = 64
 _SHORTEST_RUN = 256  # the fewest neighbouring elements that a task takes
-_WORK_PER_PART = 256  # the least work that justifies one element of a task's own copy of a reduction
+_WORK_PER_PART = 1024  # the least work that justifies one element of a task's own copy of a reduction
 
 
 def parallelize(body: Body) -> tuple[Body, Body]:

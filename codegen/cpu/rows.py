@@ -14,6 +14,7 @@ from fusetrace.codegen.loops import (
     Store,
     buffers_of,
     counter,
+    enclose,
     strip,
     substitute_body,
     walk,
@@ -36,7 +37,10 @@ def block_rows(body: Body) -> Body:
 
 def _runs(body: Body) -> list[Body]:
     """Each long loop alone, and the statements between them together."""
-    is_long = [isinstance(s, Loop) and (s.mode == "vector" or not is_short(s.extent)) for s in body]
+    is_long = [
+        isinstance(s, Loop) and (not is_short(s.extent) or any(path[-1].mode == "vector" for _, path in walk([s])))
+        for s in body
+    ]
     groups = itertools.groupby(enumerate(body), lambda pair: pair[0] if is_long[pair[0]] else -1)
     return [tuple(s for _, s in group) for _, group in groups]
 
@@ -47,9 +51,13 @@ def _blocked(loop: Loop) -> Loop:
     if loop.role == "serial" or loop.mode != "plain" or not inner or scalar < _SLOW_SCALAR or estimate(loop.extent) < 8:
         return loop
     longest = max(math.prod(estimate(nested.extent) for nested in path) for _, path in walk(inner))
-    if longest * _BLOCK_ROWS > _BLOCK_ELEMENTS:
+    rows = min(_BLOCK_ROWS, _BLOCK_ELEMENTS // longest // 8 * 8)
+    if not rows:
         return loop
-    header, block = strip(loop, _BLOCK_ROWS)
+    if isinstance(loop.extent, int) and loop.extent <= rows:
+        once = counter(f"{loop.counter.name}0", 1)
+        return Loop(once, 1, tuple(loop._replace(body=run) for run in _runs(loop.body)))
+    header, block = strip(loop, rows)
     return header._replace(body=tuple(block._replace(body=run) for run in _runs(block.body)))
 
 
@@ -88,16 +96,25 @@ def jam_rows(body: Body) -> Body:
     return tuple(result)
 
 
+def _only_loops(loop: Loop) -> list[Loop]:
+    """The loops within `loop` from the outside in, if each body has only one."""
+    inner = [s for s in loop.body if isinstance(s, Loop)]
+    if len(inner) != 1 or inner[0].mode == "unrolled":
+        return []
+    deeper = _only_loops(inner[0])
+    return [*inner, *deeper] if deeper or not any(isinstance(s, Loop) for s in inner[0].body) else []
+
+
 def _can_jam(loop: Loop) -> bool:
     if loop.mode != "plain" or loop.role == "serial" or estimate(loop.extent) < 2 * JAMMED_ROWS:
         return False
-    vectors = [s for s in loop.body if isinstance(s, Loop)]
-    if len(vectors) != 1 or vectors[0].mode != "vector" or loop.counter in symbols_of(vectors[0].extent):
+    chain = _only_loops(loop)
+    if not chain or chain[-1].mode != "vector" or weight(loop.body) > _LIGHT_BODY:
         return False
-    if weight(loop.body) > _LIGHT_BODY or any(isinstance(s, Loop) for s in vectors[0].body):
+    if any(loop.counter in symbols_of(s.extent) for s in chain) or any(len(s.body) > 1 for s in chain[:-1]):
         return False
     # What a row keeps to itself must not outlive one step of the vector loop.
-    outside = set(buffers_of(s for s in loop.body if s is not vectors[0]))
+    outside = set(buffers_of(s for s in loop.body if s is not chain[0]))
     stores = [s for s, _ in walk(loop.body) if isinstance(s, Store)]
     return all(
         loop.counter in s.over | symbols_of(s.at[0]) or (s.buffer.space == "register" and s.buffer not in outside)
@@ -106,7 +123,7 @@ def _can_jam(loop: Loop) -> bool:
 
 
 def _shares_elements(loop: Loop) -> bool:
-    (vector,) = (s for s in loop.body if isinstance(s, Loop))
+    vector = _only_loops(loop)[-1]
     seen: set[tuple[Buffer, Size]] = set()
     steps: set[tuple[Buffer, Size]] = set()
     for s in vector.body:
@@ -126,9 +143,9 @@ def _jammed(loop: Loop) -> list[Statement]:
     rows = Loop(row, JAMMED_ROWS, (), loop.role, "unrolled")
     body: list[Statement] = []
     for run in _runs(substitute_body(loop.body, {loop.counter: group.size * JAMMED_ROWS + row.size})):
-        first = run[0]
-        if isinstance(first, Loop):
-            body.append(first._replace(body=(rows._replace(body=first.body),), widths=_narrower(first)))
+        if chain := _only_loops(loop._replace(body=run)):
+            vector = chain[-1]._replace(widths=_narrower(chain[-1]))
+            body += enclose([*chain[:-1], vector, rows], vector.body)
         else:
             body.append(rows._replace(body=run))
     rest = counter(f"{name}2", JAMMED_ROWS - 1)
@@ -140,7 +157,7 @@ def _jammed(loop: Loop) -> list[Statement]:
 def _narrower(vector: Loop) -> tuple[int, ...]:
     """The rows now hide latency, so each takes fewer vectors a step."""
     wide, *tail = vector.widths
-    if wide % 8:  # a short row in one step, or hardly more than one vector
+    if wide < 8 or wide & (wide - 1):  # hardly more than one vector, or a short row in one step
         return vector.widths
     narrow = wide // (2 if weight(vector.body) < 16 or wide % 16 else 4)
     if 1 in tail:  # it finishes any extent
