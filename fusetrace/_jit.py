@@ -40,17 +40,23 @@ def jit(
     *,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
+    shapeless: bool = False,
     device: str = "cpu",
 ) -> "Jitted[P, R]": ...
 @overload
 def jit(
-    *, static_argnums: int | Iterable[int] = (), static_argnames: str | Iterable[str] = (), device: str = "cpu"
+    *,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    shapeless: bool = False,
+    device: str = "cpu",
 ) -> "Callable[[Callable[P, R]], Jitted[P, R]]": ...
 def jit(
     fun: Callable[..., Any] | None = None,
     *,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
+    shapeless: bool = False,
     device: str = "cpu",
 ) -> Any:
     """Compile a NumPy function, once for each combination of shapes, dtypes and static values.
@@ -68,6 +74,8 @@ def jit(
     """
     if device != "cpu":
         raise InvalidValueError(f"unknown device {device!r}: the only one is 'cpu'", user_source())
+    if shapeless:
+        raise InvalidValueError("shapeless=True is not supported: each shape is compiled apart", user_source())
     if fun is None:
         return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames, device=device)
     if isinstance(fun, staticmethod | classmethod):
