@@ -31,7 +31,7 @@ def contestant(library: str) -> SimpleNamespace:
     if library == "torch":
         import torch
 
-        names = ("tanh", "exp", "log", "log1p", "sqrt", "sin", "sum", "mean", "swapaxes")
+        names = ("tanh", "exp", "log", "log1p", "sqrt", "sin", "sum", "mean", "swapaxes", "roll")
         xp = SimpleNamespace(**{name: getattr(torch, name) for name in names}, max=torch.amax)
         jit = functools.partial(torch.compile, fullgraph=True, dynamic=False)
         own = {"xp": xp, "erf": torch.erf, "jit": jit, "put": torch.from_numpy}

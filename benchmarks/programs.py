@@ -288,3 +288,40 @@ def gated_block_grad(c: Any) -> Any:
         {name: noise(*s, seed=n, scale=0.05) for n, (name, s) in enumerate(shapes.items())},
         noise(301, 200),
     )
+
+
+@entry(AWKWARD)
+def periodic_diffusion(c: Any) -> Any:
+    """A stencil that is written with `roll`."""
+    xp = c.xp
+
+    def step(u: Any) -> Any:
+        around = xp.roll(u, 1, 0) + xp.roll(u, -1, 0) + xp.roll(u, 1, 1) + xp.roll(u, -1, 1)
+        return u + 0.1 * (around - 4 * u) + 0.01 * u * (1 - u * u)
+
+    return (lambda u: step(step(u))), (noise(719, 723, dtype=float),)
+
+
+@entry(AWKWARD)
+def image_filter(c: Any) -> Any:
+    """A convolution that is written with slices."""
+
+    def correlate(x: Any, w: Any) -> Any:
+        return sum(x[:, i : i + 297, j : j + 451] * w[i, j] for i in range(5) for j in range(5))
+
+    return correlate, (noise(3, 301, 455), noise(5, 5, seed=1))
+
+
+@entry(AWKWARD)
+def symmetrize(c: Any) -> Any:
+    """A transpose."""
+    return (lambda a: 0.5 * (a + a.T)), (noise(1203, 1203),)
+
+
+@entry(AWKWARD)
+def attention(c: Any) -> Any:
+    """Batched products around a softmax."""
+    xp, blocks = c.xp, Blocks(c.xp)
+    return (lambda q, k, v: blocks.softmax(q @ xp.swapaxes(k, 2, 3) * 0.15) @ v), tuple(
+        noise(3, 5, 259, 44, seed=n) for n in range(3)
+    )

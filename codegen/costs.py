@@ -3,13 +3,16 @@
 The unit is one cheap arithmetic instruction on one element.
 """
 
+import collections
+import math
 from collections.abc import Iterable
 
 from fusetrace.codegen.loops import Call, Compute, Load, Simple, Statement, Store, walk
 from fusetrace.ir.graph import Primitive
-from fusetrace.ir.sizes import Size, bounds_of
+from fusetrace.ir.sizes import Shape, Size, bounds_of
 
 SHORT_AXIS = 4  # an axis this short is unrolled, and a longer one vectorized
+NARROW_PIECE = 6  # this many iterations at the edge of a vector loop run one by one
 UNROLL_LIMIT = 16  # the most copies of a statement that unrolling makes
 KERNEL_LIMIT = 600  # the most instructions in one kernel, since LLVM's time grows faster than they do
 LAUNCH_WORK = 500  # the cost of calling a kernel
@@ -56,13 +59,15 @@ def weight(body: Iterable[Statement]) -> int:
 
 def work(body: Iterable[Statement]) -> int:
     """The cost of running `body`."""
-    total = 0
+    return sum(cost * math.prod(map(estimate, extents)) for extents, cost in work_by_loops(body).items())
+
+
+def work_by_loops(body: Iterable[Statement]) -> dict[Shape, int]:
+    """The cost of one iteration of each nest of loops in `body`, by their extents."""
+    costs: dict[Shape, int] = collections.Counter()
     for statement, path in walk(body):
-        cost = _run_cost(statement)
-        for loop in path:
-            cost *= estimate(loop.extent)
-        total += cost
-    return total
+        costs[tuple([loop.extent for loop in path])] += _run_cost(statement)
+    return costs
 
 
 def _run_cost(statement: Simple) -> int:

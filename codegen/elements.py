@@ -21,10 +21,10 @@ from fusetrace.codegen.loops import (
     index_symbols,
 )
 from fusetrace.ir.graph import Constant, Op, Operand, Primitive, is_literal
-from fusetrace.ir.ops import contraction, elementwise, indexing, movement, reduction
+from fusetrace.ir.ops import contraction, elementwise, indexing, movement, reduction, windows
 from fusetrace.ir.ops.indexing import Span, Window
-from fusetrace.ir.sizes import Size, bounds_of, flat_index, split_index
-from fusetrace.ir.types import INT64, DType
+from fusetrace.ir.sizes import Size, bounds_of, flat_index, maximum, minimum, split_index
+from fusetrace.ir.types import BOOL, INT64, DType
 
 # A rule yields each element that it needs, is sent its scalar, and returns its own result. Running
 # these from a stack, in place of recursion, lets a chain of operations be of any length.
@@ -157,6 +157,33 @@ def _slice(e: Elements, op: Op, index: Index) -> Rule:
     return (yield op.operands[0], window_index(op.params["window"], index))
 
 
+def _windows(e: Elements, op: Op, index: Index) -> Rule:
+    axis, at = op.params["axis"], list(index[:-1])
+    at[axis] = at[axis] * op.params["step"] + index[-1] * op.params["dilation"]
+    return (yield op.operands[0], tuple(at))
+
+
+def _concatenate(e: Elements, op: Op, index: Index) -> Rule:
+    """Reads each piece that the position may lie in, as near to it as the piece reaches, and selects."""
+    axis, chosen = op.params["axis"], None
+    position = index[axis]
+    for piece in op.operands:
+        size = piece.shape[axis]
+        if size != 0 and bounds_of(position)[1] >= 0 and bounds_of(position - size)[0] < 0:
+            value = yield piece, (*index[:axis], _clamped(position, size - 1), *index[axis + 1 :])
+            if chosen is not None:
+                e.body.append(Position(has_begun := Temp(BOOL), _clamped(position + 1, 1)))
+                value = e.compute(elementwise.select, op.result.dtype, has_begun, value, chosen)
+            chosen = value
+        position -= size
+    assert chosen is not None
+    return chosen
+
+
+def _clamped(position: Size, last: Size) -> Size:
+    return 0 if last == 0 else maximum(minimum(position, last), 0)
+
+
 def _iota(e: Elements, op: Op, index: Index) -> Rule:
     yield from ()
     return e.position(index[0])
@@ -200,6 +227,8 @@ _RULES: dict[Primitive, Callable[[Elements, Op, Index], Rule]] = {
     movement.iota: _iota,
     indexing.slice_: _slice,
     indexing.gather: _gather,
+    indexing.concatenate: _concatenate,
+    windows.windows: _windows,
     reduction.reduce: _short_reduce,
     contraction.contract: _short_contract,
 }

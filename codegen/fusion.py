@@ -4,23 +4,41 @@ Each nest in turn joins a recent loop over the same counter, and then does the s
 loop. Whether it may (`_obstacle`) is kept apart from whether it should (`_drawback`).
 """
 
+import collections
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from fusetrace.codegen.blocks import Control, Fence
-from fusetrace.codegen.costs import KERNEL_LIMIT, LONGEST_TASK, PARALLEL_WORK, estimate, weight, work
+from fusetrace.codegen.costs import KERNEL_LIMIT, LONGEST_TASK, PARALLEL_WORK, TASK_WORK, estimate, weight, work
 from fusetrace.codegen.dependence import STATUS, Footprint, same_iteration
-from fusetrace.codegen.loops import Body, Buffer, Counter, Loop, Role, enclose, strip, whole_loop
+from fusetrace.codegen.loops import (
+    Body,
+    Buffer,
+    Counter,
+    Load,
+    Loop,
+    Proceed,
+    Role,
+    Temp,
+    counter,
+    enclose,
+    strip,
+    whole_loop,
+)
 from fusetrace.codegen.lowering import Step
 from fusetrace.codegen.nests import Nest
 from fusetrace.codegen.products import Product
 from fusetrace.ir.graph import Op
+from fusetrace.ir.types import BOOL
 
 _LOOK_BACK = 24  # how many recent loops a nest considers, which keeps fusion linear
 _ROW_WORK = 2**22  # a row with more work than this has left the cache before it is read again
 _ENOUGH_ROWS = 16
+_LONG_BLOCK = 8 * KERNEL_LIMIT  # from this weight on, compile time counts for more than launches
+_OFTEN = 16
 _ROLES: Sequence[Role] = ("free", "reduce", "serial")
 
 
@@ -95,13 +113,20 @@ def _control(step: Control[Step], arguments: set[Buffer]) -> _Node:
     control = Control(step.op, [_pack(body) for body in nodes], step.buffers, step.counter, step.predicate)
     group = control.bodies[0][0] if len(control.bodies[0]) == 1 else None
     each = sum(node.work for node in nodes[0])
-    if step.counter and isinstance(group, Group) and isinstance(group.code, tuple) and each < PARALLEL_WORK:
+    if not (isinstance(group, Group) and isinstance(group.code, tuple) and each < PARALLEL_WORK):
+        return _Node(footprint, 0, PARALLEL_WORK, [step.op], control)
+    if step.counter:
         loop = Loop(step.counter, step.counter.limit, group.code, "serial")
-        if (total := each * estimate(loop.extent)) <= LONGEST_TASK:
+        total = each * estimate(loop.extent)
+        if total <= LONGEST_TASK:
             ops = [step.op, *group.ops]
             return _Node(footprint, weight(group.code), total, ops, Nest((), (loop,), ops), reason="a loop starts one")
         header, chunk = strip(loop, LONGEST_TASK // each)
         control = replace(control, bodies=[[replace(group, code=(chunk,))]], counter=header.counter)
+    elif step.is_while and step.predicate and each * _ENOUGH_ROWS < TASK_WORK:  # some steps for each launch
+        steps, goes_on = counter("step", TASK_WORK // each), Temp(BOOL)
+        body = (*group.code, Load(goes_on, step.predicate, ()), Proceed(goes_on))
+        control = replace(control, bodies=[[replace(group, code=(Loop(steps, steps.limit, body, "serial"),))]])
     return _Node(footprint, 0, PARALLEL_WORK, [step.op], control)
 
 
@@ -199,11 +224,12 @@ def _pack(items: Sequence[_Node]) -> list[Fused]:
     """A group for each item, except that neighbours too small for threads run as one."""
     groups: list[Fused] = []
     room = time = 0
+    starts = _regular_starts(items)
     for item in items:
         if isinstance(item.content, Control):
             groups.append(item.content)
             time = 0
-        elif item.weight <= room and item.work < time:
+        elif item.weight <= room and item.work < time and item not in starts:
             last = groups[-1]
             assert isinstance(last, Group) and isinstance(last.code, tuple)
             last.code += item.body()
@@ -214,3 +240,25 @@ def _pack(items: Sequence[_Node]) -> list[Fused]:
             room, time = KERNEL_LIMIT, PARALLEL_WORK
         room, time = room - item.weight, time - item.work
     return groups
+
+
+def _regular_starts(items: Sequence[_Node]) -> set[_Node]:
+    """Where kernels must start, so that those of a long unrolled loop come out alike and can share their code."""
+    if sum(item.weight for item in items) < _LONG_BLOCK:
+        return set()
+    kinds = [tuple(op.primitive for op in item.ops) for item in items]
+    counts = collections.Counter(kinds)
+    # Scalar steps that repeat about equally often are one inner loop. A step with a loop of its own stays alone.
+    rates = [counts[kind].bit_length() if counts[kind] > _OFTEN else 0 for kind in kinds]
+    grouped = itertools.groupby(zip(items, rates), lambda pair: (pair[1], bool(pair[1] and pair[0].counter)))
+    runs = [(rate, has_loop, [item for item, _ in pairs]) for (rate, has_loop), pairs in grouped]
+    is_ragged = len({len(run) for rate, _, run in runs if rate}) > _OFTEN // 2  # then only powers of two are lengths
+    starts = set()
+    for rate, has_loop, run in runs:
+        fitting = KERNEL_LIMIT * len(run) // max(1, sum(item.weight for item in run))
+        most, start = 1 if has_loop else max(1, fitting) if rate else len(run), 0
+        while start < len(run):
+            starts.add(run[start])
+            length = min(most, len(run) - start)
+            start += 1 << (length.bit_length() - 1) if rate and is_ragged else length
+    return starts

@@ -6,23 +6,26 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fusetrace.codegen.costs import KERNEL_LIMIT, cost_of, estimate, is_short
+from fusetrace.codegen.costs import KERNEL_LIMIT, NARROW_PIECE, cost_of, estimate, is_short
 from fusetrace.codegen.products import is_tiled
 from fusetrace.ir.graph import Constant, Op, Operand, is_literal
 from fusetrace.ir.ops.contraction import contract
 from fusetrace.ir.ops.elementwise import Elementwise
-from fusetrace.ir.ops.indexing import gather, scatter, slice_, update
+from fusetrace.ir.ops.indexing import concatenate, gather, scatter, slice_, update
 from fusetrace.ir.ops.movement import broadcast, iota, reshape, transpose
 from fusetrace.ir.ops.reduction import reduce
+from fusetrace.ir.ops.windows import windows
 from fusetrace.ir.regions.base import in_place_pairs
-from fusetrace.ir.sizes import Shape, Size, product
+from fusetrace.ir.sizes import Shape, Size, bounds_of, product
 
-VIEWS = (broadcast, reshape, transpose, slice_)
+VIEWS = (broadcast, reshape, transpose, slice_, windows)
 IN_PLACE = (update, scatter)
 
 _STORE_COST, _RELOAD_COST = 8, 4
 _LARGE_BYTES = 2**15  # reading a smaller array again costs no traffic worth counting
 _HUGE_BYTES = 2**20  # a larger temporary leaves the cache
+_MOST_PIECES = 4  # of a concatenation that is folded into indices
+_MOST_SEAMS = 3  # in one nest, between wide pieces; each makes another copy of its vector loop
 
 
 class Reader(NamedTuple):
@@ -55,7 +58,21 @@ def can_inline(op: Op) -> bool:
     """Whether one element of the result can be computed alone, without a loop."""
     if op.primitive in (reduce, contract):
         return is_short(summed_size(op))
+    if op.primitive is concatenate:
+        return _can_fold(op)
     return isinstance(op.primitive, Elementwise) or op.primitive in (*VIEWS, gather, iota)
+
+
+def _can_fold(op: Op) -> bool:
+    """A small concatenation is cheaper to store. Each piece is read somewhere, so none may turn out empty."""
+    sizes = [size for x in op.operands if (size := x.shape[op.params["axis"]]) != 0]
+    is_large = estimate(op.result.type.nbytes) > _LARGE_BYTES and estimate(sum(sizes)) > 2 * NARROW_PIECE
+    return is_large and len(sizes) <= _MOST_PIECES and all(bounds_of(size)[0] > 0 for size in sizes)
+
+
+def _seams(op: Op) -> int:
+    pieces = op.operands if op.primitive is concatenate else ()
+    return max(0, sum(estimate(x.shape[op.params["axis"]]) > NARROW_PIECE for x in pieces) - 1)
 
 
 def overwrites(ops: Sequence[Op], kept: set[Operand]) -> dict[Operand, Overwrite]:
@@ -90,6 +107,7 @@ class _Chooser:
         self.costs = _recomputation_costs(ops, self.users)
         self.readers: dict[Operand, Readers] = collections.defaultdict(dict)
         self.nest_weights: collections.Counter[int] = collections.Counter()
+        self.nest_seams: collections.Counter[int] = collections.Counter()
 
     def choose(self) -> set[Op]:
         stored = set()
@@ -106,7 +124,8 @@ class _Chooser:
                 readers = {Reader(position, 0): sum(estimate(x.type.size) for x in op.results)}
             for reader, count in readers.items():
                 self.nest_weights[reader.nest] += cost_of(op.primitive)
-                for operand, next_reader, next_count in _operand_readers(op, reader, count):
+                self.nest_seams[reader.nest] += 0 if op in stored else _seams(op)
+                for operand, next_reader, next_count in _operand_readers(op, reader, count, op in stored):
                     self.readers[operand][next_reader] = next_count
         return stored
 
@@ -141,7 +160,11 @@ class _Chooser:
         nests = {reader.nest for reader in readers}
         if any(self.nest_weights[nest] > KERNEL_LIMIT // 3 for nest in nests):
             return True
+        if any(self.nest_seams[nest] + _seams(op) * len(readers) > _MOST_SEAMS for nest in nests if _seams(op)):
+            return True
         size = estimate(op.result.type.size)
+        if len(nests) > 1 and size == max(readers.values()) == 1:
+            return True  # scalar code runs as one kernel, where a stored value stays in its register
         # A scalar is computed once in each nest, outside the loops.
         repeats = len(nests) if size <= 1 else sum(readers.values()) / size
         budget = _STORE_COST + _RELOAD_COST * repeats
@@ -150,7 +173,7 @@ class _Chooser:
         return (repeats - 1) * self.costs[op.result] > budget
 
 
-def _operand_readers(op: Op, reader: Reader, count: float) -> Iterator[tuple[Operand, Reader, float]]:
+def _operand_readers(op: Op, reader: Reader, count: float, is_stored: bool) -> Iterator[tuple[Operand, Reader, float]]:
     """How reading `count` elements of the result reads each operand."""
     if isinstance(op.primitive, Elementwise):
         yield from ((x, reader, count) for x in op.operands)
@@ -161,10 +184,10 @@ def _operand_readers(op: Op, reader: Reader, count: float) -> Iterator[tuple[Ope
     for n, x in enumerate(() if op.regions else op.operands):
         if n > 0 or op.primitive not in IN_PLACE:
             route = hash((reader.route, op.primitive, n, *op.params.values()))
-            yield x, reader._replace(route=route), count * _reads_per_element(op, n)
+            yield x, reader._replace(route=route), count * _reads_per_element(op, n, is_stored)
 
 
-def _reads_per_element(op: Op, n: int) -> float:
+def _reads_per_element(op: Op, n: int, is_stored: bool) -> float:
     """The elements of operand `n` computed for each of the result. Repeats along short axes are free."""
     x = op.operands[n]
     if op.primitive is broadcast:
@@ -175,6 +198,8 @@ def _reads_per_element(op: Op, n: int) -> float:
         return estimate(summed_size(op)) / _unrolled(others)
     if op.primitive in VIEWS or (op.primitive is gather and n == 0):
         return 1
+    if op.primitive is concatenate and not is_stored and op.params["axis"] < len(x.shape) - 1:
+        return 1  # only the innermost loop is cut between pieces
     return estimate(x.type.size) / max(1, sum(estimate(result.type.size) for result in op.results))
 
 
@@ -201,6 +226,8 @@ def _recomputation_costs(ops: Sequence[Op], users: Mapping[Operand, int]) -> dic
         if op.primitive in (reduce, contract):
             arithmetic *= estimate(summed_size(op))
         arrays = frozenset().union(*[part[1] for part in parts])
+        if op.primitive is concatenate:
+            arithmetic = max(part[0] for part in parts) + 1
         if op.primitive is broadcast and not is_short(_stretch(op)):
             arithmetic, arrays = min(arithmetic, 1), frozenset()
         costs[op.result] = cost = arithmetic + (_RELOAD_COST - 1) * len(arrays)

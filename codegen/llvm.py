@@ -287,6 +287,16 @@ class Function:
             result = self.pure(result.type, f"insertelement {result}, {lane}, i32 {n}", result, lane)
         return result if len(lanes) > 1 else lanes[0]
 
+    def joined(self, parts: Sequence[Val]) -> Val:
+        """Vectors or scalars, end to end."""
+        if len(parts) == 1:
+            return parts[0]
+        half = 1 << ((len(parts) - 1).bit_length() - 1)
+        a, b = self.joined(parts[:half]), self.joined(parts[half:])
+        lanes = max(a.type.lanes, b.type.lanes)
+        wide = [x if x.type.lanes == lanes else x.shuffle([n % x.type.lanes for n in range(lanes)]) for x in (a, b)]
+        return wide[0].shuffle([*range(a.type.lanes), *range(lanes, lanes + b.type.lanes)], wide[1])
+
     def pure(self, type: Type, text: str, *operands: Val, floor: int = 0, version: Hashable = None) -> Val:
         """An instruction whose result depends only on `text` and `version`, no further out than `floor`."""
         key = text, version
@@ -351,7 +361,7 @@ class Function:
         self.exits.pop()
 
     def leave_if(self, condition: Val) -> None:
-        """End the innermost `forever`."""
+        """End the innermost loop."""
         rest = self.name("b")
         self._end_block(f"br {condition}, label %{self.exits[-1]}, label %{rest}", rest)
 
@@ -362,11 +372,13 @@ class Function:
         head, after = self.name("b"), self.name("b")
         is_entered = first.number is not None and last.number is not None and first.number < last.number
         position, entered = self.variable(first), self.constant(I1, 1) if is_entered else first < last
+        self.exits.append(after)
         with self._scope(conditional=False):
             self._end_block(f"br {entered}, label %{head}, label %{after}", head)
             yield (i := position.get())
             position.set(following := i.binary("add nsw", step))
             self._end_block(f"br {following < last}, label %{head}, label %{after}", after)
+        self.exits.pop()
 
     def name(self, prefix: str) -> str:
         """A new name."""

@@ -12,7 +12,20 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from fusetrace.ir.graph import Constant, Primitive
-from fusetrace.ir.sizes import Atom, Bounds, Shape, Size, Symbol, bounds_of, ceil_div, minimum, substitute, symbols_of
+from fusetrace.ir.sizes import (
+    Atom,
+    Bounds,
+    Poly,
+    Shape,
+    Size,
+    Symbol,
+    atoms_of,
+    bounds_of,
+    ceil_div,
+    minimum,
+    substitute,
+    symbols_of,
+)
 from fusetrace.ir.types import ArrayType, DType
 
 Index: TypeAlias = Shape
@@ -79,7 +92,7 @@ class Load(NamedTuple):
 
 
 class Position(NamedTuple):
-    """`result = value`, as an int64."""
+    """`result = value`, as an int64, or as a bool if it is 0 or 1."""
 
     result: Temp
     value: Size
@@ -114,6 +127,12 @@ class Check(NamedTuple):
     ok: Scalar
     detail: Scalar
     number: Size
+
+
+class Proceed(NamedTuple):
+    """Unless `ok`, leave the serial loop that this is in."""
+
+    ok: Scalar
 
 
 class Address(NamedTuple):
@@ -158,7 +177,7 @@ class Loop(NamedTuple):
     widths: tuple[int, ...] = ()
 
 
-Simple: TypeAlias = Load | Position | Compute | Store | Check | Call | Prefetch
+Simple: TypeAlias = Load | Position | Compute | Store | Check | Proceed | Call | Prefetch
 Statement: TypeAlias = Simple | Loop
 Body: TypeAlias = tuple[Statement, ...]
 Path: TypeAlias = tuple[Loop, ...]
@@ -186,6 +205,44 @@ def buffers_of(body: Iterable[Statement], written: bool = False) -> list[Buffer]
     """The buffers that `body` touches, or only those that it writes, in order of first use."""
     touched = (access for statement, _ in walk(body) for access in accesses(statement))
     return list(dict.fromkeys(buffer for buffer, _, writes in touched if writes or not written))
+
+
+def addresses(body: Iterable[Statement]) -> list[Size]:
+    """The positions that `body` computes, and the flat indices of its loads and stores."""
+    statements = [statement for statement, _ in walk(body)]
+    positions = [s.value for s in statements if isinstance(s, Position)]
+    return positions + [s.at[0] for s in statements if isinstance(s, Load | Store)]
+
+
+def without_unused(body: Body, used: set[Scalar] | None = None) -> Body:
+    """`body` without the temporaries that nothing in it reads."""
+    used = set() if used is None else used
+    kept: list[Statement] = []
+    for s in reversed(body):
+        if isinstance(s, Loop):
+            kept.append(s._replace(body=without_unused(s.body, used)))
+        elif not isinstance(s, Load | Position | Compute) or s.result in used:
+            kept.append(s)
+            used.update(_operands(s))
+    return tuple(reversed(kept))
+
+
+def _operands(s: Simple) -> list[Scalar]:
+    sizes = [s.value] if isinstance(s, Position) else [position for _, at, _ in accesses(s) for position in at]
+    indices: list[Scalar] = [atom.temp for size in sizes for atom in atoms_of(size) if isinstance(atom, Indirect)]
+    fields = s.args if isinstance(s, Compute) else s
+    return indices + [x for x in fields if isinstance(x, Temp)]
+
+
+def free_symbols(body: Body) -> set[Symbol]:
+    """The symbols that `body` needs from outside: size parameters, and counters of the loops around it."""
+    free: set[Symbol] = set()
+    for s, path in walk(body):
+        sizes = [at[0] for _, at, _ in accesses(s)] + [loop.extent for loop in path]
+        sizes += [b.type.size for b, _, _ in accesses(s) if b.space == "local"]
+        sizes += s.sizes if isinstance(s, Call) else [x for x in s if isinstance(x, Poly)]
+        free |= index_symbols(tuple(sizes)).difference(loop.counter for loop in path)
+    return free
 
 
 def rewrite(body: Iterable[Statement], change: Callable[[Simple], Statement]) -> Body:

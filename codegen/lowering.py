@@ -72,7 +72,8 @@ class _Lowering:
                         self.buffers[x] if x in overwritten and overwritten[x].successor is result else self.copy(x)
                     )
             if op.regions or not any(0 in x.shape for x in op.results):
-                (_Lowering.map if can_inline(op) else _RULES[op.primitive])(self, op)
+                is_map = can_inline(op) and op.primitive is not indexing.concatenate
+                (_Lowering.map if is_map else _RULES[op.primitive])(self, op)
         return results
 
     def claim(self, results: Sequence[Operand], taken: set[Buffer]) -> list[Buffer]:

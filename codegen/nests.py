@@ -1,6 +1,7 @@
 """A perfect loop nest, the unit that fusion works with, and the choice of its loops' order."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -63,7 +64,9 @@ def arrange(nest: Nest) -> Nest:
         return nest
     order = list(nest.counters)
     if len(nest.serial) < 2:
-        order = _short_last(_by_stride(nest))
+        order = _by_stride(nest)
+        planes = list(itertools.takewhile(lambda c: _counts_planes(nest, c), order))
+        order = planes + _short_last(order[len(planes) :])
     if order == list(nest.counters):
         return nest
     counters, index = span(tuple(c.limit for c in order))
@@ -111,6 +114,13 @@ def _by_stride(nest: Nest) -> list[Counter]:
         return sum(votes * ((s[a] < s[b]) - (s[a] > s[b])) for s, votes in ballots if a in s and b in s)
 
     return sorted(nest.counters, key=functools.cmp_to_key(compare))
+
+
+def _counts_planes(nest: Nest, axis: Counter) -> bool:
+    """Whether a short axis picks among planes that share nothing, so that unrolling it would gain nothing."""
+    long = {c for c in nest.counters if not is_short(c.limit)}
+    used = [index_symbols(at) for at, _ in _indices(nest)]
+    return is_short(axis.limit) and len(long) > 1 and all(axis in symbols for symbols in used if symbols & long)
 
 
 def _short_last(order: list[Counter]) -> list[Counter]:

@@ -17,6 +17,7 @@ from fusetrace.codegen.loops import (
     Loop,
     Position,
     Prefetch,
+    Proceed,
     Scalar,
     Simple,
     Store,
@@ -108,6 +109,8 @@ class _FunctionPrinter:
                 return f"{self.element(s.buffer, s.at)} {s.combine or ''}= {self.scalar(s.value)}"
             case Check():
                 return f"check {s.number}: {self.scalar(s.ok)} else {self.scalar(s.detail)}"
+            case Proceed():
+                return f"leave unless {self.scalar(s.ok)}"
             case Prefetch():
                 return f"prefetch {self.element(s.buffer, s.at)}"
             case Call():

@@ -8,20 +8,21 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from fusetrace.codegen.blocks import Control, controls, leaves
-from fusetrace.codegen.costs import LAUNCH_WORK, estimate, work
+from fusetrace.codegen.costs import LAUNCH_WORK, estimate, work_by_loops
 from fusetrace.codegen.cpu.gemm import tile_product
 from fusetrace.codegen.cpu.rows import block_rows
 from fusetrace.codegen.cpu.schedule import schedule
 from fusetrace.codegen.fusion import Fused, Group, fuse
 from fusetrace.codegen.locals import localize
-from fusetrace.codegen.loops import Body, Buffer, Loop, buffers_of
+from fusetrace.codegen.loops import Body, Buffer, Loop, buffers_of, free_symbols, substitute_index
 from fusetrace.codegen.lowering import lower
 from fusetrace.codegen.memory import plan_arena
 from fusetrace.codegen.products import Product
-from fusetrace.codegen.sharing import Outliner
+from fusetrace.codegen.sharing import Use, share
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Graph
-from fusetrace.ir.sizes import Size, Symbol
+from fusetrace.ir.sizes import Shape, Size, Symbol, product, substitute
+from fusetrace.ir.types import ArrayType
 
 
 @dataclass(eq=False)
@@ -34,9 +35,14 @@ class Function:
     sizes: list[Symbol]
 
     @functools.cached_property
-    def work(self) -> int:
-        """The cost of one launch."""
-        return work(self.body)
+    def costs(self) -> dict[Shape, int]:
+        """The cost of one iteration of each nest of loops, by their extents."""
+        return work_by_loops(self.body)
+
+    @functools.cached_property
+    def tasks(self) -> Size:
+        """How many tasks a launch has."""
+        return product(loop.extent for loop in self.split_tasks()[0])
 
     def split_tasks(self) -> tuple[list[Loop], Body]:
         """The parallel loops, and the body of one task."""
@@ -54,6 +60,14 @@ class Launch:
     function: Function
     buffers: list[Buffer]
     sizes: list[Size]
+    tasks: Size
+
+    @property
+    def work(self) -> int:
+        """The cost of all tasks."""
+        values = dict(zip(self.function.sizes, self.sizes))
+        nests = self.function.costs.items()
+        return sum(cost * math.prod(map(estimate, substitute_index(extents, values))) for extents, cost in nests)
 
 
 @dataclass
@@ -116,15 +130,14 @@ def plan(graph: Graph, written: Sequence[int], target: Target) -> Program:
     }
     users = collections.Counter(buffer for bodies in phases.values() for body in bodies for buffer in buffers_of(body))
     shared = passed.union([b for b, count in users.items() if count > 1], *[c.buffers for c in controls(fused)])
+    uses = iter(share(localize(body, shared) for bodies in phases.values() for body in bodies))
     functions = _Functions(target)
 
     def planned(step: Fused) -> Planned:
         if isinstance(step, Control):
             bodies = [list(map(planned, body)) for body in step.bodies]
             return Control(step.op, bodies, step.buffers, step.counter, step.predicate)
-        return Kernel(
-            step, [launch for body in phases[id(step)] for launch in functions.launches(localize(body, shared))]
-        )
+        return Kernel(step, [launch for _ in phases[id(step)] for launch in functions.launches(next(uses))])
 
     steps = list(map(planned, fused))
     offsets, size = plan_arena([[b for b in dict.fromkeys(used) if b not in passed] for used in _uses(steps)])
@@ -144,7 +157,7 @@ def _uses(steps: Sequence[Planned]) -> Iterator[list[Buffer]]:
 
 def _work(step: Planned) -> float:
     if isinstance(step, Kernel):
-        return sum(launch.function.work + LAUNCH_WORK for launch in step.launches)
+        return sum(launch.work + LAUNCH_WORK for launch in step.launches)
     once = sum(_work(inner) for body in step.bodies for inner in body)
     return once * estimate(step.counter.limit) if step.counter else math.inf if step.is_while else once
 
@@ -154,21 +167,21 @@ class _Functions:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.outliner = Outliner()
-        self.scheduled: dict[Body, list[Function]] = {}
+        self.scheduled: dict[int, tuple[Body, list[Function]]] = {}  # by identity, since bodies are slow to hash
         self.count = 0
 
-    def launches(self, body: Body) -> list[Launch]:
-        body, buffers, sizes = self.outliner.outline(body)
-        if body not in self.scheduled:
-            self.scheduled[body] = [self.function(phase, list(sizes)) for phase in schedule(body, self.target)]
-        launches = []
-        for function in self.scheduled[body]:
-            # A buffer that the schedule added is new for each launch.
-            arguments = [buffers.setdefault(b, Buffer(b.type)) for b in function.buffers]
-            launches.append(Launch(function, arguments, list(sizes.values())))
-        return launches
+    def launches(self, use: Use) -> Iterator[Launch]:
+        if id(use.body) not in self.scheduled:
+            self.scheduled[id(use.body)] = use.body, list(map(self.function, schedule(use.body, self.target)))
+        for function in self.scheduled[id(use.body)][1]:
+            for b in function.buffers:
+                if b not in use.buffers:  # one that the schedule added is new for each use
+                    use.buffers[b] = Buffer(ArrayType(b.type.dtype, substitute_index(b.type.shape, use.sizes)))
+            sizes = [symbol.substitute(use.sizes) for symbol in function.sizes]
+            tasks = substitute(function.tasks, use.sizes)
+            yield Launch(function, [use.buffers[b] for b in function.buffers], sizes, tasks)
 
-    def function(self, body: Body, sizes: list[Symbol]) -> Function:
+    def function(self, body: Body) -> Function:
         self.count += 1
-        return Function(f"kernel{self.count - 1}", body, [b for b in buffers_of(body) if b.space == "memory"], sizes)
+        buffers = [b for b in buffers_of(body) if b.space == "memory"]
+        return Function(f"kernel{self.count - 1}", body, buffers, sorted(free_symbols(body), key=str))

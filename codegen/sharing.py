@@ -1,118 +1,248 @@
-"""Renames a kernel's body into a standard form, so that kernels that do the same compare equal."""
+"""Finds the kernels that have one structure, so that each structure is compiled once.
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeVar
+A body is taken apart into a *skeleton*, which has no names and no numbers, and the numbers that fill
+its holes: offsets, strides, extents and constants. Bodies with equal skeletons are put together again
+as one function, with a parameter for each number that differs between them.
+"""
+
+import collections
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fusetrace.codegen.loops import (
+    Address,
     Body,
     Buffer,
+    Call,
     Check,
     Compute,
-    Index,
+    Counter,
     Indirect,
     Load,
+    Loop,
     Position,
+    Prefetch,
     Scalar,
-    Simple,
+    Statement,
     Store,
     Temp,
-    accesses,
-    index_symbols,
-    readdress,
-    rewrite,
-    walk,
+    counter,
 )
 from fusetrace.ir.graph import Constant
-from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, atoms_of, map_atoms
+from fusetrace.ir.ops.elementwise import bitcast, convert
+from fusetrace.ir.sizes import BINARY, Atom, Binary, Size, Symbol, product, terms_of
+from fusetrace.ir.types import INT64, ArrayType, DType
 
-T = TypeVar("T")
+_MOST_VARIANTS = 16  # up to this many are compiled apart, since loops of known sizes are faster
+_HOLE = None
 
 
-class Outline(NamedTuple):
-    """A body over standard names, and what its parameters stand for in one use of it."""
+class Use(NamedTuple):
+    """One kernel as a shared `body`, with what its buffers and size parameters stand for."""
 
     body: Body
     buffers: dict[Buffer, Buffer]
     sizes: dict[Symbol, Size]
 
 
-class Outliner:
-    """Holds the standard names of one program."""
-
-    def __init__(self) -> None:
-        self._standard: dict[object, Any] = {}
-
-    def outline(self, body: Body) -> Outline:
-        """`body`, whose indices are flat, in the standard form."""
-        renaming = _Renaming(self)
-        body = rewrite(readdress(body, renaming.access), renaming.statement)
-        renaming.sizes |= {counter: counter.size for counter in sorted(_free_counters(body), key=str)}
-        buffers = {new: old for old, new in renaming.buffers.items() if old.space == "memory"}
-        return Outline(body, buffers, renaming.sizes)
-
-    def standard(self, key: Hashable, candidate: T) -> T:
-        """The first candidate that was offered for `key`."""
-        first: T = self._standard.setdefault((type(candidate), key), candidate)
-        return first
+def share(bodies: Iterable[Body]) -> list[Use]:
+    """A use for each of `bodies`, whose indices are flat. Those that share code have the same `body` object."""
+    outlines = [_Outline(body) for body in bodies]
+    by_skeleton = collections.defaultdict(list)
+    for outline in outlines:
+        by_skeleton[outline.skeleton].append(outline)
+    uses: dict[_Outline, Use] = {}
+    for alike in by_skeleton.values():
+        variants = collections.defaultdict(list)
+        for outline in alike:
+            variants[tuple(outline.numbers)].append(outline)
+        most = _MOST_VARIANTS if alike[0].counters else 1
+        for family in [alike] if len(variants) > most else variants.values():
+            uses |= zip(family, _Assembly(family).uses())
+    return [uses[outline] for outline in outlines]
 
 
-def _free_counters(body: Body) -> set[Symbol]:
-    """The counters of the loops around a kernel, which it takes as parameters."""
-    free: set[Symbol] = set()
-    for statement, path in walk(body):
-        sizes = [at[0] for _, at, _ in accesses(statement)] + [loop.extent for loop in path]
-        sizes += [statement.value] if isinstance(statement, Position) else []
-        free |= index_symbols(tuple(sizes)).difference(loop.counter for loop in path)
-    return free
+class _Outline:
+    """Takes a body apart. A buffer, temporary or counter is described where it first occurs, then numbered."""
 
+    def __init__(self, body: Body) -> None:
+        self.numbers: list[int] = []
+        self.checks: list[Size] = []  # which always differ, and so make no variant
+        self.buffers: dict[Buffer, int] = {}
+        self.temps: dict[Temp, int] = {}
+        self.counters: dict[Symbol, int] = {}
+        self.skeleton = self.body(body)
 
-class _Renaming:
-    def __init__(self, outliner: Outliner) -> None:
-        self.standard = outliner.standard
-        self.buffers: dict[Buffer, Buffer] = {}
-        self.temps: dict[Temp, Temp] = {}
-        self.sizes: dict[Symbol, Size] = {}
+    def body(self, body: Body) -> tuple[Any, ...]:
+        return tuple([(type(s), *self.fields(s)) for s in body])
 
-    def access(self, buffer: Buffer, at: Index) -> tuple[Buffer, Index]:
-        if buffer not in self.buffers:
-            key = len(self.buffers), buffer.type, buffer.space
-            self.buffers[buffer] = self.standard(key, Buffer(buffer.type, buffer.space))
-        return self.buffers[buffer], at
-
-    def statement(self, s: Simple) -> Simple:
+    def fields(self, s: Statement) -> Sequence[Hashable]:
         match s:
             case Load():
-                return Load(self.temp(s.result), s.buffer, (self.size(s.at[0]),))
-            case Position():
-                return Position(self.temp(s.result), self.size(s.value))
+                return self.scalar(s.result), self.buffer(s.buffer), self.size(s.at[0])
             case Compute():
-                return Compute(self.temp(s.result), s.primitive, tuple(map(self.scalar, s.args)))
+                return self.scalar(s.result), s.primitive, tuple(map(self.scalar, s.args))
             case Store():
-                start = s.start and self.standard(s.start.key, s.start)
-                return s._replace(at=(self.size(s.at[0]),), value=self.scalar(s.value), start=start)
+                place = self.buffer(s.buffer), self.size(s.at[0])
+                return *place, self.scalar(s.value), s.combine, self.symbols(s.over), s.start and s.start.key
+            case Loop():
+                return self.counter(s.counter), self.size(s.extent), self.body(s.body), s.role, s.mode, s.widths
+            case Position():
+                return self.scalar(s.result), self.size(s.value)
             case Check():
-                return Check(self.scalar(s.ok), self.scalar(s.detail), self.parameter(s.number))
-        return s
+                self.checks.append(s.number)
+                return self.scalar(s.ok), self.scalar(s.detail)
+            case Prefetch():
+                return self.buffer(s.buffer), self.size(s.at[0])
+            case Call():
+                pointers = tuple((self.buffer(p.buffer), self.size(p.at[0])) for p in s.pointers)
+                return s.routine, pointers, tuple(map(self.size, s.sizes)), s.work
+        return (self.scalar(s.ok),)
 
-    def temp(self, temp: Temp) -> Temp:
-        if temp not in self.temps:
-            self.temps[temp] = self.standard((len(self.temps), temp.dtype), Temp(temp.dtype))
-        return self.temps[temp]
+    def buffer(self, buffer: Buffer) -> Hashable:
+        if buffer in self.buffers:
+            return self.buffers[buffer]
+        self.buffers[buffer] = len(self.buffers)
+        return buffer.type.dtype, tuple(map(self.size, buffer.type.shape)), buffer.space
 
-    def scalar(self, scalar: Scalar) -> Scalar:
-        return self.standard(scalar.key, scalar) if isinstance(scalar, Constant) else self.temp(scalar)
+    def counter(self, c: Counter) -> Hashable:
+        if c in self.counters:
+            return self.counters[c]
+        self.counters[c] = len(self.counters)
+        return c.name, self.size(c.limit)
 
-    def size(self, size: Size) -> Size:
-        return map_atoms(size, self.atom) if any(isinstance(a, Indirect) for a in atoms_of(size)) else size
+    def scalar(self, x: Scalar) -> Hashable:
+        if isinstance(x, Constant):
+            self.numbers.append(int.from_bytes(x.array.tobytes(), "little", signed=x.dtype.itemsize == 8))
+            return _HOLE, x.dtype
+        return self.temps.setdefault(x, len(self.temps)), x.dtype
 
-    def atom(self, atom: Atom) -> Size:
+    def symbols(self, symbols: Iterable[Symbol]) -> frozenset[Hashable]:
+        return frozenset([self.counters.get(symbol, symbol) for symbol in symbols])
+
+    def size(self, size: Size) -> Hashable:
+        """The terms besides the constant one. A coefficient of 1 is structure, since vectors depend on it."""
+        if isinstance(size, int):
+            self.numbers.append(size)
+            return ()
+        terms = []
+        for factors, coefficient in size.terms.items():
+            if factors:
+                terms.append((tuple(map(self.atom, factors)), coefficient if abs(coefficient) == 1 else _HOLE))
+                self.numbers += [] if abs(coefficient) == 1 else [coefficient]
+        self.numbers.append(terms_of(size).get((), 0))
+        return tuple(terms)
+
+    def atom(self, atom: Atom) -> Hashable:
+        if isinstance(atom, Symbol):
+            return self.counters.get(atom, atom)
         if isinstance(atom, Indirect):
-            return Indirect(self.temp(atom.temp), atom.symbols, atom.bounds).size
-        if isinstance(atom, Binary):
-            return Binary(atom.operator, self.size(atom.a), self.size(atom.b), atom.bounds).size
-        return atom.size
+            return Indirect, self.scalar(atom.temp), self.symbols(atom.symbols)
+        assert isinstance(atom, Binary)
+        is_divisor = atom.operator != "min" and isinstance(atom.b, int)  # division by an unknown is slow
+        return atom.operator, self.size(atom.a), atom.b if is_divisor else self.size(atom.b)
 
-    def parameter(self, value: Size) -> Size:
-        symbol = self.standard(len(self.sizes), Symbol(f"n{len(self.sizes)}"))
-        self.sizes[symbol] = value
-        return symbol.size
+
+class _Assembly:
+    """Puts a skeleton together again for all of a `family`, in the order in which it was taken apart."""
+
+    def __init__(self, family: Sequence[_Outline]) -> None:
+        self.family = family
+        self.parameters: dict[tuple[Size, ...], Symbol] = {}  # by their value in each use
+        self.numbers = self.columns(outline.numbers for outline in family)
+        self.checks = self.columns(outline.checks for outline in family)
+        self.buffers: list[Buffer] = []
+        self.temps: dict[int, Temp] = {}
+        self.counters: list[Counter] = []
+        self.statements: list[Statement] = []
+
+    def uses(self) -> Iterator[Use]:
+        body = self.body(self.family[0].skeleton)
+        for n, outline in enumerate(self.family):
+            buffers = dict(zip(self.buffers, outline.buffers))
+            yield Use(body, buffers, {symbol: column[n] for column, symbol in self.parameters.items()})
+
+    def columns(self, rows: Iterable[Sequence[Any]]) -> Iterator[Size]:
+        for column in zip(*rows):
+            if (low := min(column)) == (high := max(column)):
+                yield low
+            else:
+                shift = low if high - low < 2**62 else 0  # numbers that move together need only one parameter
+                key = tuple(number - shift for number in column)
+                symbol = Symbol(f"n{len(self.parameters)}", low - shift, high - shift)
+                yield self.parameters.setdefault(key, symbol).size + shift
+
+    def body(self, skeleton: Any) -> Body:
+        outer, self.statements = self.statements, []
+        for kind, *fields in skeleton:
+            self.statements.append(self.statement(kind, *fields))
+        body, self.statements = tuple(self.statements), outer
+        return body
+
+    def statement(self, kind: Any, *f: Any) -> Statement:
+        if kind is Load:
+            return Load(self.temp(*f[0]), self.buffer(f[1]), (self.size(f[2]),))
+        if kind is Compute:
+            return Compute(self.temp(*f[0]), f[1], tuple(map(self.scalar, f[2])))
+        if kind is Store:
+            start = f[5] and Constant(np.frombuffer(f[5][1], f[5][0])[0])
+            return Store(self.buffer(f[0]), (self.size(f[1]),), self.scalar(f[2]), f[3], self.symbols(f[4]), start)
+        if kind is Loop:
+            return Loop(self.counter(f[0]), self.size(f[1]), self.body(f[2]), *f[3:])
+        if kind is Position:
+            return Position(self.temp(*f[0]), self.size(f[1]))
+        if kind is Check:
+            return Check(self.scalar(f[0]), self.scalar(f[1]), next(self.checks))
+        if kind is Prefetch:
+            return Prefetch(self.buffer(f[0]), (self.size(f[1]),))
+        if kind is Call:
+            pointers = tuple(Address(self.buffer(buffer), (self.size(at),)) for buffer, at in f[1])
+            return Call(f[0], pointers, tuple(map(self.size, f[2])), f[3])
+        return kind(self.scalar(f[0]))  # type: ignore[no-any-return]
+
+    def buffer(self, described: Any) -> Buffer:
+        if isinstance(described, int):
+            return self.buffers[described]
+        dtype, shape, space = described
+        self.buffers.append(Buffer(ArrayType(dtype, tuple(map(self.size, shape))), space))
+        return self.buffers[-1]
+
+    def counter(self, described: Any) -> Counter:
+        if isinstance(described, int):
+            return self.counters[described]
+        self.counters.append(counter(described[0], self.size(described[1])))
+        return self.counters[-1]
+
+    def temp(self, number: int, dtype: DType) -> Temp:
+        return self.temps.setdefault(number, Temp(dtype))
+
+    def scalar(self, described: Any) -> Scalar:
+        number, dtype = described
+        if number is not _HOLE:
+            return self.temp(number, dtype)
+        if isinstance(bits := next(self.numbers), int):
+            return Constant(np.frombuffer(bits.to_bytes(8, "little", signed=True), dtype)[0])
+        wide, narrow, value = Temp(INT64), Temp(np.dtype(f"u{dtype.itemsize}")), Temp(dtype)
+        last = bitcast if dtype.kind == "f" else convert
+        self.statements += [Position(wide, bits), Compute(narrow, convert, (wide,)), Compute(value, last, (narrow,))]
+        return value
+
+    def symbols(self, described: Iterable[Any]) -> frozenset[Symbol]:
+        return frozenset(self.counters[x] if isinstance(x, int) else x for x in described)
+
+    def size(self, terms: Any) -> Size:
+        total: Size = 0
+        for factors, coefficient in terms:
+            total += product(list(map(self.atom, factors))) * (coefficient or next(self.numbers))
+        return total + next(self.numbers)
+
+    def atom(self, described: Any) -> Size:
+        if not isinstance(described, tuple):
+            return (self.counters[described] if isinstance(described, int) else described).size
+        kind, a, b = described
+        if kind is Indirect:
+            return Indirect(self.temp(*a), self.symbols(b), (0, math.inf)).size
+        return BINARY[kind](self.size(a), b if isinstance(b, int) else self.size(b))

@@ -66,7 +66,7 @@ class Binary(Atom):
         self.symbols = symbols_of(a) | symbols_of(b)
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
-        return _BINARY[self.operator](substitute(self.a, values), substitute(self.b, values))
+        return BINARY[self.operator](substitute(self.a, values), substitute(self.b, values))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Binary):
@@ -248,6 +248,11 @@ def minimum(a: Size, b: Size) -> Size:
     return Binary("min", a, b, (min(a_low, b_low), min(a_high, b_high))).size
 
 
+def maximum(a: Size, b: Size) -> Size:
+    """The larger of two sizes."""
+    return -minimum(-a, -b)
+
+
 def ceil_div(a: Size, b: Size) -> Size:
     """`a / b`, rounded up."""
     return (a + b - 1) // b
@@ -336,4 +341,4 @@ def _grouped(size: Size) -> str:
     return f"({size})" if len(terms_of(size)) > 1 else str(size)
 
 
-_BINARY: dict[str, Callable[[Size, Size], Size]] = {"//": lambda a, b: a // b, "%": lambda a, b: a % b, "min": minimum}
+BINARY: dict[str, Callable[[Size, Size], Size]] = {"//": lambda a, b: a // b, "%": lambda a, b: a % b, "min": minimum}

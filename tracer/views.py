@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Operand
+from fusetrace.ir.graph import Operand, Value
 from fusetrace.ir.ops import elementwise, indexing, movement
 from fusetrace.ir.ops.indexing import Span, Window
-from fusetrace.ir.sizes import Shape
+from fusetrace.ir.ops.windows import windows
+from fusetrace.ir.sizes import Shape, Size
 from fusetrace.ir.types import Array, ArrayType, DType
 
 
@@ -126,6 +127,27 @@ class Stretched(View):
 
     def of(self, array: Array) -> Array:
         return np.broadcast_to(array, self.shape)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Windowed(View):
+    """Overlapping windows along an axis, which are only ever read. Each lies along a new last axis."""
+
+    axis: int
+    length: Size
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return windows.infer(Value(of), **self._params(of.shape))  # type: ignore[no-any-return]
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        return b.emit(windows, x, **self._params(x.shape))
+
+    def of(self, array: Array) -> Array:
+        return windows.evaluate(array, **self._params(array.shape))  # type: ignore[no-any-return]
+
+    def _params(self, shape: Shape) -> dict[str, Size]:
+        count = shape[self.axis] - self.length + 1
+        return {"axis": self.axis, "count": count, "length": self.length, "step": 1, "dilation": 1}
 
 
 @dataclass(frozen=True)

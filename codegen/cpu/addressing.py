@@ -8,11 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from fusetrace.codegen.cpu.carries import Held, Run
 from fusetrace.codegen.cpu.conversions import from_memory, memory_type, to_memory
+from fusetrace.codegen.cpu.wraps import Wrap, find_wrap
 from fusetrace.codegen.llvm import I32, I64, VOID, Function, Type, Val
 from fusetrace.codegen.loops import Buffer, Counter, Indirect, Temp
 from fusetrace.codegen.memory import ALIGNMENT
-from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, bounds_of, stride_of, terms_of
+from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, bounds_of, stride_of, substitute, symbols_of, terms_of
 
 _LONGEST_SHUFFLED_STRIDE = 4
 
@@ -36,6 +38,7 @@ class Addressing:
         self.symbols: dict[Symbol, Val] = {}
         self.pointers: dict[Buffer, Val] = {}
         self.lanes: Lanes | None = None
+        self._held: dict[Buffer, Held] = {}
         self._floors: dict[Buffer, int] = {}  # the innermost open loop that writes each buffer
         self._versions: dict[Buffer, int] = collections.defaultdict(int)
 
@@ -47,6 +50,17 @@ class Addressing:
         self.touch(*buffers)
         yield
         self._floors = outer
+
+    @contextmanager
+    def holding(self, runs: Mapping[Buffer, set[Run]]) -> Iterator[None]:
+        """Around a loop that has these buffers in registers."""
+        held = {b: Held(b, self.pointers[b], runs[b]) for b in runs if b not in self._held}
+        outer, self._held = self._held, self._held | held
+        yield
+        self._held = outer
+        for buffer, variables in held.items():
+            variables.release()
+            self.touch(buffer)
 
     def touch(self, *buffers: Buffer) -> None:
         """Forget what was loaded from `buffers`."""
@@ -69,12 +83,14 @@ class Addressing:
     def load(self, buffer: Buffer, at: Size) -> Val:
         """The element in each lane; a scalar if all lanes read the same."""
         stride, count = self.stride(at), self.lanes.width if self.lanes else 1
-        if stride == 0:
+        if buffer in self._held:
+            value = self._held[buffer].read(self._known(at), count if stride else 1)
+        elif stride == 0:
             value = self._read(buffer, self.pointer(buffer, at), 1)
         elif isinstance(stride, int) and abs(stride) <= _LONGEST_SHUFFLED_STRIDE:
-            lowest = min(0, (count - 1) * stride)
-            value = self._read(buffer, self.pointer(buffer, at + lowest), (count - 1) * abs(stride) + 1)
-            value = value if stride == 1 else value.shuffle([n * stride - lowest for n in range(count)])
+            value = self._read_strided(buffer, at, stride, count)
+        elif self.lanes and (wrap := find_wrap(at, self.lanes.counter, _LONGEST_SHUFFLED_STRIDE)):
+            value = self.f.joined([self._read_wrapped(buffer, at, wrap, part) for part in wrap.parts(count)])
         else:
             value = self.f.vector([self._read(buffer, p, 1) for p in self._lane_pointers(buffer, at)])
         return from_memory(value, buffer.type.dtype)
@@ -83,10 +99,16 @@ class Addressing:
         """Write the element in each lane."""
         stride, count = self.stride(at), self.lanes.width if self.lanes else 1
         value = to_memory(value, buffer.type.dtype)
+        if buffer in self._held:
+            self._held[buffer].write(self._known(at), value.spread(count))
+            return
         if stride in (0, 1):
             self.pointer(buffer, at).store(value := value.spread(count))
         elif stride == -1:
             self.pointer(buffer, at - (count - 1)).store(value.spread(count).shuffle(range(count)[::-1]))
+        elif self.lanes and (wrap := find_wrap(at, self.lanes.counter, 1)):
+            for part in wrap.parts(count):
+                self._write_wrapped(buffer, at, wrap, part, value.spread(count).shuffle(part))
         else:
             for n, pointer in enumerate(self._lane_pointers(buffer, at)):
                 pointer.store(value.lane(n))
@@ -110,6 +132,48 @@ class Addressing:
         type = Type(memory_type(buffer.type.dtype).name, count)
         text = _load_text(type, pointer)
         return self.f.pure(type, text, pointer, floor=self._floors.get(buffer, 0), version=self._versions[buffer])
+
+    def _read_strided(self, buffer: Buffer, at: Size, stride: int, count: int) -> Val:
+        lowest = min(0, (count - 1) * stride)
+        value = self._read(buffer, self.pointer(buffer, at + lowest), (count - 1) * abs(stride) + 1)
+        return value if stride == 1 else value.shuffle([n * stride - lowest for n in range(count)])
+
+    def _read_wrapped(self, buffer: Buffer, at: Size, wrap: Wrap, part: range) -> Val:
+        """The lanes of `part` as the end of one row and the start of the next, which is two loads and a blend."""
+        first, last = wrap.in_lane(at, part[0]), wrap.in_lane(at, part[-1])
+        span, steps = (len(part) - 1) * wrap.stride, self._steps(len(part))
+        in_first_row = steps.resize(I32) < self.value(wrap.in_lane(wrap.rest_of_row, part[0])).resize(I32)
+        ascends = self.value(last - first) >= span  # so both loads lie between two elements that exist
+        pointers = self.pointer(buffer, first), self.pointer(buffer, last - span)  # outside, to be hoisted
+        type = Type(memory_type(buffer.type.dtype).name, len(part))
+        result = self.f.variable(self.f.constant(type, 0))
+        with self.f.when(ascends):
+            rows = [self._read(buffer, p, span + 1).shuffle(range(0, span + 1, wrap.stride)) for p in pointers]
+            result.set(in_first_row.select(*rows))
+        with self.f.when(~ascends, rarely=True):
+            result.set(self.f.vector([self._read(buffer, self.pointer(buffer, wrap.in_lane(at, n)), 1) for n in part]))
+        return result.get()
+
+    def _write_wrapped(self, buffer: Buffer, at: Size, wrap: Wrap, part: range, value: Val) -> None:
+        first, last = wrap.in_lane(at, part[0]), wrap.in_lane(at, part[-1])
+        is_whole = self.value(last - first).eq(len(part) - 1)
+        with self.f.when(is_whole):
+            self.pointer(buffer, first).store(value)
+        with self.f.when(~is_whole):
+            rest = self.value(wrap.in_lane(wrap.rest_of_row, part[0]))
+            rows = self.pointer(buffer, first), self.pointer(buffer, last - (len(part) - 1))
+            for n in range(len(part)):
+                (rest > n).select(*rows).at(n, Type(value.type.name)).store(value.lane(n))
+
+    def _known(self, at: Size) -> int:
+        """A position that only depends on loops that run straight through."""
+        position = substitute(at, {symbol: int(self.symbols[symbol].number or 0) for symbol in symbols_of(at)})
+        assert isinstance(position, int)
+        return position
+
+    def _steps(self, count: int) -> Val:
+        steps = ", ".join(f"i64 {n}" for n in range(count))
+        return Val(self.f, Type("i64", count), f"<{steps}>" if count > 1 else "0")
 
     def _lane_pointers(self, buffer: Buffer, at: Size) -> list[Val]:
         assert self.lanes is not None
@@ -137,8 +201,7 @@ class Addressing:
             return self._binary(atom, self.value(atom.a, all_lanes), self.value(atom.b, all_lanes))
         assert isinstance(atom, Symbol)
         if all_lanes and self.lanes and atom is self.lanes.counter and self.lanes.width > 1:
-            steps = ", ".join(f"i64 {n}" for n in range(self.lanes.width))
-            return self.symbols[atom] + Val(self.f, Type("i64", self.lanes.width), f"<{steps}>")
+            return self.symbols[atom] + self._steps(self.lanes.width)
         return self.symbols[atom]
 
     def _binary(self, atom: Binary, a: Val, b: Val) -> Val:

@@ -213,7 +213,8 @@ class _Tiling:
                 (column_stride, panel.length, terms.length),
             )
             work = _PACK_COST * self.tile.columns * self.depth
-            return enclose([panel_loop], [Call(TransposingPack(self.tile), pointers, sizes, work)])
+            routine = TransposingPack(self.dtype, self.tile.columns, self.tile.lanes)
+            return enclose([panel_loop], [Call(routine, pointers, sizes, work)])
         lane_loop, n = panel.each("nn")
         load = self.read(self.of.right, n=n, k=k)
         at = (panel_loop.counter.size, k - terms.start, n - panel.start)

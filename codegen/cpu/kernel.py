@@ -3,6 +3,7 @@
 from fusetrace.codegen.cpu.abi import Slot, Status
 from fusetrace.codegen.cpu.addressing import Addressing, Lanes
 from fusetrace.codegen.cpu.arithmetic import compute
+from fusetrace.codegen.cpu.carries import holdable
 from fusetrace.codegen.cpu.conversions import register_type
 from fusetrace.codegen.cpu.microkernel import Tile
 from fusetrace.codegen.cpu.transposing import TransposingPack
@@ -17,6 +18,7 @@ from fusetrace.codegen.loops import (
     Loop,
     Position,
     Prefetch,
+    Proceed,
     Scalar,
     Store,
     Temp,
@@ -87,7 +89,8 @@ class _Writer:
                 case Load():
                     self.temps[s.result] = self.load(s.buffer, s.at[0])
                 case Position():
-                    self.temps[s.result] = self.memory.value(s.value, all_lanes=True)
+                    value = self.memory.value(s.value, all_lanes=True)
+                    self.temps[s.result] = value.resize(register_type(s.result.dtype))
                 case Compute():
                     args = [self.scalar(x) for x in s.args]
                     dtypes = s.args[-1].dtype, s.result.dtype
@@ -96,6 +99,8 @@ class _Writer:
                     self.store(s, self.scalar(s.value))
                 case Check():
                     self.check(s)
+                case Proceed():
+                    self.f.leave_if(~self.scalar(s.ok))
                 case Prefetch():
                     self.memory.prefetch(s.buffer, s.at[0])
                 case Call():
@@ -170,13 +175,16 @@ class _Writer:
                 self.body(substitute_body(loop.body, {loop.counter: n}))
         elif loop.mode == "vector":
             self.vector(loop)
+        elif loop.role == "serial":
+            with self.memory.holding(holdable(loop, self.target)):
+                self.steps(loop, 0, loop.extent, 1)
         else:
             self.steps(loop, 0, loop.extent, 1)
 
     def steps(self, loop: Loop, start: Size, stop: Size, width: int) -> None:
         """Run the iterations from `start` to `stop`, `width` at a time."""
         first = self.memory.value(start)
-        if stop - start == width:
+        if stop - start == width and loop.role != "serial":
             self.memory.symbols[loop.counter] = first
             self.body(loop.body)
         elif stop != start:

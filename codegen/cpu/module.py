@@ -13,7 +13,7 @@ from fusetrace.codegen.cpu.kernel import write_kernel
 from fusetrace.codegen.llvm import I8, I32, I64, PTR, Module, Val
 from fusetrace.codegen.program import Function, Launch, Planned, Program
 from fusetrace.codegen.target import Target
-from fusetrace.ir.sizes import Size, product
+from fusetrace.ir.sizes import Size
 
 
 class Emitted(NamedTuple):
@@ -82,7 +82,7 @@ class _Entry:
         f, words = self.f, array.array("q")
         for launch in launches:
             arguments = [self.places[buffer] for buffer in launch.buffers] + list(map(self.size, launch.sizes))
-            words.extend([Row.ARGUMENTS + 2 * len(arguments), *self.heads[launch.function]])
+            words.extend([Row.ARGUMENTS + 2 * len(arguments), *self.heads[launch.function], *self.size(launch.tasks)])
             words.extend(word for argument in arguments for word in argument)
         f.module.data(table := f.name("launches"), words.tobytes())
         status = f.call(RUN_TABLE, I32, *f.params, f.symbol("kernels"), f.symbol(table), len(launches))
@@ -97,10 +97,4 @@ class _Entry:
 
 
 def _row_head(number: int, function: Function) -> list[int]:
-    parallel, body = function.split_tasks()
-    return [
-        number,
-        min(work(body), 2**40) + LAUNCH_WORK,
-        Slot.ZERO,
-        estimate(product(loop.extent for loop in parallel)),
-    ]
+    return [number, min(work(function.split_tasks()[1]), 2**40) + LAUNCH_WORK]

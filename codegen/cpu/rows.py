@@ -24,7 +24,6 @@ from fusetrace.ir.sizes import Size, stride_of, symbols_of
 JAMMED_ROWS = 4
 _BLOCK_ROWS = 32
 _BLOCK_ELEMENTS = 2**12  # so that a block of float64 stays in the first-level cache
-_BAND = 32  # the rows that are read across at once
 _SLOW_SCALAR = 8  # the weight of a row's scalar work that is worth doing in vectors
 _LIGHT_BODY = 80
 _HEAVY_BODY = 20
@@ -59,30 +58,6 @@ def _blocked(loop: Loop) -> Loop:
         return Loop(once, 1, tuple(loop._replace(body=run) for run in _runs(loop.body)))
     header, block = strip(loop, rows)
     return header._replace(body=tuple(block._replace(body=run) for run in _runs(block.body)))
-
-
-def band_transposes(body: Body) -> Body:
-    """Where a vector loop reads across rows, take a band of them at a time, so that their lines are used up."""
-    return tuple(_banded(s._replace(body=band_transposes(s.body))) if isinstance(s, Loop) else s for s in body)
-
-
-def _banded(outer: Loop) -> Loop:
-    inner, *others = outer.body
-    if (
-        others
-        or not isinstance(inner, Loop)
-        or inner.mode != "vector"
-        or (outer.mode, outer.role, inner.role) != ("plain", "free", "free")
-    ):
-        return outer
-    addresses = [s.at[0] for s in inner.body if isinstance(s, Load | Store)]
-    crosses = any(
-        stride_of(at, outer.counter) == 1 and estimate(stride_of(at, inner.counter) or 0) > _BAND for at in addresses
-    )
-    if not crosses or inner.extent != inner.counter.limit or estimate(inner.extent) < 8 * _BAND:
-        return outer
-    header, band = strip(inner, math.lcm(inner.widths[0], _BAND))
-    return header._replace(body=(outer._replace(body=(band,)),))
 
 
 def jam_rows(body: Body) -> Body:

@@ -4,7 +4,9 @@ import math
 
 from fusetrace.codegen.costs import KERNEL_LIMIT, UNROLL_LIMIT, estimate, is_short, weight
 from fusetrace.codegen.cpu.parallel import parallelize
-from fusetrace.codegen.cpu.rows import band_transposes, jam_rows, prefetch_rows
+from fusetrace.codegen.cpu.partition import partition
+from fusetrace.codegen.cpu.rows import jam_rows, prefetch_rows
+from fusetrace.codegen.cpu.transposing import tile_transposes
 from fusetrace.codegen.locals import promote
 from fusetrace.codegen.loops import (
     Body,
@@ -13,31 +15,27 @@ from fusetrace.codegen.loops import (
     Compute,
     Load,
     Loop,
-    Position,
+    Proceed,
     Simple,
     Statement,
     Store,
+    addresses,
     counter,
     substitute_body,
     walk,
 )
 from fusetrace.codegen.reductions import cascade, start_reductions
 from fusetrace.codegen.target import Target
-from fusetrace.ir.sizes import Size, stride_of, symbols_of
+from fusetrace.ir.sizes import stride_of, symbols_of
 
 
 def schedule(body: Body, target: Target) -> list[Body]:
     """The phases of a kernel. A second one adds up the parts of reductions that tasks made apart."""
     body = _vectorize(promote(_unroll(_coalesce(body))), target)
-    body, merge = parallelize(band_transposes(body))
+    body, merge = parallelize(tile_transposes(body, target))
     body = prefetch_rows(jam_rows(start_reductions(cascade(body))), target.cache_bytes)
+    body = partition(body, lambda loop: _widths(loop, target))
     return [body, *(schedule(merge, target) if merge else [])]
-
-
-def _addresses(body: Body) -> list[Size]:
-    statements = [statement for statement, _ in walk(body)]
-    positions = [s.value for s in statements if isinstance(s, Position)]
-    return positions + [s.at[0] for s in statements if isinstance(s, Load | Store)]
 
 
 def _coalesce(body: Body) -> Body:
@@ -63,7 +61,7 @@ def _merged(slow: Loop, fast: Loop, body: Body) -> Loop | None:
             return None
         if isinstance(statement, Store) and (slow.counter in statement.over) != (fast.counter in statement.over):
             return None
-    for address in _addresses(body):
+    for address in addresses(body):
         stride = stride_of(address, fast.counter)
         if stride is None or stride_of(address, slow.counter) != stride * fast.extent:
             return None
@@ -82,7 +80,7 @@ def _unroll(body: Body) -> Body:
         loop = loop._replace(body=_unroll(loop.body))
         copies = _copies(loop.body) * estimate(loop.extent)
         small = copies <= UNROLL_LIMIT and copies * weight(loop.body) <= 2 * KERNEL_LIMIT
-        calls = any(isinstance(s, Call) for s in loop.body)
+        calls = any(isinstance(s, Call | Proceed) for s in loop.body)
         return (
             loop._replace(mode="unrolled")
             if loop.mode == "plain" and is_short(loop.extent) and small and not calls
@@ -117,7 +115,7 @@ def _widths(loop: Loop, target: Target) -> tuple[int, ...]:
     values = [s.value for s, _ in walk(loop.body) if isinstance(s, Store)]
     lanes = target.vector_bytes // max(4, *[x.dtype.itemsize for x in (*results, *values)])
     instructions = weight(loop.body) * _copies(loop.body)
-    if any(stride_of(address, loop.counter) not in (0, 1) for address in _addresses(loop.body)):
+    if any(stride_of(address, loop.counter) not in (0, 1) for address in addresses(loop.body)):
         instructions *= 3
     wide = lanes * (4 if instructions <= 120 else 2 if instructions <= KERNEL_LIMIT else 1)
     if not isinstance(loop.extent, int):

@@ -1,5 +1,5 @@
 """The primitives, by family. Importing this package registers all of them."""
 
-from fusetrace.ir.ops import checks, contraction, elementwise, indexing, movement, random, reduction
+from fusetrace.ir.ops import checks, contraction, elementwise, indexing, movement, random, reduction, windows
 
-__all__ = ["checks", "contraction", "elementwise", "indexing", "movement", "random", "reduction"]
+__all__ = ["checks", "contraction", "elementwise", "indexing", "movement", "random", "reduction", "windows"]

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from fusetrace.ir.builder import Builder, pick
 from fusetrace.ir.graph import Constant, Flags, Graph, Op, Operand, Operands, Params, Primitive, Value
-from fusetrace.ir.ops import indexing, movement, random
+from fusetrace.ir.ops import indexing, movement, random, windows
 from fusetrace.ir.passes.dead_code import remove_dead_code
 from fusetrace.ir.regions.base import Region, either
 
 # These cost nothing to do again, and saving their results would only take memory.
-_FREE = (movement.broadcast, movement.reshape, movement.transpose, movement.iota, random.lanes)
+_FREE = (movement.broadcast, movement.reshape, movement.transpose, movement.iota, random.lanes, windows.windows)
 
 
 class Split(NamedTuple):

@@ -1,5 +1,7 @@
 """What fuses, and what memory a program plans for."""
 
+import re
+
 import numpy as np
 import pytest
 from contestants import contestant
@@ -46,6 +48,7 @@ CASES = {  # a function, its arguments' shapes, its kernels, and the arrays of t
     "softmax of a batch": (softmax, [(7, 100, 200)], 1, 0),
     "softmax of a small batch": (softmax, [(3, 5, 259, 259)], 1, 0),
     "transpose": (lambda x: x.T * 2, [(1001, 333)], 1, 0),
+    "transpose and original": (lambda x: x + x.T, [(333, 333)], 1, 0),
     "sum of matrix products": (lambda x, w: sum(x @ w[n] for n in range(6)), [ROWS, (6, 300, 300)], 6, 2),
     "layer norm": (layer_norm, [ROWS, ROW], 1, 0),
     "rows and columns": (lambda x: (softmax(x).sum(0), x.sum(1)), [ROWS], 1, 0),
@@ -109,6 +112,10 @@ KERNELS = {
     "wide_loss_grad": 2,
     "recurrent_grad": 9,
     "gated_block_grad": 7,
+    "periodic_diffusion": 2,
+    "image_filter": 1,
+    "symmetrize": 1,
+    "attention": 3,
 }
 
 
@@ -129,3 +136,97 @@ def test_rows_in_blocks_and_side_by_side(rows, columns, every_width):
         return (x @ w) // 3 @ x, np.sqrt(abs(x).sum(1, keepdims=True)) * x, x[2:] - x[1:-1] + x[:-2], (x * w).max(0)
 
     check(f, sample(rows, columns), sample(columns, seed=1))
+
+
+def laplacian(u):
+    return sum(np.roll(u, shift, axis) for axis in range(u.ndim) for shift in (1, -1)) - 2 * u.ndim * u
+
+
+def blur(mode):
+    def f(u):
+        p = np.pad(u, 2, mode)
+        return p[:-4, 2:-2] + p[4:, 1:-3] * p[2:-2, :-4] - p[1:-3, 4:]
+
+    return f
+
+
+FOLDED = {
+    "ring": (laplacian, (300_001,)),
+    "torus": (laplacian, (403, 301)),
+    "three axes": (laplacian, (41, 53, 67)),
+    "sum of a ring": (lambda u: (laplacian(u) * u).sum(), (300_001,)),
+    "column sums": (lambda u: laplacian(u).sum(0), (403, 301)),
+    "points on a ring": (lambda u: np.roll(u, 1, 0) * u, (50_001, 3)),
+    "far shifts": (lambda u: np.roll(u, 1000) - np.roll(u, -70_000), (300_001,)),
+    "halves": (lambda u: u + 2 * np.concatenate([-u[:, 150:], u[:, :150]], 1), (403, 301)),
+    "backwards in steps": (lambda u: np.roll(u, 5)[::-3] * 2, (300_001,)),
+    "transposed": (lambda u: np.roll(u, (2, 3), (0, 1)).T + 1, (403, 301)),
+    "flattened": (lambda u: np.roll(u, 7) + u, (403, 301)),
+    "picked": (lambda u: np.roll(u, 7)[(u * 70_000).astype(int)] + 1, (300_001,)),
+    **{mode: (blur(mode), (403, 301)) for mode in ("constant", "edge", "reflect", "wrap")},
+}
+
+
+@pytest.mark.parametrize("name", FOLDED)
+def test_concatenation_folds_into_indices(name, every_width):
+    function, shape = FOLDED[name]
+    assert ft.lower(function, sample(*shape)).peak_bytes < sample(*shape).nbytes // 4
+    check(function, sample(*shape))
+
+
+@pytest.mark.parametrize(("size", "step"), [(5, 1), (9, 1), (16, 1), (23, 2), (30, 1)])
+def test_convolution_patches_are_not_copied(size, step, every_width):
+    def convolve(x, w):
+        patches = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))[:, :, ::step, ::step]
+        return np.maximum(np.einsum("nchwij,ocij->nohw", patches, w), 0)
+
+    x, w = sample(200, 16, size, size, dtype=np.float32), sample(24, 16, 3, 3, dtype=np.float32)
+    lowered = ft.lower(convolve, x, w)
+    assert lowered.num_kernels == 1
+    assert lowered.peak_bytes < 1_100_000
+    check(convolve, x, w)
+
+
+def lu(a):
+    for i in range(len(a)):
+        for j in range(i):
+            a[i, j] = (a[i, j] - a[i, :j] @ a[:j, j]) / a[j, j]
+        for j in range(i, len(a)):
+            a[i, j] -= a[i, :i] @ a[:i, j] * (1 - 1 / (i + j + 50))
+
+
+def test_an_unrolled_loop_becomes_a_table_of_calls():
+    def matrix(n):
+        return normal(n, n) + n * np.eye(n)
+
+    lowered = ft.lower(lu, matrix(60))
+    assert lowered.dump("llvm").count("\n") < lowered.dump("optimized").count("\n") / 3
+    check(lu, matrix(30), rtol=1e-11, atol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint32, np.int64, np.float16, np.float32])
+def test_shared_kernels_take_sizes_and_constants(dtype):
+    def f(x):
+        totals = []
+        for n in range(5, 45):
+            part = x[n : 3 * n, : n * n * 2]
+            totals += [np.maximum(part * np.asarray(n % 7 - 3).astype(dtype), part[::-1]).max(0)[n], part.min()]
+        return totals
+
+    check(f, sample(140, 4000, dtype=dtype))
+
+
+@pytest.mark.parametrize("size", [3, 6, 16])
+def test_small_carries_stay_in_registers(size, every_width):
+    def step(y):
+        return y + np.stack([y[(n + 1) % size] - y[n] for n in range(size)]) / 8
+
+    loops = (
+        lambda y: ft.fori_loop(0, 1000, lambda _, y: step(y), y),
+        lambda y: ft.while_loop(lambda s: s[0] < 1000, lambda s: (s[0] + 1, step(s[1])), (0, y))[1],
+    )
+    for loop in loops:
+        check(loop, normal(size, dtype=np.float32))
+        text = ft.lower(loop, normal(size, dtype=np.float32)).dump("llvm")
+        (body,) = [m[2] for m in re.finditer(r"(?s)\n(b\d+):\n(?=(.*?label %\1,))", text) if "fdiv" in m[2]]
+        assert not re.search(r"(load|store) .*float.*, ptr %v", body.split("br i1")[0])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.special
+from numpy.lib.stride_tricks import sliding_window_view
 from oracle import assert_same
 
 import fusetrace as ft
@@ -52,6 +53,10 @@ CASES = {name: [elementwise_case(p)] for name, p in PRIMITIVES.items() if isinst
     "iota": [lambda x: np.triu(x) ** 2],
     "concatenate": [lambda x: np.concatenate([x, X, x * x], 1) ** 2],
     "slice": [lambda x: x[::-1, 1:] * x[1, :2]],
+    "windows": [
+        lambda x: sliding_window_view(x * x, (2, 2)) ** 2,
+        lambda x: sliding_window_view(np.tile(x, 12), 34, 1) ** 2,
+    ],
     "update": [written(lambda x: np.s_[1, ::2])],
     "gather": [lambda x: x[:, [2, 2]] * x[1, positions(x)] * np.asarray(X + 0 * x)[0, positions(x)]],
     "scatter": [

@@ -22,7 +22,7 @@ from fusetrace.tracer.numpy.base import (
     plain,
     shape_argument,
 )
-from fusetrace.tracer.views import Diagonal, Reshaped, Stretched, Transposed
+from fusetrace.tracer.views import Diagonal, Reshaped, Stretched, Transposed, Windowed
 
 
 def fresh(x: ArrayLike, ordered: bool = True) -> Any:
@@ -162,6 +162,22 @@ def _broadcast_arrays(*args: ArrayLike, subok: bool = False) -> tuple[Any, ...]:
     arrays = [as_array(lift(a)) for a in args]
     shape = broadcast_shapes(*[a.shape for a in arrays])
     return tuple(a if a.shape == shape else _broadcast_to(a, shape) for a in arrays)
+
+
+@implements(np.lib.stride_tricks.sliding_window_view, aliases=True)
+def _sliding_window_view(
+    x: ArrayLike, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+) -> Any:
+    only("writeable", writeable, [False])
+    x, lengths = as_array(lift(x)), shape_argument(window_shape)
+    axes = range(x.ndim) if axis is None else [axis_argument(n, x.ndim) for n in np.atleast_1d(plain(axis))]
+    if len(axes) != len(lengths):
+        raise ValueError(f"must provide a window length for each of {len(axes)} axes, not {len(lengths)}")
+    for n, length in zip(axes, lengths):
+        if not 0 <= length <= x.shape[n]:
+            raise ValueError("window shape cannot be negative, or larger than input array shape")
+        x = x.through(Windowed(n, length), writeable=False)
+    return x.through(None, writeable=False)
 
 
 @implements(np.flip, aliases=True)

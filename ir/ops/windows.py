@@ -1,0 +1,65 @@
+"""Overlapping windows along an axis, which is the view that convolution and pooling read."""
+
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.graph import Addend, Constant, Flags, Operand, Operands, Primitive
+from fusetrace.ir.ops import elementwise, indexing, movement
+from fusetrace.ir.ops.elementwise import Term
+from fusetrace.ir.ops.indexing import Span, take_span
+from fusetrace.ir.sizes import Size, bounds_of
+from fusetrace.ir.types import INT64, Array, ArrayType
+
+_MOST_SLICES = 32  # a longer window is transposed by a scatter, which is slower but is one operation
+
+
+class Windows(movement.Linear):
+    """`result[..., i, ..., k] = x[..., i * step + k * dilation, ...]`, for `count` windows of `length`."""
+
+    def infer(self, x: Operand, axis: int, count: Size, length: Size, step: int, dilation: int) -> ArrayType:
+        self.require(0 <= axis < len(x.shape) and step > 0 and dilation > 0, "no such axis, or no step")
+        last = (count - 1) * step + (length - 1) * dilation
+        fits = 0 in (count, length) or bounds_of(x.shape[axis] - last)[1] > 0
+        self.require(fits, "the windows must lie inside the array")
+        return ArrayType(x.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :], length))
+
+    def evaluate(self, x: Array, axis: int, count: int, length: int, step: int, dilation: int) -> Array:
+        shape, strides = [*x.shape, length], [*x.strides, x.strides[axis] * dilation]
+        shape[axis], strides[axis] = count, x.strides[axis] * step
+        return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
+
+    def transpose(self, b: Builder, ct: Operand, *_: object, **params: Any) -> list[Addend]:
+        is_short = isinstance(params["length"], int) and params["length"] <= _MOST_SLICES
+        return [lambda total: (_add_slices if is_short else _add_scattered)(b, total, ct, **params)]
+
+    def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, axis: int, **params: Any) -> Operand:
+        return b.emit(self, *xs, axis=axis + 1, **params)
+
+
+def _add_slices(
+    b: Builder, total: Operand, ct: Operand, axis: int, count: Size, length: int, step: int, dilation: int
+) -> Operand:
+    whole = indexing.whole(total.shape)
+    for k in range(length):
+        window = (*whole[:axis], Span(k * dilation, count, step), *whole[axis + 1 :])
+        part = b.emit(elementwise.add, b.emit(indexing.slice_, total, window=window), take_span(b, ct, len(whole), k))
+        total = b.emit(indexing.update, total, part, window=window)
+    return total
+
+
+def _add_scattered(
+    b: Builder, total: Operand, ct: Operand, axis: int, count: Size, length: Size, step: int, dilation: int
+) -> Operand:
+    def multiples(n: int, of: int) -> Term:
+        spread = b.emit(movement.broadcast, b.emit(movement.iota, size=shape[n]), shape=shape, axes=(n,))
+        return Term(b, spread) * Term(b, Constant(of, INT64))
+
+    shape, last = (count, length), len(total.shape)
+    parts = movement.permute(b, ct, [axis, last, *[n for n in range(last) if n != axis]])
+    positions = multiples(0, step) + multiples(1, dilation)
+    return b.emit(indexing.scatter, total, parts, positions.value, axes=(axis,), combine="add")
+
+
+windows: Primitive = Windows("windows")
