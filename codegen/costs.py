@@ -7,9 +7,9 @@ import collections
 import math
 from collections.abc import Iterable
 
-from fusetrace.codegen.loops import Call, Compute, Load, Simple, Statement, Store, walk
+from fusetrace.codegen.loops import Call, Compute, Counter, Load, Simple, Statement, Store, defined, walk
 from fusetrace.ir.graph import Primitive
-from fusetrace.ir.sizes import Shape, Size, bounds_of
+from fusetrace.ir.sizes import Shape, Size, Symbol, bounds_of, product, substitute, symbols_of
 
 SHORT_AXIS = 4  # an axis this short is unrolled, and a longer one vectorized
 NARROW_PIECE = 6  # this many iterations at the edge of a vector loop run one by one
@@ -38,8 +38,19 @@ def estimate(size: Size) -> int:
     """A number to reason with in place of `size`."""
     if isinstance(size, int):
         return size
-    high = bounds_of(size)[1]
-    return _VARYING_SIZE if high == float("inf") else int(high)
+    high = bounds_of(size := defined(size))[1]
+    if high < math.inf:
+        return int(high)
+    return max(1, int(substitute(size, {symbol: _typical(symbol) for symbol in symbols_of(size)})))
+
+
+def is_unbounded(size: Size) -> bool:
+    """Whether `size` may be of any magnitude, whatever its estimate."""
+    return bounds_of(size)[1] == math.inf
+
+
+def _typical(symbol: Symbol) -> int:
+    return 0 if isinstance(symbol, Counter) else int(min(max(symbol.bounds[0], _VARYING_SIZE), symbol.bounds[1]))
 
 
 def is_short(size: Size) -> bool:
@@ -60,6 +71,14 @@ def weight(body: Iterable[Statement]) -> int:
 def work(body: Iterable[Statement]) -> int:
     """The cost of running `body`."""
     return sum(cost * math.prod(map(estimate, extents)) for extents, cost in work_by_loops(body).items())
+
+
+def exact_work(body: Iterable[Statement]) -> Size:
+    """The cost of running `body`, in terms of the sizes that vary. A loop whose extent changes counts in full."""
+    total: Size = 0
+    for statement, path in walk(body):
+        total += _run_cost(statement) * product(loop.counter.limit for loop in path)
+    return total
 
 
 def work_by_loops(body: Iterable[Statement]) -> dict[Shape, int]:

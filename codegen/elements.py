@@ -189,6 +189,11 @@ def _iota(e: Elements, op: Op, index: Index) -> Rule:
     return e.position(index[0])
 
 
+def _count(e: Elements, op: Op, index: Index) -> Rule:
+    yield from ()
+    return e.position(op.params["size"])
+
+
 def _gather(e: Elements, op: Op, index: Index) -> Rule:
     x, *indices = op.operands
     return (yield x, (yield from picked_index(e, x, indices, op.params["axes"], index)))
@@ -197,7 +202,7 @@ def _gather(e: Elements, op: Op, index: Index) -> Rule:
 def _short_reduce(e: Elements, op: Op, index: Index) -> Rule:
     (x,), axes = op.operands, op.params["axes"]
     kept = iter(index)
-    choices = [range(size) if a in axes else [next(kept)] for a, size in enumerate(x.shape)]  # type: ignore[arg-type]
+    choices = [range(size) if a in axes else [next(kept)] for a, size in enumerate(x.shape)]
     terms = []
     for at in itertools.product(*choices):
         terms.append((yield x, at))
@@ -225,6 +230,7 @@ _RULES: dict[Primitive, Callable[[Elements, Op, Index], Rule]] = {
     movement.reshape: _reshape,
     movement.transpose: _transpose,
     movement.iota: _iota,
+    movement.count: _count,
     indexing.slice_: _slice,
     indexing.gather: _gather,
     indexing.concatenate: _concatenate,

@@ -4,15 +4,22 @@ Each nest in turn joins a recent loop over the same counter, and then does the s
 loop. Whether it may (`_obstacle`) is kept apart from whether it should (`_drawback`).
 """
 
-import collections
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from fusetrace.codegen.blocks import Control, Fence
-from fusetrace.codegen.costs import KERNEL_LIMIT, LONGEST_TASK, PARALLEL_WORK, TASK_WORK, estimate, weight, work
+from fusetrace.codegen.costs import (
+    KERNEL_LIMIT,
+    LONGEST_TASK,
+    PARALLEL_WORK,
+    TASK_WORK,
+    estimate,
+    is_unbounded,
+    weight,
+    work,
+)
 from fusetrace.codegen.dependence import STATUS, Footprint, same_iteration
 from fusetrace.codegen.loops import (
     Body,
@@ -31,14 +38,14 @@ from fusetrace.codegen.loops import (
 from fusetrace.codegen.lowering import Step
 from fusetrace.codegen.nests import Nest
 from fusetrace.codegen.products import Product
+from fusetrace.codegen.repeats import Piece, regular_starts
 from fusetrace.ir.graph import Op
 from fusetrace.ir.types import BOOL
 
 _LOOK_BACK = 24  # how many recent loops a nest considers, which keeps fusion linear
 _ROW_WORK = 2**22  # a row with more work than this has left the cache before it is read again
 _ENOUGH_ROWS = 16
-_LONG_BLOCK = 8 * KERNEL_LIMIT  # from this weight on, compile time counts for more than launches
-_OFTEN = 16
+_LEAST_STEPS = 16  # of a while loop, for them to be worth running in one launch
 _ROLES: Sequence[Role] = ("free", "reduce", "serial")
 
 
@@ -90,9 +97,11 @@ def fuse(steps: Sequence[Step], arguments: set[Buffer]) -> list[Fused]:
 def _nodes(steps: Sequence[Step], arguments: set[Buffer]) -> list[_Node]:
     closed: list[_Node] = []
     items: list[_Node] = []
+    fences = []
     for step in steps:
         if isinstance(step, Fence):
             closed, items = closed + items, []
+            fences.append(len(closed))
         elif isinstance(step, Control):
             items.append(_control(step, arguments))
         elif isinstance(step, Product):
@@ -100,7 +109,10 @@ def _nodes(steps: Sequence[Step], arguments: set[Buffer]) -> list[_Node]:
             items.append(_Node(footprint, 0, PARALLEL_WORK, list(step.ops), step, reason="a product starts one"))
         else:
             _place(items, step, _leaf(step, arguments), 0)
-    return closed + items
+    nodes = closed + items
+    for position in (position for position in fences if position < len(nodes)):
+        nodes[position].reason = "a checkpoint's replay starts here"
+    return nodes
 
 
 def _control(step: Control[Step], arguments: set[Buffer]) -> _Node:
@@ -118,12 +130,12 @@ def _control(step: Control[Step], arguments: set[Buffer]) -> _Node:
     if step.counter:
         loop = Loop(step.counter, step.counter.limit, group.code, "serial")
         total = each * estimate(loop.extent)
-        if total <= LONGEST_TASK:
+        if total <= LONGEST_TASK and not is_unbounded(loop.extent):
             ops = [step.op, *group.ops]
             return _Node(footprint, weight(group.code), total, ops, Nest((), (loop,), ops), reason="a loop starts one")
         header, chunk = strip(loop, LONGEST_TASK // each)
         control = replace(control, bodies=[[replace(group, code=(chunk,))]], counter=header.counter)
-    elif step.is_while and step.predicate and each * _ENOUGH_ROWS < TASK_WORK:  # some steps for each launch
+    elif step.is_while and step.predicate and each * _LEAST_STEPS < TASK_WORK:
         steps, goes_on = counter("step", TASK_WORK // each), Temp(BOOL)
         body = (*group.code, Load(goes_on, step.predicate, ()), Proceed(goes_on))
         control = replace(control, bodies=[[replace(group, code=(Loop(steps, steps.limit, body, "serial"),))]])
@@ -135,6 +147,8 @@ def _leaf(nest: Nest, arguments: set[Buffer]) -> _Node:
     if not arguments.isdisjoint(footprint.writes):
         footprint.reads[STATUS] = {()}
     total = work(enclose([whole_loop(c) for c in nest.counters], nest.body))
+    if any(is_unbounded(c.limit) for c in nest.counters):  # it may turn out large, and so must keep its own loops
+        total = max(total, PARALLEL_WORK)
     return _Node(footprint, weight(nest.body), total, list(nest.ops), nest)
 
 
@@ -224,12 +238,12 @@ def _pack(items: Sequence[_Node]) -> list[Fused]:
     """A group for each item, except that neighbours too small for threads run as one."""
     groups: list[Fused] = []
     room = time = 0
-    starts = _regular_starts(items)
-    for item in items:
+    starts = regular_starts([Piece(tuple(op.primitive for op in x.ops), x.weight, bool(x.counter)) for x in items])
+    for position, item in enumerate(items):
         if isinstance(item.content, Control):
             groups.append(item.content)
             time = 0
-        elif item.weight <= room and item.work < time and item not in starts:
+        elif item.weight <= room and item.work < time and position not in starts:
             last = groups[-1]
             assert isinstance(last, Group) and isinstance(last.code, tuple)
             last.code += item.body()
@@ -240,25 +254,3 @@ def _pack(items: Sequence[_Node]) -> list[Fused]:
             room, time = KERNEL_LIMIT, PARALLEL_WORK
         room, time = room - item.weight, time - item.work
     return groups
-
-
-def _regular_starts(items: Sequence[_Node]) -> set[_Node]:
-    """Where kernels must start, so that those of a long unrolled loop come out alike and can share their code."""
-    if sum(item.weight for item in items) < _LONG_BLOCK:
-        return set()
-    kinds = [tuple(op.primitive for op in item.ops) for item in items]
-    counts = collections.Counter(kinds)
-    # Scalar steps that repeat about equally often are one inner loop. A step with a loop of its own stays alone.
-    rates = [counts[kind].bit_length() if counts[kind] > _OFTEN else 0 for kind in kinds]
-    grouped = itertools.groupby(zip(items, rates), lambda pair: (pair[1], bool(pair[1] and pair[0].counter)))
-    runs = [(rate, has_loop, [item for item, _ in pairs]) for (rate, has_loop), pairs in grouped]
-    is_ragged = len({len(run) for rate, _, run in runs if rate}) > _OFTEN // 2  # then only powers of two are lengths
-    starts = set()
-    for rate, has_loop, run in runs:
-        fitting = KERNEL_LIMIT * len(run) // max(1, sum(item.weight for item in run))
-        most, start = 1 if has_loop else max(1, fitting) if rate else len(run), 0
-        while start < len(run):
-            starts.add(run[start])
-            length = min(most, len(run) - start)
-            start += 1 << (length.bit_length() - 1) if rate and is_ragged else length
-    return starts

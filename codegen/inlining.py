@@ -12,7 +12,7 @@ from fusetrace.ir.graph import Constant, Op, Operand, is_literal
 from fusetrace.ir.ops.contraction import contract
 from fusetrace.ir.ops.elementwise import Elementwise
 from fusetrace.ir.ops.indexing import concatenate, gather, scatter, slice_, update
-from fusetrace.ir.ops.movement import broadcast, iota, reshape, transpose
+from fusetrace.ir.ops.movement import broadcast, count, iota, reshape, transpose
 from fusetrace.ir.ops.reduction import reduce
 from fusetrace.ir.ops.windows import windows
 from fusetrace.ir.regions.base import in_place_pairs
@@ -60,7 +60,7 @@ def can_inline(op: Op) -> bool:
         return is_short(summed_size(op))
     if op.primitive is concatenate:
         return _can_fold(op)
-    return isinstance(op.primitive, Elementwise) or op.primitive in (*VIEWS, gather, iota)
+    return isinstance(op.primitive, Elementwise) or op.primitive in (*VIEWS, gather, iota, count)
 
 
 def _can_fold(op: Op) -> bool:
@@ -122,11 +122,11 @@ class _Chooser:
             ):
                 stored.add(op)
                 readers = {Reader(position, 0): sum(estimate(x.type.size) for x in op.results)}
-            for reader, count in readers.items():
+            for reader, elements in readers.items():
                 self.nest_weights[reader.nest] += cost_of(op.primitive)
                 self.nest_seams[reader.nest] += 0 if op in stored else _seams(op)
-                for operand, next_reader, next_count in _operand_readers(op, reader, count, op in stored):
-                    self.readers[operand][next_reader] = next_count
+                for operand, next_reader, next_elements in _operand_readers(op, reader, elements, op in stored):
+                    self.readers[operand][next_reader] = next_elements
         return stored
 
     def must_store(self, op: Op, readers: Readers) -> bool:
@@ -155,7 +155,7 @@ class _Chooser:
         return following < bisect.bisect(self.product_positions, min(reader.nest for reader in readers))
 
     def pays_to_store(self, op: Op, readers: Readers) -> bool:
-        if op.primitive in VIEWS or op.primitive is iota:
+        if op.primitive in VIEWS or op.primitive in (iota, count):
             return False
         nests = {reader.nest for reader in readers}
         if any(self.nest_weights[nest] > KERNEL_LIMIT // 3 for nest in nests):
@@ -173,18 +173,20 @@ class _Chooser:
         return (repeats - 1) * self.costs[op.result] > budget
 
 
-def _operand_readers(op: Op, reader: Reader, count: float, is_stored: bool) -> Iterator[tuple[Operand, Reader, float]]:
-    """How reading `count` elements of the result reads each operand."""
+def _operand_readers(
+    op: Op, reader: Reader, elements: float, is_stored: bool
+) -> Iterator[tuple[Operand, Reader, float]]:
+    """How reading so many `elements` of the result reads each operand."""
     if isinstance(op.primitive, Elementwise):
-        yield from ((x, reader, count) for x in op.operands)
+        yield from ((x, reader, elements) for x in op.operands)
         return
     if op.primitive is contract and is_tiled(op):
-        yield from ((x, Reader(reader.nest, n, True), count) for n, x in enumerate(op.operands))
+        yield from ((x, Reader(reader.nest, n, True), elements) for n, x in enumerate(op.operands))
         return
     for n, x in enumerate(() if op.regions else op.operands):
         if n > 0 or op.primitive not in IN_PLACE:
             route = hash((reader.route, op.primitive, n, *op.params.values()))
-            yield x, reader._replace(route=route), count * _reads_per_element(op, n, is_stored)
+            yield x, reader._replace(route=route), elements * _reads_per_element(op, n, is_stored)
 
 
 def _reads_per_element(op: Op, n: int, is_stored: bool) -> float:

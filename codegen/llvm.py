@@ -360,6 +360,16 @@ class Function:
             self._end_block(f"br label %{head}", after)
         self.exits.pop()
 
+    @contextmanager
+    def outermost(self) -> Iterator[None]:
+        """Write straight code in front of the loops and conditionals that are open."""
+        inner, known = self.scopes[1:], self.known
+        self.scopes, self.known = self.scopes[:1], {}
+        keys = len(self.scopes[0].known)
+        yield
+        del self.scopes[0].known[keys:]
+        self.scopes, self.known = self.scopes + inner, known
+
     def leave_if(self, condition: Val) -> None:
         """End the innermost loop."""
         rest = self.name("b")

@@ -55,7 +55,7 @@ class Counter(Symbol):
 
     def __init__(self, name: str, limit: Size) -> None:
         super().__init__(name, 0, bounds_of(limit)[1] - 1)
-        self.limit = limit
+        self.limit: Size = limit
 
 
 _counters: weakref.WeakValueDictionary[tuple[str, Size], Counter] = weakref.WeakValueDictionary()
@@ -64,6 +64,19 @@ _counters: weakref.WeakValueDictionary[tuple[str, Size], Counter] = weakref.Weak
 def counter(name: str, limit: Size) -> Counter:
     """The one counter with this name and limit. Loops that could fuse thus already share theirs."""
     return _counters.get((name, limit)) or _counters.setdefault((name, limit), Counter(name, limit))
+
+
+class Derived(Symbol):
+    """A positive size that is worked out before a launch, so that a kernel takes it as a mere parameter."""
+
+    def __init__(self, name: str, definition: Size) -> None:
+        super().__init__(name, 1, bounds_of(definition)[1])
+        self.definition = definition
+
+
+def defined(size: Size) -> Size:
+    """`size` without derived symbols."""
+    return substitute(size, {s: defined(s.definition) for s in symbols_of(size) if isinstance(s, Derived)})
 
 
 class Indirect(Atom):
@@ -303,7 +316,7 @@ def whole_loop(over: Counter) -> Loop:
     return Loop(over, over.limit, ())
 
 
-def strip(loop: Loop, chunk: int) -> tuple[Loop, Loop]:
+def strip(loop: Loop, chunk: Size) -> tuple[Loop, Loop]:
     """The header of a loop over chunks, and the loop over one chunk, that together are `loop`."""
     name = loop.counter.name
     outer = counter(f"{name}0", ceil_div(loop.counter.limit, chunk))

@@ -1,32 +1,49 @@
 """Places the buffers between kernels in one arena, where those never live together share space."""
 
 import bisect
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 
-from fusetrace.codegen.costs import estimate
 from fusetrace.codegen.loops import Buffer
+from fusetrace.ir.sizes import Size, ceil_div, terms_of
 
 ALIGNMENT = 64
 
 
-def padded_bytes(buffer: Buffer) -> int:
+def padded_bytes(buffer: Buffer) -> Size:
     """The bytes of `buffer`, rounded up to whole cache lines."""
-    return -(-estimate(buffer.type.nbytes) // ALIGNMENT) * ALIGNMENT
+    return ceil_div(buffer.type.nbytes, ALIGNMENT) * ALIGNMENT
 
 
-def plan_arena(steps: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
-    """The offset of each buffer and the size of the arena, given the buffers that each step uses."""
+def plan_arena(steps: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, Size], Size]:
+    """The offset of each buffer and the size of the arena, given the buffers that each step uses.
+
+    Buffers whose sizes are multiples of one unit are placed among each other, in a part of their own.
+    """
     last_step = {buffer: n for n, step in enumerate(steps) for buffer in step}
-    arena = _Arena()
-    offsets: dict[Buffer, int] = {}
+    measures = {buffer: _measure(buffer) for buffer in last_step}
+    parts: dict[Size, _Arena] = {1: _Arena()} | {unit: _Arena() for _, unit in measures.values()}
+    places: dict[Buffer, int] = {}
     for n, step in enumerate(steps):
-        for buffer in sorted(step, key=padded_bytes, reverse=True):
-            if buffer not in offsets:
-                offsets[buffer] = arena.take(padded_bytes(buffer))
+        for buffer in sorted(step, key=lambda buffer: measures[buffer][0], reverse=True):
+            if buffer not in places:
+                places[buffer] = parts[measures[buffer][1]].take(measures[buffer][0])
         for buffer in step:
             if last_step[buffer] == n:
-                arena.give(offsets[buffer], padded_bytes(buffer))
-    return offsets, arena.size
+                parts[measures[buffer][1]].give(places[buffer], measures[buffer][0])
+    ends = list(itertools.accumulate(part.size * unit for unit, part in parts.items()))
+    starts = dict(zip(parts, [0, *ends]))
+    return {b: starts[unit] + places[b] * unit for b, (_, unit) in measures.items()}, ends[-1]
+
+
+def _measure(buffer: Buffer) -> tuple[int, Size]:
+    """A count and a unit, whose product is room for `buffer` and keeps what follows aligned."""
+    nbytes = buffer.type.nbytes
+    count = math.gcd(*terms_of(nbytes).values())
+    if isinstance(nbytes, int) or count >= 4 * ALIGNMENT:
+        return -(-count // ALIGNMENT) * ALIGNMENT, nbytes // count if count else 1
+    return 1, padded_bytes(buffer)
 
 
 class _Arena:

@@ -20,7 +20,7 @@ from fusetrace.codegen.loops import (
     walk,
 )
 from fusetrace.ir.graph import Op
-from fusetrace.ir.sizes import Binary, Shape, Symbol, atoms_of, terms_of
+from fusetrace.ir.sizes import Binary, Shape, Size, Symbol, atoms_of, terms_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +77,19 @@ def _indices(nest: Nest) -> dict[tuple[Index, bool], None]:
     return {(at, writes): None for statement, _ in walk(nest.body) for _, at, writes in accesses(statement)}
 
 
-def _find_split(nest: Nest) -> tuple[Counter, int] | None:
+def _find_split(nest: Nest) -> tuple[Counter, Size] | None:
     """A counter that a reshape divides, and by what. As two counters it needs no division."""
     for atom in (atom for at, _ in _indices(nest) for position in at for atom in atoms_of(position)):
-        if isinstance(atom, Binary) and atom.operator != "min" and isinstance(atom.b, int):
+        if isinstance(atom, Binary) and atom.operator != "min":
             for c in nest.counters:
                 step = terms_of(atom.a).get((c,), 0)
-                inner = atom.b // step if step > 0 and atom.b % step == 0 else 0
-                if 1 < inner < estimate(c.limit) and c.limit % inner == 0:
+                inner = atom.b // step if step > 0 and atom.b % step == 0 else 1
+                if inner not in (1, c.limit) and c.limit % inner == 0:
                     return c, inner
     return None
 
 
-def _split(nest: Nest, old: Counter, inner: int) -> Nest:
+def _split(nest: Nest, old: Counter, inner: Size) -> Nest:
     depth = nest.counters.index(old)
     limits = tuple(c.limit for c in nest.counters)
     counters, index = span((*limits[:depth], old.limit // inner, inner, *limits[depth + 1 :]))
@@ -102,7 +102,7 @@ def _by_stride(nest: Nest) -> list[Counter]:
     ballots = []
     for at, writes in _indices(nest):
         strides = {
-            symbol: (-axis, abs(step))
+            symbol: (-axis, len(factors), abs(step))
             for axis, position in enumerate(at)
             for factors, step in terms_of(position).items()
             for atom in factors

@@ -14,15 +14,16 @@ from fusetrace.codegen.cpu.rows import block_rows
 from fusetrace.codegen.cpu.schedule import schedule
 from fusetrace.codegen.fusion import Fused, Group, fuse
 from fusetrace.codegen.locals import localize
-from fusetrace.codegen.loops import Body, Buffer, Loop, buffers_of, free_symbols, substitute_index
+from fusetrace.codegen.loops import Body, Buffer, Loop, buffers_of, defined, free_symbols, substitute_index
 from fusetrace.codegen.lowering import lower
-from fusetrace.codegen.memory import plan_arena
+from fusetrace.codegen.memory import padded_bytes, plan_arena
 from fusetrace.codegen.products import Product
 from fusetrace.codegen.sharing import Use, share
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.sizes import Shape, Size, Symbol, product, substitute
 from fusetrace.ir.types import ArrayType
+from fusetrace.ir.varying import symbols_in
 
 
 @dataclass(eq=False)
@@ -44,6 +45,19 @@ class Function:
         """How many tasks a launch has."""
         return product(loop.extent for loop in self.split_tasks()[0])
 
+    @functools.cached_property
+    def scratch(self) -> list[Buffer]:
+        """The local buffers that are in a task's scratch memory.
+
+        Only scalars go on the stack: LLVM 22's SROA miscompiles arrays that are used at mixed widths.
+        """
+        return [b for b in buffers_of(self.body) if b.space == "local" and b.type.size != 1]
+
+    @functools.cached_property
+    def scratch_bytes(self) -> Size:
+        """The scratch memory of one task."""
+        return sum(map(padded_bytes, self.scratch))
+
     def split_tasks(self) -> tuple[list[Loop], Body]:
         """The parallel loops, and the body of one task."""
         loops, body = [], self.body
@@ -61,6 +75,7 @@ class Launch:
     buffers: list[Buffer]
     sizes: list[Size]
     tasks: Size
+    scratch_bytes: Size
 
     @property
     def work(self) -> int:
@@ -90,8 +105,20 @@ class Program:
     outputs: list[Buffer]
     constants: list[Buffer]
     steps: list[Planned]
-    offsets: dict[Buffer, int]
-    arena_bytes: int
+    offsets: dict[Buffer, Size]
+    arena_bytes: Size
+
+    @property
+    def sizes(self) -> list[Symbol]:
+        """The sizes that vary, which the caller passes."""
+        return symbols_in(buffer.type.shape for buffer in self.inputs)
+
+    @property
+    def scratch_needs(self) -> list[Size]:
+        """Each thread needs as many bytes as the largest of these."""
+        needs = dict.fromkeys(launch.scratch_bytes for launch in self.launches)
+        fixed = max((need for need in needs if isinstance(need, int)), default=0)
+        return [fixed, *[need for need in needs if not isinstance(need, int)]]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -105,8 +132,8 @@ class Program:
 
     @property
     def work(self) -> float:
-        """The cost of a call; infinite if it has a loop of unknown length."""
-        return sum(map(_work, self.steps))
+        """The cost of a call; infinite if a size or the length of a loop is not known."""
+        return math.inf if self.sizes else sum(map(_work, self.steps))
 
     @property
     def launches(self) -> list[Launch]:
@@ -173,13 +200,16 @@ class _Functions:
     def launches(self, use: Use) -> Iterator[Launch]:
         if id(use.body) not in self.scheduled:
             self.scheduled[id(use.body)] = use.body, list(map(self.function, schedule(use.body, self.target)))
+
+        def actual(size: Size) -> Size:
+            return substitute(defined(size), use.sizes)
+
         for function in self.scheduled[id(use.body)][1]:
             for b in function.buffers:
                 if b not in use.buffers:  # one that the schedule added is new for each use
-                    use.buffers[b] = Buffer(ArrayType(b.type.dtype, substitute_index(b.type.shape, use.sizes)))
-            sizes = [symbol.substitute(use.sizes) for symbol in function.sizes]
-            tasks = substitute(function.tasks, use.sizes)
-            yield Launch(function, [use.buffers[b] for b in function.buffers], sizes, tasks)
+                    use.buffers[b] = Buffer(ArrayType(b.type.dtype, tuple(map(actual, b.type.shape))))
+            buffers, sizes = [use.buffers[b] for b in function.buffers], [actual(s.size) for s in function.sizes]
+            yield Launch(function, buffers, sizes, actual(function.tasks), actual(function.scratch_bytes))
 
     def function(self, body: Body) -> Function:
         self.count += 1

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 
-from fusetrace.codegen.costs import estimate
+from fusetrace.ir.sizes import Binary, terms_of
+from fusetrace.codegen.costs import estimate, is_unbounded
 from fusetrace.codegen.loops import (
     Body,
     Buffer,
@@ -13,6 +14,7 @@ from fusetrace.codegen.loops import (
     Statement,
     Store,
     Temp,
+    defined,
     enclose,
     index_symbols,
     rewrite,
@@ -20,12 +22,13 @@ from fusetrace.codegen.loops import (
     walk,
 )
 from fusetrace.ir.ops.elementwise import add
-from fusetrace.ir.sizes import flat_index
+from fusetrace.ir.sizes import flat_index, substitute, symbols_of
 from fusetrace.ir.types import ArrayType
 
 # The most terms that are added one after another. A longer sum is a tree of such runs, which is
 # about as accurate as pairwise summation and nearly as fast as a plain loop.
 _RUN = 32
+_LONG_AXIS = 2**20  # a varying loop within one task is planned for as this; past it, the last run of a sum grows
 
 
 def start_reductions(body: Body) -> Body:
@@ -81,7 +84,7 @@ def _kept(store: Store, path: Path) -> list[Loop]:
 
 def _split_vector_sum(loop: Loop) -> Loop | None:
     """A vector loop sums each lane by itself, so a run is as many steps."""
-    if loop.mode != "vector" or estimate(loop.counter.limit) <= _RUN * loop.widths[0] or not _float_sums(loop):
+    if loop.mode != "vector" or _longest(loop) <= _RUN * loop.widths[0] or not _float_sums(loop):
         return None
     header, chunk = strip(loop, _RUN * loop.widths[0])
     return header._replace(body=(chunk,))
@@ -91,7 +94,7 @@ def _split_sum(loop: Loop) -> Loop | None:
     """Sum each chunk of `loop` into a local buffer, and add that to the total."""
     sums = _float_sums(loop) if loop.mode == "plain" else {}
     inner = max((_terms(store, path[1:]) for store, path in sums.items()), default=0)
-    if inner * estimate(loop.counter.limit) <= _RUN:
+    if inner * _longest(loop) <= _RUN:
         return None
     header, chunk = strip(loop, max(1, _RUN // inner))
     parts: dict[Statement, Store] = {}
@@ -111,4 +114,12 @@ def _split_sum(loop: Loop) -> Loop | None:
 def _terms(store: Store, path: Path) -> int:
     """How many additions to its element `store` makes within `path`."""
     loops = [loop for loop in path if loop.counter in store.over and loop.mode == "plain"]
-    return math.prod(estimate(loop.counter.limit) for loop in loops)
+    return math.prod(map(_longest, loops))
+
+
+def _longest(loop: Loop) -> int:
+    limit = loop.counter.limit
+    if not is_unbounded(limit):
+        return estimate(limit)
+    runs = [atom.b for factors in terms_of(limit) for atom in factors if isinstance(atom, Binary)]
+    return -(-_LONG_AXIS // max([1, *[run for run in runs if isinstance(run, int)]]))

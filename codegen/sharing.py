@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusetrace.codegen.costs import PARALLEL_WORK, work
 from fusetrace.codegen.loops import (
     Address,
     Body,
@@ -25,6 +26,7 @@ from fusetrace.codegen.loops import (
     Loop,
     Position,
     Prefetch,
+    Proceed,
     Scalar,
     Statement,
     Store,
@@ -36,7 +38,7 @@ from fusetrace.ir.ops.elementwise import bitcast, convert
 from fusetrace.ir.sizes import BINARY, Atom, Binary, Size, Symbol, product, terms_of
 from fusetrace.ir.types import INT64, ArrayType, DType
 
-_MOST_VARIANTS = 16  # up to this many are compiled apart, since loops of known sizes are faster
+_MOST_VARIANTS = 16
 _HOLE = None
 
 
@@ -56,19 +58,29 @@ def share(bodies: Iterable[Body]) -> list[Use]:
         by_skeleton[outline.skeleton].append(outline)
     uses: dict[_Outline, Use] = {}
     for alike in by_skeleton.values():
-        variants = collections.defaultdict(list)
-        for outline in alike:
-            variants[tuple(outline.numbers)].append(outline)
-        most = _MOST_VARIANTS if alike[0].counters else 1
-        for family in [alike] if len(variants) > most else variants.values():
+        for family in _families(alike):
             uses |= zip(family, _Assembly(family).uses())
     return [uses[outline] for outline in outlines]
+
+
+def _families(alike: Sequence["_Outline"]) -> list[list["_Outline"]]:
+    """Those that share a function. Loops of known sizes are faster, so a few variants, or a few large, stay apart."""
+    by_numbers = collections.defaultdict(list)
+    for outline in alike:
+        by_numbers[tuple(outline.numbers)].append(outline)
+    variants = list(by_numbers.values())
+    if len(variants) <= (_MOST_VARIANTS if alike[0].counters else 1):
+        return variants
+    large = [variant for variant in variants if work(variant[0].original) >= PARALLEL_WORK]
+    apart = large if len(large) <= _MOST_VARIANTS else []
+    return [*apart, [outline for variant in variants if variant not in apart for outline in variant]]
 
 
 class _Outline:
     """Takes a body apart. A buffer, temporary or counter is described where it first occurs, then numbered."""
 
     def __init__(self, body: Body) -> None:
+        self.original = body
         self.numbers: list[int] = []
         self.checks: list[Size] = []  # which always differ, and so make no variant
         self.buffers: dict[Buffer, int] = {}
@@ -100,7 +112,8 @@ class _Outline:
             case Call():
                 pointers = tuple((self.buffer(p.buffer), self.size(p.at[0])) for p in s.pointers)
                 return s.routine, pointers, tuple(map(self.size, s.sizes)), s.work
-        return (self.scalar(s.ok),)
+            case Proceed():
+                return (self.scalar(s.ok),)
 
     def buffer(self, buffer: Buffer) -> Hashable:
         if buffer in self.buffers:
@@ -161,6 +174,7 @@ class _Assembly:
 
     def uses(self) -> Iterator[Use]:
         body = self.body(self.family[0].skeleton)
+        assert [*self.numbers, *self.checks] == [], "every number has its hole"
         for n, outline in enumerate(self.family):
             buffers = dict(zip(self.buffers, outline.buffers))
             yield Use(body, buffers, {symbol: column[n] for column, symbol in self.parameters.items()})
@@ -201,7 +215,8 @@ class _Assembly:
         if kind is Call:
             pointers = tuple(Address(self.buffer(buffer), (self.size(at),)) for buffer, at in f[1])
             return Call(f[0], pointers, tuple(map(self.size, f[2])), f[3])
-        return kind(self.scalar(f[0]))  # type: ignore[no-any-return]
+        assert kind is Proceed
+        return Proceed(self.scalar(f[0]))
 
     def buffer(self, described: Any) -> Buffer:
         if isinstance(described, int):

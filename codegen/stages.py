@@ -7,15 +7,15 @@ from fusetrace.codegen import machine
 from fusetrace.codegen.cpu.module import Emitted, emit
 from fusetrace.codegen.printer import format_program
 from fusetrace.codegen.program import Program, plan
-from fusetrace.codegen.target import host
+from fusetrace.codegen.target import Target, host
 from fusetrace.ir.graph import Graph
 
 
 class Stages:
     """For an optimized graph, whose last outputs go back into the parameters at the positions `written`."""
 
-    def __init__(self, graph: Graph, written: Sequence[int]) -> None:
-        self.graph, self.written, self.target = graph, written, host()
+    def __init__(self, graph: Graph, written: Sequence[int], target: Target | None = None) -> None:
+        self.graph, self.written, self.target = graph, written, target or host()
 
     @functools.cached_property
     def program(self) -> Program:

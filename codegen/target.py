@@ -22,6 +22,7 @@ class Target:
     vector_registers: int
     has_fma: bool
     cache_bytes: int = _USUAL_CACHE_BYTES  # the second-level cache of one core
+    tuned_for: str = ""  # a CPU whose timings count, if it is not `cpu`
 
     @property
     def is_x86(self) -> bool:

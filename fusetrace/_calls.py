@@ -28,10 +28,11 @@ def checked_trace(
     kwargs: dict[str, Any],
     static: Collection[int | str] = (),
     once: bool = False,
+    **options: Any,
 ) -> Traced:
     """Trace a call, and refuse it if it writes to arguments that overlap."""
     with activity.tracing():
-        traced = trace_call(fun, args, kwargs, static, once)
+        traced = trace_call(fun, args, kwargs, static, once, **options)
     if overlap := find_overlap([leaf.obj for leaf in traced.leaves], traced.written):
         written, other = (f"`{traced.leaves[n].path}`" for n in overlap)
         shared = "its own elements overlap" if written == other else f"it shares part of its memory with {other}"

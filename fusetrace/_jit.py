@@ -1,5 +1,6 @@
 """`jit`: ties the tracer to the runtime, and keeps each function's traces."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -11,8 +12,9 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from fusetrace._calls import checked_trace, importable_name
-from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
+from fusetrace.ir.errors import Error, InvalidTypeError, InvalidValueError
 from fusetrace.tracer.function import Traced, captured, name_of, parameter_names
+from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
 
@@ -71,20 +73,20 @@ def jit(
 
     Arrays, NumPy scalars and floats are traced, and every other argument is static. So are those that
     `static_argnums` or `static_argnames` give: the function may branch on their values.
+    With `shapeless`, one compilation serves all sizes of the arguments, as far as the function allows.
     """
     if device != "cpu":
         raise InvalidValueError(f"unknown device {device!r}: the only one is 'cpu'", user_source())
-    if shapeless:
-        raise InvalidValueError("shapeless=True is not supported: each shape is compiled apart", user_source())
+    configured = functools.partial(
+        jit, static_argnums=static_argnums, static_argnames=static_argnames, shapeless=shapeless, device=device
+    )
     if fun is None:
-        return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames, device=device)
+        return configured
     if isinstance(fun, staticmethod | classmethod):
-        return type(fun)(
-            jit(fun.__func__, static_argnums=static_argnums, static_argnames=static_argnames, device=device)
-        )
+        return type(fun)(configured(fun.__func__))
     if not callable(fun) or inspect.isgeneratorfunction(fun) or inspect.iscoroutinefunction(fun):
         raise InvalidTypeError(f"jit takes a function that returns its results, not {fun!r}", user_source())
-    return Jitted(fun, _static_arguments(fun, static_argnums, static_argnames))
+    return Jitted(fun, _static_arguments(fun, static_argnums, static_argnames), bool(shapeless))
 
 
 def set_num_threads(n: int) -> None:
@@ -125,11 +127,11 @@ def _static_arguments(
 class Jitted(Generic[P, R_co]):
     """What `jit` returns. From the second call on, it goes straight to native code."""
 
-    def __init__(self, fun: Callable[P, R_co], static: frozenset[int | str]) -> None:
+    def __init__(self, fun: Callable[P, R_co], static: frozenset[int | str], shapeless: bool = False) -> None:
         vars(self).update(vars(fun) if inspect.isfunction(fun) else {}, __name__=name_of(fun))
         functools.update_wrapper(self, fun, updated=())
         self._fun: Callable[..., Any] = fun
-        self._static = static
+        self._static, self._shapeless = static, shapeless
         self._call: Callable[[tuple[Any, ...], dict[str, Any]], Any] = self._miss
         self._plans: Plans | None = None
         self._traces = 0
@@ -147,7 +149,7 @@ class Jitted(Generic[P, R_co]):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return importable_name(self) or (Jitted, (self._fun, self._static))
+        return importable_name(self) or (Jitted, (self._fun, self._static, self._shapeless))
 
     def __repr__(self) -> str:
         return f"jit({self._fun!r})"
@@ -172,12 +174,19 @@ class Jitted(Generic[P, R_co]):
         # Tracing may have moved on state that the guards read, so this call goes around them.
         return traced.complete(run(*[leaf.obj for leaf in traced.leaves]))
 
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+        if self._shapeless:
+            # An error may be due to a size that is not known. If not, it comes again, and with numbers.
+            with contextlib.suppress(Error):
+                return checked_trace(self._fun, args, kwargs, self._static, sizes=Sizes(True, may_freeze=True))
+        return checked_trace(self._fun, args, kwargs, self._static)
+
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, Callable[..., Any]]:
         from fusetrace._plans import Plans
 
         self._plans = self._plans or Plans(self._miss)
         reason = self._plans.why_none_fits()
-        traced = checked_trace(self._fun, args, kwargs, self._static)
+        traced = self._trace(args, kwargs)
         plan, self._call = self._plans.compile(traced), self._plans.call
         self._traces, self._last_retrace = self._traces + 1, reason
         if self._traces == _TRACES_BEFORE_WARNING:
@@ -186,12 +195,17 @@ class Jitted(Generic[P, R_co]):
         return traced, plan.run
 
 
+def unwrap(fun: Callable[..., Any]) -> tuple[Callable[..., Any], frozenset[int | str]]:
+    """The plain function behind one that may be jitted, and its static arguments."""
+    if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):
+        plain, static = unwrap(fun.__func__)
+        shifted = frozenset(key - 1 if isinstance(key, int) and key > 0 else key for key in static if key != 0)
+        return MethodType(plain, fun.__self__), shifted
+    return (fun._fun, fun._static) if isinstance(fun, Jitted) else (fun, frozenset())
+
+
 def trace(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     """Trace a call as `jit` would, of a function that may be jitted already."""
     if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):
         return trace(fun.__func__, (fun.__self__, *args), kwargs)
-    return (
-        checked_trace(fun._fun, args, kwargs, fun._static)
-        if isinstance(fun, Jitted)
-        else checked_trace(fun, args, kwargs)
-    )
+    return fun._trace(args, kwargs) if isinstance(fun, Jitted) else checked_trace(fun, args, kwargs)

@@ -50,8 +50,14 @@ class Lowered:
 
     @property
     def peak_bytes(self) -> int:
-        """The memory that the program plans for besides its arguments and results, on one thread."""
-        return self._stages.program.arena_bytes + self._stages.emitted.scratch_bytes
+        """The memory that the program plans for besides its arguments and results, on one thread.
+
+        A size that varies counts as 1024.
+        """
+        from fusetrace.codegen.costs import estimate
+
+        program = self._stages.program
+        return estimate(program.arena_bytes) + max(map(estimate, program.scratch_needs))
 
     def __str__(self) -> str:
         return self.dump()

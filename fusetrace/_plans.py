@@ -2,11 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fusetrace.ir.passes.optimize import optimize
+from fusetrace.ir.sizes import Size
+from fusetrace.ir.varying import describe_conditions, fit
 from fusetrace.runtime.calls import CallPlan, Dispatch, Signature
 from fusetrace.runtime.executable import Executable
 from fusetrace.runtime.guards import FIRST_ROW, Guard
@@ -14,21 +17,40 @@ from fusetrace.runtime.support import NO_FIT
 from fusetrace.tracer.function import Traced
 
 _MOST_TRACES = 512  # kept for each function
+_MOST_SHAPES = 64  # those of shapeless traces that go straight to native code
 
 
 class Plans(Dispatch):
-    """Compiles traces, and remembers what each of their guards means."""
+    """Compiles traces, and remembers what each of their guards means.
+
+    A shapeless trace checks its sizes in Python, and then adds a native plan for those very sizes.
+    """
 
     def __init__(self, miss: Callable[..., Any]) -> None:
         super().__init__(miss)
-        self._reasons: weakref.WeakKeyDictionary[CallPlan, list[str]] = weakref.WeakKeyDictionary()
+        self._traces: list[tuple[CallPlan, list[str]]] = []  # the newest first
+        self._shapes: list[CallPlan] = []
 
     def compile(self, traced: Traced) -> CallPlan:
         """Add a trace."""
-        plan = CallPlan(Executable(optimize(traced.graph), traced.written), _signature(traced))
-        self._reasons[plan] = [*traced.guards.reasons, "the arguments now share memory"]
-        self.add(plan, _MOST_TRACES)
+        executable, signature = Executable(optimize(traced.graph), traced.written), _signature(traced)
+        if traced.conditions is None:
+            plan, reason = CallPlan(executable, signature), "the arguments now share memory"
+        else:
+            plan = CallPlan(executable, signature, _Shapeless(executable, signature, traced.conditions, self))
+            shapes = ", ".join(str(x.type) for x in traced.graph.params if x.shape)
+            reason = f"the sizes no longer fit {shapes}{describe_conditions(traced.graph, traced.conditions)}"
+        self._traces = [(plan, [*traced.guards.reasons, reason]), *self._traces[: _MOST_TRACES - 1]]
+        self._update()
         return plan
+
+    def add_shape(self, plan: CallPlan) -> None:
+        """Add a plan for one set of sizes."""
+        self._shapes = [plan, *self._shapes[: _MOST_SHAPES - 1]]
+        self._update()
+
+    def _update(self) -> None:
+        self.use([*self._shapes, *[plan for plan, _ in self._traces]])
 
     def result(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         """What the call returns, alone in a list, or nothing if no trace fits."""
@@ -37,8 +59,35 @@ class Plans(Dispatch):
 
     def why_none_fits(self) -> str | None:
         """What the trace that came closest failed on."""
-        plan = max(self.plans, key=lambda plan: plan.failed_row, default=None)
-        return self._reasons[plan][plan.failed_row] if plan else None
+        closest = max(self._traces, key=lambda trace: trace[0].failed_row, default=None)
+        return closest[1][closest[0].failed_row] if closest else None
+
+
+class _Shapeless:
+    """Runs a shapeless trace on its leaves, if their sizes fit."""
+
+    def __init__(self, executable: Executable, signature: Signature, conditions: Sequence[Size], plans: Plans) -> None:
+        self.executable, self.signature, self.conditions = executable, signature, conditions
+        self.plans = weakref.ref(plans)  # so that dropping a function frees its code at once
+
+    def __call__(self, *leaves: Any) -> Any:
+        sizes = [size for x in self.executable.inputs for size in x.shape]
+        values = fit(sizes, [size for leaf in leaves for size in np.shape(leaf)], self.conditions)
+        if values is None:
+            return NO_FIT
+        executable = self.executable.at(values)
+        types = dict(zip(self.signature.leaves, executable.inputs))
+        guards = [
+            Guard("array", guard.source, types[guard.source])
+            if guard.kind == "rank" and guard.source in types
+            else guard
+            for guard in self.signature.guards
+        ]
+        plan = CallPlan(executable, replace(self.signature, guards=guards))
+        results = plan.run(*leaves)
+        if results is not NO_FIT and (plans := self.plans()):
+            plans.add_shape(plan)
+        return results
 
 
 def _signature(traced: Traced) -> Signature:

@@ -215,8 +215,8 @@ def _indexable(x: Any) -> Any:
 
 
 def _shape(size: Any, *parameters: Any) -> Any:
-    shapes = [x.shape for x in parameters]
-    shape: Any = np.broadcast_shapes(*shapes) if size is None else base.shape_argument(size)
+    shapes = [base.shape_argument(x.shape) for x in parameters]
+    shape: Any = base.broadcast_shapes(*shapes) if size is None else base.shape_argument(size)
     if any(n < 0 for n in shape) or base.broadcast_shapes(shape, *shapes) != shape:
         raise InvalidValueError(
             f"size={size} is negative, or does not fit parameters of shapes {shapes}", user_source()

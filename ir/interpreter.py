@@ -1,4 +1,4 @@
-"""Runs a graph on NumPy. This defines what a graph means, and is the oracle for the back end."""
+"""Runs a graph of fixed sizes on NumPy. This defines what a graph means, and is the oracle for the back end."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,8 +7,7 @@ import numpy as np
 
 from fusetrace.ir.errors import Error
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Params, Primitive
-from fusetrace.ir.ops.indexing import Scatter, Span, Update
-from fusetrace.ir.sizes import Poly, Size, Symbol, substitute
+from fusetrace.ir.ops.indexing import Scatter, Update
 from fusetrace.ir.types import Array
 
 
@@ -19,11 +18,10 @@ def evaluate(primitive: Primitive, arrays: Sequence[Array], params: Params) -> l
     return [np.asarray(x) for x in ([results] if primitive.single_result else results)]
 
 
-def run_op(op: Op, env: dict[Operand, Array], sizes: Mapping[Symbol, Size] | None = None) -> None:
+def run_op(op: Op, env: dict[Operand, Array]) -> None:
     """Add the results of `op` to `env`, which holds its operands."""
-    params = _resolved(op, sizes)
     try:
-        results = evaluate(op.primitive, [read(x, env) for x in op.operands], params)
+        results = evaluate(op.primitive, [read(x, env) for x in op.operands], op.params)
     except Error as error:
         raise (error if "\n" in str(error) else type(error)(str(error), op.source)) from None
     env.update(zip(op.results, results, strict=True))
@@ -54,12 +52,11 @@ class Interpreter:
     def run(self, arguments: Sequence[Array], owned: set[Operand]) -> list[Array]:
         """The outputs. `owned` holds the values whose memory nothing else shares, and is kept up to date."""
         env: dict[Operand, Array] = dict(zip(self.graph.params, arguments, strict=True))
-        sizes = bind_sizes(self.graph, arguments)
         for op, dying in zip(self.graph.ops, self.dying):
             if isinstance(op.primitive, Update | Scatter):
-                self._write(op.primitive, op, env, _resolved(op, sizes), owned)
+                self._write(op.primitive, op, env, owned)
             else:
-                run_op(op, env, sizes)
+                run_op(op, env)
                 for x in owned.intersection(op.operands):
                     self._keep_apart(x, op, env, owned)
             for x in dying:
@@ -73,7 +70,7 @@ class Interpreter:
         self.owned_carries = {param for param, x in carried if x in owned and self.graph.outputs.count(x) == 1}
         return outputs
 
-    def _write(self, primitive: Any, op: Op, env: dict[Operand, Array], params: Params, owned: set[Operand]) -> None:
+    def _write(self, primitive: Any, op: Op, env: dict[Operand, Array], owned: set[Operand]) -> None:
         target, *others = [read(x, env) for x in op.operands]
         is_ours = (
             op.operands[0] in owned
@@ -81,7 +78,7 @@ class Interpreter:
             and op.operands.count(op.operands[0]) == 1
         )
         with np.errstate(all="ignore"):
-            env[op.result] = primitive.write(target if is_ours else target.copy(), *others, **params)
+            env[op.result] = primitive.write(target if is_ours else target.copy(), *others, **op.params)
         owned.add(op.result)
 
     def _keep_apart(self, x: Operand, op: Op, env: dict[Operand, Array], owned: set[Operand]) -> None:
@@ -92,27 +89,3 @@ class Interpreter:
                     env[result] = env[result].copy()
                 else:
                     owned.discard(x)
-
-
-def _resolved(op: Op, sizes: Mapping[Symbol, Size] | None) -> Params:
-    return {name: _resolve(param, sizes) for name, param in op.params.items()} if sizes else op.params
-
-
-def bind_sizes(graph: Graph, arguments: Sequence[Array]) -> dict[Symbol, Size]:
-    """The value of each symbol that stands alone as a size of a parameter."""
-    return {
-        symbol: actual
-        for param, argument in zip(graph.params, arguments)
-        for size, actual in zip(param.shape, argument.shape)
-        if isinstance(size, Poly)
-        for symbol in size.symbols
-        if size == symbol.size
-    }
-
-
-def _resolve(param: Any, sizes: Mapping[Symbol, Size]) -> Any:
-    if isinstance(param, Poly):
-        return substitute(param, sizes)
-    if isinstance(param, Span):
-        return Span(*[_resolve(part, sizes) for part in param])
-    return tuple(_resolve(part, sizes) for part in param) if type(param) is tuple else param

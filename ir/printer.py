@@ -1,6 +1,7 @@
 """The text form of a graph."""
 
 import os
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -50,7 +51,7 @@ class _Printer:
             yield from self.graph(region, name, indent + "  ")
 
     def define(self, value: Value) -> str:
-        name = value.name if self.sources else ""
+        name = re.sub(r"\W+", ".", value.name).strip(".") if self.sources else ""
         if not name or name in self.taken:
             name += f"{'.' if name else ''}{len(self.names)}"
         self.taken.add(name)

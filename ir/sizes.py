@@ -2,7 +2,8 @@
 
 A `Size` is a plain `int` whenever it can be, so code for fixed shapes pays nothing for this module.
 `==` asks whether two sizes are the same expression, so only True is a proof. An ordering is
-decided from the bounds of the symbols, and raises `UndecidableError` when they do not settle it.
+decided from the bounds of the symbols, and when they do not settle it, by the symbols' `Solver`.
+Without one it raises `UndecidableError`.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from fusetrace.ir.errors import TracingError
 
@@ -21,6 +22,19 @@ _serials = itertools.count()
 
 class UndecidableError(TracingError):
     """A question about a symbolic size has no answer that holds for every value."""
+
+
+class Solver(Protocol):
+    """While a function is traced, answers the questions about its symbols that their bounds do not."""
+
+    def mention(self, symbol: Symbol, size: Poly) -> None:
+        """Be told of a new polynomial, in order to change it later."""
+
+    def holds(self, size: Size) -> bool:
+        """Whether `size` is not negative."""
+
+    def reveal(self, size: Size) -> int:
+        """The value of `size`."""
 
 
 class Atom:
@@ -42,6 +56,9 @@ class Atom:
 
 class Symbol(Atom):
     """An unknown integer in `[low, high]`. Two symbols are equal only if they are one object."""
+
+    solver: Solver | None = None
+    limit: Size | None = None  # a size that it stays below
 
     def __init__(self, name: str, low: float = 0, high: float = math.inf) -> None:
         self.name = name
@@ -86,7 +103,7 @@ Product: TypeAlias = tuple[Atom, ...]
 
 
 class Poly:
-    """A sum of products of atoms with integer coefficients. It is never a mere constant."""
+    """A sum of products of atoms with integer coefficients. It is not a mere constant, unless it has `become` one."""
 
     __slots__ = ("_hash", "symbols", "terms")
 
@@ -94,13 +111,34 @@ class Poly:
         self.terms = terms
         self.symbols: frozenset[Symbol] = frozenset().union(*[a.symbols for p in terms for a in p])
         self._hash = hash(frozenset(terms.items()))
+        for symbol in self.symbols:
+            if symbol.solver:
+                symbol.solver.mention(symbol, self)
+
+    def become(self, size: Size) -> None:
+        """Change in place, for all who hold this. Only a solver may."""
+        Poly.__init__(self, dict(terms_of(size)))
+        self._hash = hash(size)
+
+    def _solver(self, question: str) -> Solver:
+        for symbol in self.symbols:
+            if symbol.solver:
+                return symbol.solver
+        raise UndecidableError(f"{question} depends on a size that varies")
+
+    def __index__(self) -> int:
+        return size if isinstance(size := settled(self), int) else self._solver(f"the value of {self}").reveal(self)
 
     def __add__(self, other: Size) -> Size:
+        if type(other) is not int and type(other) is not Poly:
+            return NotImplemented
         return self if other == 0 else _collect([*self.terms.items(), *terms_of(other).items()])
 
     def __mul__(self, other: Size) -> Size:
-        if isinstance(other, int):
+        if type(other) is int:
             return self if other == 1 else _collect((p, c * other) for p, c in self.terms.items())
+        if type(other) is not Poly:
+            return NotImplemented
         pairs = itertools.product(self.terms.items(), other.terms.items())
         return _collect((tuple(sorted(p + q, key=lambda a: a.order)), c * d) for (p, c), (q, d) in pairs)
 
@@ -129,10 +167,10 @@ class Poly:
         return _remainder(other, self)
 
     def __lt__(self, other: Size) -> bool:
-        low, high = bounds_of(self - other)
-        if high < 0 or low >= 0:
+        low, high = bounds_of(gap := self - other)
+        if high < 0 or low >= 0 or isinstance(gap, int):
             return high < 0
-        raise UndecidableError(f"whether {self} < {other} depends on a size that varies")
+        return not gap._solver(f"whether {self} < {other}").holds(gap)
 
     def __le__(self, other: Size) -> bool:
         return self < other + 1
@@ -147,7 +185,9 @@ class Poly:
         return self > 0 or self < 0
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Poly) and self.terms == other.terms
+        if type(other) is int:
+            return len(self.terms) < 2 and self.terms == terms_of(other)
+        return type(other) is Poly and self.terms == other.terms
 
     def __hash__(self) -> int:
         return self._hash
@@ -158,11 +198,16 @@ class Poly:
             return "*".join(shown + [repr(atom) for atom in product])
 
         ordered = sorted(self.terms.items(), key=lambda item: not item[0])
-        return " + ".join(term(*item) for item in ordered).replace("+ -", "- ")
+        return " + ".join(term(*item) for item in ordered).replace("-1*", "-").replace("+ -", "- ") or "0"
 
 
 Size: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Size, ...]
+
+
+def settled(size: Size) -> Size:
+    """`size`, as an int if it has become one."""
+    return size if isinstance(size, int) or any(size.terms) else size.terms.get((), 0)
 
 
 def terms_of(size: Size) -> Mapping[Product, int]:
@@ -308,20 +353,31 @@ def _divide(a: Size, b: Size) -> tuple[Size, Size]:
 
 
 def _is_reduced(rest: Size, divisor: Size) -> bool:
-    return rest == 0 or (bounds_of(rest)[0] >= 0 and bounds_of(rest - divisor)[1] < 0)
+    return rest == 0 or (bounds_of(rest)[0] >= 0 and bounds_of(_at_limits(rest - divisor))[1] < 0)
+
+
+def _at_limits(size: Size) -> Size:
+    """An upper bound, in which a symbol that only adds to `size` is at its greatest."""
+    for symbol in symbols_of(size):
+        if isinstance(symbol.limit, Poly) and (step := stride_of(size, symbol)) is not None and bounds_of(step)[0] >= 0:
+            size = substitute(size, {symbol: symbol.limit - 1})
+    return size
 
 
 def _quotient(a: Size, b: Size) -> Size:
-    whole, rest = _divide(a, b)
+    whole, rest = _divide(a, b := settled(b))
     if _is_reduced(rest, b):
         return whole
+    match [factors for factors in terms_of(rest) if factors]:
+        case [(Binary(operator="//", b=int()) as inner,) as factors] if isinstance(b, int) and terms_of(rest)[factors] == 1:
+            return whole + (inner.a + (rest - inner.size) * inner.b) // (inner.b * b)
     least = max(bounds_of(b)[0], 1)
     low, high = (x if math.isinf(x) else x // least for x in bounds_of(rest))
     return whole + Binary("//", rest, b, (min(low, 0), max(high, 0))).size
 
 
 def _remainder(a: Size, b: Size) -> Size:
-    _, rest = _divide(a, b)
+    _, rest = _divide(a, b := settled(b))
     return rest if _is_reduced(rest, b) else Binary("%", rest, b, (0, bounds_of(b)[1] - 1)).size
 
 

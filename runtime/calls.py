@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from fusetrace.codegen.cpu.abi import Status
+from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import INT64, Array, ArrayType
 from fusetrace.runtime.entry import Leaf, Plan, Result
 from fusetrace.runtime.executable import Executable
 from fusetrace.runtime.guards import FIRST_ROW, KINDS, NUMBERED, Guard
 from fusetrace.runtime.overlap import find_overlap
 from fusetrace.runtime.support import NO_FIT, support
+
+_MOST_BYTES = 2**48  # more than an address space
 
 
 @dataclass
@@ -35,17 +39,12 @@ class Signature:
 class CallPlan:
     """A plan for the native entry point, with every object that its words point to."""
 
-    def __init__(self, executable: Executable, signature: Signature) -> None:
+    def __init__(self, executable: Executable, signature: Signature, run: Callable[..., Any] | None = None) -> None:
+        """With `run`, a function of the leaves, the plan only checks the guards and leaves the rest to that."""
         self.executable, self.signature = executable, signature
         self._kept: list[object] = []
         self.words = np.zeros(Plan.SIZE, INT64)
-        self.words[: Plan.FAILED_ROW] = (
-            executable.address,
-            executable.arena_bytes,
-            executable.scratch_bytes,
-            executable.is_long,
-        )
-        self.run = _Unguarded(executable, signature.scalars)
+        self.run = run or _Unguarded(executable, signature.scalars)
         self.words[Plan.IRREGULAR] = id(self.run)
         self.words[Plan.FAIL] = self._object(executable.fail)
         self.words[Plan.FINISH] = self._object(signature.finish) if signature.finish else 0
@@ -53,8 +52,14 @@ class CallPlan:
         self._list(Plan.LEAVES, itertools.starmap(self._leaf, enumerate(executable.inputs)))
         self._list(Plan.WRITTEN, executable.written)
         self._list(Plan.RESULTS, itertools.starmap(self._result, enumerate(executable.results)))
-        self._list(Plan.CONSTANTS, [array.ctypes.data for array in executable.constants] + [0] * executable.counters)
+        addresses = [array.ctypes.data for array in executable.constants]
+        self._list(Plan.CONSTANTS, [*addresses, *map(_known, executable.sizes), *[0] * executable.spare_words])
         self._list(Plan.EXPOSED, signature.exposed)
+        if not run:
+            needed = [executable.arena_bytes, executable.scratch_bytes, *[x.nbytes for x in executable.results]]
+            if max(needed) > _MOST_BYTES:
+                executable.fail(Status.NO_MEMORY, int(max(needed)))
+            self.words[: Plan.FAILED_ROW] = executable.address, *needed[:2], executable.is_long
 
     @property
     def failed_row(self) -> int:
@@ -74,14 +79,14 @@ class CallPlan:
         self.words[field : field + 2] = self._address(records), len(records)
 
     def _guard(self, kind: str, source: int, argument: Any) -> tuple[int, int, int]:
-        if kind == "array":
+        if kind in ("array", "rank"):
             argument = _model(argument)
         return KINDS[kind], source, argument if kind in NUMBERED else self._object(argument)
 
     def _leaf(self, n: int, type: ArrayType) -> list[Any]:
         words = {
             Leaf.REGISTER: self.signature.leaves[n],
-            Leaf.BYTES: -1 if n in self.signature.scalars else type.nbytes,
+            Leaf.BYTES: -1 if n in self.signature.scalars else _known(type.nbytes),
         }
         return [words[field] for field in sorted(words)]
 
@@ -89,8 +94,8 @@ class CallPlan:
         words = {
             Result.DTYPE: self._object(type.dtype),
             Result.NDIM: type.ndim,
-            Result.SHAPE: self._address(type.shape),
-            Result.BYTES: type.nbytes,
+            Result.SHAPE: self._address(map(_known, type.shape)),
+            Result.BYTES: _known(type.nbytes),
             Result.IS_SCALAR: n in self.signature.scalar_results,
         }
         return [words[field] for field in sorted(words)]
@@ -105,18 +110,13 @@ class Dispatch:
         self.call = support().entry_point((self._entries, miss, self._hits))
 
     @property
-    def plans(self) -> list[CallPlan]:
-        """The plans, newest first."""
-        return [plan for _, plan in self._entries]
-
-    @property
     def hits(self) -> int:
         """How many calls a plan has served."""
         return int(self._hits[0])
 
-    def add(self, plan: CallPlan, most: int) -> None:
-        """Put `plan` first, and keep at most `most`."""
-        self._entries[:] = [(plan.words, plan), *self._entries[: most - 1]]
+    def use(self, plans: Iterable[CallPlan]) -> None:
+        """Try these plans from now on, in this order."""
+        self._entries[:] = [(plan.words, plan) for plan in plans]
 
     def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What the first plan that fits gives, or `NO_FIT`."""
@@ -150,6 +150,11 @@ class _Unguarded:
             for n in written:
                 if plain[n] is not leaves[n]:
                     np.copyto(leaves[n], plain[n])
+
+
+def _known(size: Size) -> int:
+    """A size for a plan's words. Those that vary are never read, and those too large are refused."""
+    return min(size, _MOST_BYTES) if isinstance(size, int) else 0
 
 
 def _model(type: ArrayType) -> Array:

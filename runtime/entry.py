@@ -34,7 +34,7 @@ class State(IntEnum):
 class Plan(IntEnum):
     """The words of a plan. A list is its address and then its length."""
 
-    PROGRAM = 0
+    PROGRAM = 0  # if null, every call is irregular
     ARENA_BYTES = 1
     SCRATCH_BYTES = 2
     IS_LONG = 3
@@ -178,7 +178,8 @@ def _compute(f: Function) -> None:
     leaves, results, constants = (_length(plan, field) for field in (Plan.LEAVES, Plan.RESULTS, Plan.CONSTANTS))
     frame = _words_on_stack(leaves + results + constants + Slot.FIRST_BUFFER)
     buffers = Words(frame.at(Slot.FIRST_BUFFER))
-    with f.when(~f.call("bind_leaves", I1, plan.address, registers.address, buffers.address), rarely=True):
+    is_plain = f.call("bind_leaves", I1, plan.address, registers.address, buffers.address)
+    with f.when(~is_plain | plan.get(Plan.PROGRAM).eq(0), rarely=True):
         objects = _words_on_stack(leaves)
         with f.count(0, leaves) as n:
             objects.set(n, registers.get(_record(plan, Plan.LEAVES, n, Leaf.SIZE).get(Leaf.REGISTER)))

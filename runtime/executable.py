@@ -1,22 +1,25 @@
 """A graph as loaded machine code, by way of the disk cache."""
 
+import copy
+import json
 import os
-import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from fusetrace.codegen.cpu.abi import PROGRAM, RUN_TABLE, Status
 from fusetrace.codegen.stages import Stages
 from fusetrace.ir.errors import OutOfMemoryError
+from fusetrace.ir.files.sizes import decode_size, encode_size
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.ops import checks
 from fusetrace.ir.passes.hooks import dump
 from fusetrace.ir.printer import format_graph
+from fusetrace.ir.sizes import Size, Symbol, substitute
+from fusetrace.ir.varying import symbols_in
 from fusetrace.runtime import cache
 from fusetrace.runtime.loader import Library
 from fusetrace.runtime.support import support
 
-_HEADER = struct.Struct("<qqq?")  # arena bytes, each thread's scratch bytes, loop counters, and whether it is long
 _LONG_WORK = 2**19  # some tens of microseconds; releasing the GIL for less would slow other threads
 
 
@@ -30,14 +33,36 @@ class Executable:
         self.constants = [x.array for x in graph.constants()]
         self._checks = [(op.params, op.source) for op in graph.walk() if op.primitive is checks.check]
 
-        stages = Stages(graph, written)
-        name = cache.key(format_graph(graph, sources=False), self.written, stages.target)
+        stages, symbols = Stages(graph, written), symbols_in(x.shape for x in self.inputs)
+        name = cache.key(format_graph(graph, sources=False), self.written, [s.bounds for s in symbols], stages.target)
         entry = None if os.environ.get("FUSETRACE_DUMP") else cache.read(name)
         if entry is None:
             cache.write(name, entry := _compile(stages))
-        self.arena_bytes, self.scratch_bytes, self.counters, self.is_long = _HEADER.unpack_from(entry)
-        self._library = Library(entry[_HEADER.size :], [PROGRAM], {RUN_TABLE: support().library[RUN_TABLE]})
+        header, _, code = entry.partition(b"\n")
+        self.spare_words, self.is_long, *sizes = json.loads(header)
+        self.arena_bytes, *self._scratch_needs = (decode_size(size, symbols) for size in sizes)
+        self.sizes: list[Size] = [symbol.size for symbol in symbols]
+        self._library = Library(code, [PROGRAM], {RUN_TABLE: support().library[RUN_TABLE]})
         self.address = self._library[PROGRAM]
+
+    @property
+    def scratch_bytes(self) -> Size:
+        """The memory that each thread needs, once the sizes are known."""
+        return max(self._scratch_needs)
+
+    def at(self, values: Mapping[Symbol, Size]) -> "Executable":
+        """The same code, with values for the sizes that vary."""
+
+        def known(sizes: Iterable[Size]) -> list[Size]:
+            return [substitute(size, values) for size in sizes]
+
+        fixed = copy.copy(self)
+        fixed.inputs, fixed.results = (
+            [x._replace(shape=tuple(known(x.shape))) for x in types] for types in (self.inputs, self.results)
+        )
+        fixed.arena_bytes, *fixed._scratch_needs = known([self.arena_bytes, *self._scratch_needs])
+        fixed.sizes = known(self.sizes)
+        return fixed
 
     def fail(self, status: int, detail: int) -> NoReturn:
         """Raise the error that the program's `status` stands for."""
@@ -48,9 +73,11 @@ class Executable:
 
 
 def _compile(stages: Stages) -> bytes:
-    program, (text, scratch_bytes) = stages.program, stages.emitted
+    """A line of JSON, and then the object code."""
+    program = stages.program
     if os.environ.get("FUSETRACE_DUMP"):
         dump(program.name, "loops.txt", stages.loops())
-        dump(program.name, "llvm.ll", text)
-    header = _HEADER.pack(program.arena_bytes, scratch_bytes, len(program.counters), program.work > _LONG_WORK)
-    return header + stages.object_code()
+        dump(program.name, "llvm.ll", stages.emitted.text)
+    sizes = [encode_size(size, program.sizes) for size in (program.arena_bytes, *program.scratch_needs)]
+    header = json.dumps([stages.emitted.spare_words, program.work > _LONG_WORK, *sizes])
+    return header.encode() + b"\n" + stages.object_code()

@@ -4,6 +4,7 @@ Row `n` of a table looks at the object in its source register, and either tests 
 object in register `n`. The first two registers hold the call's `args` and `kwargs`.
 """
 
+import functools
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -49,14 +50,14 @@ def _has_keys(table: Val, keys: Val) -> Val:
     return fits.get()
 
 
-def _has_type_of(obj: Val, model: Val) -> Val:
+def _has_type_of(obj: Val, model: Val, any_sizes: bool = False) -> Val:
     """Whether an ndarray has the shape and element type of `model`, in any layout or byte order."""
     f, array, wanted = obj.f, NativeArray(obj), NativeArray(model)
     dtype, wanted_dtype = NativeDType(array.dtype), NativeDType(wanted.dtype)
     fits = f.variable(
         array.ndim.eq(wanted.ndim) & dtype.kind.eq(wanted_dtype.kind) & dtype.itemsize.eq(wanted_dtype.itemsize)
     )
-    with f.count(0, fits.get().select(array.ndim, 0)) as axis:
+    with f.count(0, 0 if any_sizes else fits.get().select(array.ndim, 0)) as axis:
         fits.set(fits.get() & Words(array.shape).get(axis).eq(Words(wanted.shape).get(axis)))
     return fits.get()
 
@@ -86,6 +87,7 @@ STEPS: dict[str, Callable[[Val, Val], Val]] = {
 TESTS: dict[str, Callable[[Val, Val], Val]] = {
     "type": lambda obj, type: obj.at(cpython.TYPE).load(PTR).eq(type),
     "array": _has_type_of,
+    "rank": functools.partial(_has_type_of, any_sizes=True),
     "length": lambda obj, n: obj.at(cpython.LENGTH).load(I64).eq(_number(n)),
     "keys": _has_keys,
     "is": Val.eq,

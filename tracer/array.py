@@ -11,13 +11,14 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fusetrace.ir.errors import TracingError
-from fusetrace.ir.graph import Operand
-from fusetrace.ir.sizes import Shape, strides_of
-from fusetrace.ir.types import Array, ArrayType, DType
+from fusetrace.ir.graph import Operand, Value
+from fusetrace.ir.ops import movement
+from fusetrace.ir.sizes import Poly, Shape, Size, settled, strides_of
+from fusetrace.ir.types import INT64, Array, ArrayType, DType
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_differentiated
 from fusetrace.tracer.sources import user_source
-from fusetrace.tracer.trace import Storage, active, current
-from fusetrace.tracer.views import Picked, Transposed, View, extend
+from fusetrace.tracer.trace import OUTSIDE, Storage, active, current
+from fusetrace.tracer.views import Picked, Reshaped, Transposed, View, extend
 
 # What the array stands for: an ndarray, a NumPy scalar, or a Python number, which promotes weakly.
 Form: TypeAlias = Literal["array", "scalar", "python"]
@@ -44,8 +45,9 @@ class Tracer:
 
     @property
     def shape(self) -> Shape:
-        """As for an ndarray."""
-        return self.array_type.shape
+        """As for an ndarray. Our NumPy functions see a varying size as a polynomial, and other code as a number."""
+        shape = self.array_type.shape
+        return shape if Poly not in map(type, shape) or current().in_numpy else tuple(map(as_number, shape))
 
     @property
     def dtype(self) -> DType:
@@ -65,7 +67,7 @@ class Tracer:
             return False
         if (trace := active()) is not owner and (owner.is_open or (trace and self.storage in trace.outer)):
             return False
-        return not any(isinstance(view, Picked) for view in self.views)
+        return all(view.is_fixed for view in self.views)
 
     @property
     def is_ordered(self) -> bool:
@@ -75,6 +77,18 @@ class Tracer:
             steps = [abs(step) for step, size in zip(strides, self.storage.type.shape) if step and size != 1]
             strides = steps == sorted(steps, reverse=True)
         return self.ndim < 2 or (strides and not any(isinstance(view, Transposed) for view in self.views))
+
+    @property
+    def varies(self) -> bool:
+        """Whether this or the array that it is a view of has a size that varies."""
+        return Poly in map(type, self.array_type.shape + self.storage.type.shape) or any(
+            not (view.is_fixed or isinstance(view, Picked)) for view in self.views
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether NumPy's version would be C-contiguous, whatever the sizes."""
+        return self.storage.strides is True and all(isinstance(view, Reshaped) for view in self.views)
 
     def through(self, view: View | None, writeable: bool = True) -> Tracer:
         """A view of this array. A scalar has no memory to share, so its view is of a copy."""
@@ -131,7 +145,7 @@ class Tracer:
     def layout(self) -> Array | None:
         """An array with the strides that NumPy would give this one, if they are known. It has no data."""
         type, strides = self.storage.type, self.storage.strides
-        if strides is False:
+        if strides is False or self.varies:
             return None
         steps: Any = [type.dtype.itemsize * n for n in strides_of(type.shape)] if strides is True else strides
         shape: Any = type.shape
@@ -170,6 +184,29 @@ class SizedTracer(Tracer):
 
     __slots__ = ()
     __class__ = vars(Tracer)["__class__"]
+
+
+class VaryingSize(Tracer):
+    """A traced integer that is known to be the size `count`. `tracer.numpy.counts` keeps that through arithmetic."""
+
+    __slots__ = ("count",)
+    __class__ = vars(Tracer)["__class__"]
+    count: Size
+
+    def read(self) -> Operand:
+        return current().emit(movement.count, size=self.count)
+
+
+def as_number(x: Any, form: Form = "python") -> Any:
+    """`x`, unless it is a polynomial, in place of which Python code gets an integer."""
+    if type(x) is not Poly:
+        return np.int64(x) if form == "scalar" else x
+    if isinstance(size := settled(x), int):
+        return as_number(size, form)
+    number = object.__new__(VaryingSize)
+    number.__init__(Storage(OUTSIDE, Value(ArrayType(INT64, ()))), form)  # type: ignore[misc]
+    number.count = size
+    return number
 
 
 def new(value: Operand, ordered: bool = True, form: Form | None = None) -> Any:

@@ -2,12 +2,17 @@
 
 That is possible if it comes only from constants and from parameters that tracing may depend on, such
 as Python floats and captured arrays. Asking reveals those, and the caller then guards on their values.
+Any varying size on the way is fixed too.
 """
+
+import operator
+from dataclasses import replace
 
 from fusetrace.ir.graph import Constant, Op, Operand
 from fusetrace.ir.interpreter import read, run_op
 from fusetrace.ir.ops.elementwise import stop_gradient
 from fusetrace.ir.ops.random import lanes
+from fusetrace.ir.passes.resize import Resizer
 from fusetrace.ir.types import Array
 from fusetrace.tracer.trace import Trace
 
@@ -30,7 +35,7 @@ def evaluate(trace: Trace, x: Operand) -> Array:
         else:
             raise NoValueError(origin.description)
     for op in ops:
-        run_op(op, trace.known)
+        run_op(replace(op, params=Resizer(operator.index).params(op.params)) if trace.sizes else op, trace.known)
     return read(x, trace.known)
 
 

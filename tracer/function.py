@@ -13,6 +13,8 @@ import numpy as np
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Graph, Operand
 from fusetrace.ir.passes.hooks import observe
+from fusetrace.ir.passes.resize import resize
+from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import DTYPE_NAMES
 from fusetrace.tracer.array import UNKNOWN_TEXT, Tracer
 from fusetrace.tracer.callables import FUNCTIONS
@@ -22,6 +24,7 @@ from fusetrace.tracer.creation import FROZEN_RANDOM, watching_numpy
 from fusetrace.tracer.inputs import Guards, Inputs, Place
 from fusetrace.tracer.numpy.base import lift
 from fusetrace.tracer.rebinding import Rebinding, collect_rebindings
+from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.sources import is_standard, package_of, user_source
 from fusetrace.tracer.trace import Trace, current
 from fusetrace.tracer.tree import LEAF, Structure, flatten
@@ -66,6 +69,7 @@ class Traced:
     scalar_results: frozenset[int]
     exposed: list[int]  # the registers that `finish` takes after the results
     finish: Finish
+    conditions: Sequence[Size] | None = None  # if sizes may vary, what must not be negative
 
     def complete(self, arrays: Sequence[Any]) -> Any:
         """What the traced call itself returns, given the graph's results."""
@@ -112,13 +116,17 @@ def trace_call(
     kwargs: dict[str, Any],
     static: Collection[int | str] = (),
     once: bool = False,
+    sizes: Sizes | None = None,
+    complete: Callable[[Trace, Graph], Graph] | None = None,
 ) -> Traced:
     """Trace `function(*args, **kwargs)`.
 
     The arguments whose position or keyword is in `static` count as captured. A trace that is run only
-    `once` may depend on any value.
+    `once` may depend on any value. With `sizes`, those of the arguments may vary. `complete` changes the graph
+    while the trace is still open, and so while its rules can be traced.
     """
     trace = CallTrace(function, args, kwargs, once)
+    trace.sizes = sizes
     with trace.opened():
         try:
             arguments = list(_visit_arguments(trace, parameter_names(function), static))
@@ -127,7 +135,13 @@ def trace_call(
             result = _run(trace, stand_in, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
         finally:
             rebindings = collect_rebindings(trace.captures)
-        return _Results(trace).traced(name_of(function), result, rebindings)
+        traced = _Results(trace).traced(name_of(function), result, rebindings)
+        traced.graph = complete(trace, traced.graph) if complete else traced.graph
+    if sizes:
+        sizes.close()
+        traced.graph, traced.conditions = resize(traced.graph, {}), sizes.conditions
+    observe("traced", traced.graph)
+    return traced
 
 
 def _home_packages(function: Any) -> frozenset[str]:
@@ -205,7 +219,7 @@ class _Results:
             [(kind, count + holder, key, value) for kind, holder, key, value in assignments if kind],
         )
         scalars = frozenset(n for n, x in enumerate(self.tracers) if x.form != "array")
-        graph = observe("traced", trace.finish(name, outputs))
+        graph = trace.finish(name, outputs)
         return Traced(graph, written, trace.guards, [x.place for x in trace.inputs.all], scalars, self.exposed, finish)
 
     def expose(self, held: Held) -> int:

@@ -99,15 +99,19 @@ class Inputs:
         array = np.asarray(obj)
         type = ArrayType(np.dtype(array.dtype.newbyteorder("=").str), array.shape)
         if form == "array":
-            self.guards.test(place, "array", type, f"is no longer {type}")
-            if array.size and (first := self._by_memory.get(_memory(array))):
+            first = self._by_memory.get(_memory(array)) if array.size else None
+            sizes = None if may_be_static else self.trace.sizes
+            self.guards.test(place, "rank" if sizes or first else "array", type, f"is no longer {type}")
+            if first:
                 return self._alias(place, first)
+            if sizes:
+                type = type._replace(shape=sizes.shape_of(re.sub(r"\W+", "_", place.path).strip("_"), obj, array.shape))
         origin = Origin(
             f"`{place.path}`",
             (lambda: self._reveal(place, type)) if may_be_static or self.all_known or form == "python" else None,
         )
-        param = self.trace.input(type, re.sub(r"\W+", ".", place.path).strip("."), origin)
-        storage = Storage(self.trace, param, array.strides)
+        param = self.trace.input(type, place.path, origin)
+        storage = Storage(self.trace, param, array.strides if type.shape == array.shape else array.flags.c_contiguous)
         storage.is_argument = True
         self.all.append(Input(place, param, Tracer(storage, form, array.flags.writeable)))
         if form == "array":
@@ -121,9 +125,8 @@ class Inputs:
             self.guards.test(self.all[n].place, "writeable", None, "is now read-only")
         for x in self.all if self.trace.depends_on_layout else ():
             if x.tracer.form == "array":
-                self.guards.same_value(
-                    self.guards.apply(x.place, operator.attrgetter("strides")), "has another memory layout"
-                )
+                layout = operator.attrgetter("flags.c_contiguous" if x.tracer.varies else "strides")
+                self.guards.same_value(self.guards.apply(x.place, layout), "has another memory layout")
         return positions
 
     def _alias(self, place: Place, first: Input) -> Tracer:

@@ -15,6 +15,7 @@ from fusetrace.ir.errors import Source, TracingError
 from fusetrace.ir.graph import Constant, Operand, Params, Primitive, Value
 from fusetrace.ir.ops import movement
 from fusetrace.ir.types import Array, ArrayType
+from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.sources import user_source
 
 MOST_OPERATIONS = 1_000_000
@@ -91,6 +92,7 @@ class Trace(Builder):
         self.parent = active()
         self.root: Trace = self.parent.root if self.parent else self
         self.packages = packages  # installed packages whose code counts as the user's
+        self.sizes: Sizes | None = self.parent.sizes if self.parent else None
         self.is_open = False
         self.maps: int = self.parent.maps if self.parent else 0  # the vmaps that this is inside of
         self.is_repeated = True  # whether what is recorded may run more than once
@@ -179,6 +181,9 @@ class Trace(Builder):
         """Give an outer storage a parameter."""
         param = self.input(storage.type, "", Origin("an array that a rule captures", outside=outside))
         self.outer[storage] = param, param
+
+
+OUTSIDE = Trace()  # never open: it owns the plain arrays that a trace meets
 
 
 def _cast_doubt(storage: Storage) -> None:

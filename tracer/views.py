@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,16 @@ from fusetrace.ir.ops.indexing import Span, Window
 from fusetrace.ir.ops.windows import windows
 from fusetrace.ir.sizes import Shape, Size
 from fusetrace.ir.types import Array, ArrayType, DType
+from fusetrace.ir.varying import sizes_in
 
 
 class View:
     """One step."""
+
+    @functools.cached_property
+    def is_fixed(self) -> bool:
+        """Whether it is the same in every call, so that it can be taken of a real array."""
+        return next(sizes_in(tuple(vars(self).values())), None) is None
 
     def result(self, of: ArrayType) -> ArrayType:
         """The type of the view."""
@@ -91,7 +98,7 @@ class Reshaped(View):
         return movement.reshape_to(b, new, type.shape)
 
     def of(self, array: Array) -> Array:
-        return array.reshape(self.shape, copy=False)  # type: ignore[arg-type]
+        return array.reshape(self.shape, copy=False)
 
 
 @dataclass(frozen=True)
@@ -181,6 +188,7 @@ class Picked(View):
 
     axes: tuple[int, ...]
     indices: tuple[Callable[[], Operand], ...]
+    is_fixed = False
 
     def result(self, of: ArrayType) -> ArrayType:
         return ArrayType(of.dtype, tuple(size for axis, size in enumerate(of.shape) if axis not in self.axes))

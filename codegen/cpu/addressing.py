@@ -167,9 +167,8 @@ class Addressing:
 
     def _known(self, at: Size) -> int:
         """A position that only depends on loops that run straight through."""
-        position = substitute(at, {symbol: int(self.symbols[symbol].number or 0) for symbol in symbols_of(at)})
-        assert isinstance(position, int)
-        return position
+        numbers = {symbol: self.symbols[symbol].number for symbol in symbols_of(at)}
+        return int(substitute(at, {symbol: int(number) for symbol, number in numbers.items() if number is not None}))
 
     def _steps(self, count: int) -> Val:
         steps = ", ".join(f"i64 {n}" for n in range(count))

@@ -31,13 +31,17 @@ class Held:
 
     def read(self, start: int, count: int) -> Val:
         """`count` elements from `start`."""
-        return self.pointer.f.joined([part.get() for (a, _), part in self.parts.items() if start <= a < start + count])
+        return self.pointer.f.joined([self.parts[run].get() for run in self._covering(start, count)])
 
     def write(self, start: int, value: Val) -> None:
         """Replace the elements from `start`."""
-        for (a, b), part in self.parts.items():
-            if start <= a < start + value.type.lanes:
-                part.set(value if b - a == value.type.lanes else value.shuffle(range(a - start, b - start)))
+        for a, b in self._covering(start, value.type.lanes):
+            self.parts[a, b].set(value if b - a == value.type.lanes else value.shuffle(range(a - start, b - start)))
+
+    def _covering(self, start: int, count: int) -> list[Run]:
+        runs = [(a, b) for a, b in self.parts if start <= a < start + count]
+        assert (runs[0][0], runs[-1][1]) == (start, start + count), "`holdable` foresaw this access"
+        return runs
 
     def release(self) -> None:
         """Put the elements back in memory."""

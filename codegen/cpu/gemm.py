@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fusetrace.codegen.costs import PARALLEL_WORK, TASK_WORK, estimate
+from fusetrace.codegen.costs import PARALLEL_WORK, TASK_WORK, estimate, is_unbounded
 from fusetrace.codegen.cpu.microkernel import Tile
 from fusetrace.codegen.cpu.transposing import TransposingPack
 from fusetrace.codegen.loops import (
@@ -36,7 +36,7 @@ from fusetrace.codegen.products import Product
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops.elementwise import add
-from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, minimum, product, split_index, stride_of
+from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, maximum, minimum, product, split_index, stride_of
 from fusetrace.ir.types import ArrayType
 
 _LEAST_TASKS = 8  # if each is worth handing over
@@ -45,6 +45,7 @@ _DEPTHS = (1024, 512, 256, 128, 64)  # a longer run of sums would lose accuracy
 # Costs in multiply-adds: of packing an element, of reading one of the left operand again, of taking up a
 # sum again, and of starting on a new row in memory, where the CPU has not yet begun to prefetch.
 _PACK_COST, _REREAD_COST, _RESUME_COST, _ROW_COST = 6, 2, 8, 500
+_VARYING_SIDE = 512
 _ROWS_AHEAD = 8  # how far packing prefetches
 _PACKED_STRIPS = 8  # the strips of the left operand that are packed together, to use whole cache lines
 
@@ -77,34 +78,42 @@ def tile_product(product: Product, target: Target) -> list[Body]:
     return _Tiling(product, target).phases()
 
 
+def _side(size: Size) -> int:
+    """The length to plan for. Blocks for a middling product serve a large one too, and the reverse is not so."""
+    return min(estimate(size), _VARYING_SIDE) if is_unbounded(size) else estimate(size)
+
+
 def _even(size: Size, most: int, multiple: int) -> int:
     """The block size, at most about `most`, that cuts `size` into nearly equal multiples of `multiple`."""
-    blocks = math.ceil(estimate(size) / max(most, multiple))
-    return math.ceil(estimate(size) / blocks / multiple) * multiple
+    blocks = math.ceil(_side(size) / max(most, multiple))
+    return math.ceil(_side(size) / blocks / multiple) * multiple
 
 
 class _Tiling:
     def __init__(self, of: Product, target: Target) -> None:
         self.of, self.dtype = of, of.result.dtype
         self.m, self.n, self.k = (product(c.limit for c in side) for side in (of.rows, of.columns, of.summed))
-        self.tile = Tile.fitting(self.dtype, estimate(self.m), estimate(self.n), target)
-        self.batches = estimate(product(c.limit for c in of.batch))
-        self.work = self.batches * estimate(self.m * self.n * self.k) * self.dtype.itemsize // 4
+        self.tile = Tile.fitting(self.dtype, _side(self.m), _side(self.n), target)
+        self.batches = math.prod(1 if is_unbounded(c.limit) else estimate(c.limit) for c in of.batch)
+        self.work = self.batches * _side(self.m) * _side(self.n) * _side(self.k) * self.dtype.itemsize // 4
+        self.may_be_large = self.work >= PARALLEL_WORK or is_unbounded(
+            product([self.m, self.n, *[c.limit for c in of.batch]])
+        )
         self.room = target.cache_bytes // 2 // self.dtype.itemsize  # the elements of a block that stays in cache
         self.wanted = math.ceil(
             min(self.work // (4 * TASK_WORK) + 1, max(_LEAST_TASKS, self.work // _LARGE_TASK)) / self.batches
         )
         # A small result of many terms is shared out by its terms, into parts that are then added up.
-        is_deep = self.work >= PARALLEL_WORK and estimate(self.k) >= 8 * max(
-            self.wanted * 32, estimate(self.m), estimate(self.n)
+        is_deep = self.work >= PARALLEL_WORK and _side(self.k) >= 8 * max(
+            self.wanted * 32, _side(self.m), _side(self.n)
         )
-        self.parts = self.wanted if is_deep else 1
+        self.parts = self.wanted if is_deep and isinstance(self.k, int) else 1
         self.height, self.width, self.depth = self.choose_blocks()
 
     def choose_blocks(self) -> tuple[int, int, int]:
         """The rows, columns and summed terms of a block."""
         room = self.room
-        m, n, k = estimate(self.m), estimate(self.n), math.ceil(estimate(self.k) / self.parts)
+        m, n, k = _side(self.m), _side(self.n), math.ceil(_side(self.k) / self.parts)
         wanted, streams = math.ceil(self.wanted / self.parts), len(buffers_of(self.of.epilogue))
         has_rows = self.strides(self.of.right)[1] == 1
 
@@ -147,14 +156,14 @@ class _Tiling:
         return [stride_of(address, c) for c in sides]
 
     def tasks(self, headers: list[Loop], body: list[Statement] | Body) -> Body:
-        mode = "parallel" if self.work >= PARALLEL_WORK else "plain"
+        mode = "parallel" if self.may_be_large else "plain"
         return enclose([header._replace(mode=mode) for header in headers], body)  # type: ignore[arg-type]
 
     def phases(self) -> list[Body]:
         shares, share = Part(0, self.k, self.k), None
         batch = tuple(c.limit for c in self.of.batch)
         if self.parts > 1:
-            share, shares = shares.cut("kp", _even(self.k, estimate(self.k) // self.parts, self.depth))
+            share, shares = shares.cut("kp", _even(self.k, _side(self.k) // self.parts, self.depth))
         parts = share and Buffer(ArrayType(self.dtype, (*batch, share.extent, self.m, self.n)))
         row_stride, _, term_stride = self.strides(self.of.left)
         packed, phases = None, []
@@ -235,6 +244,7 @@ class _Tiling:
         column_blocks, columns = Part(0, self.n, self.n).cut("nb", self.width)
         row_blocks, rows = Part(0, self.m, self.m).cut("mb", self.height)
         term_blocks, terms = share.cut("kb", self.depth)
+        term_blocks = term_blocks._replace(extent=maximum(term_blocks.extent, 1))  # with no terms, the sums are 0
         strips, strip = rows.cut("strip", tile.rows)
         panel_loop, panel = columns.cut("panel", tile.columns)
 

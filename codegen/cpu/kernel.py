@@ -33,9 +33,9 @@ from fusetrace.ir.ops.reduction import identity
 from fusetrace.ir.sizes import Size, symbols_of
 
 
-def write_kernel(module: Module, function: Function, target: Target) -> int:
-    """Add `function` to `module`, and return the bytes of scratch memory that a task needs."""
-    return _Writer(module, function, target).write()
+def write_kernel(module: Module, function: Function, target: Target) -> None:
+    """Add `function` to `module`."""
+    _Writer(module, function, target).write()
 
 
 class _Writer:
@@ -49,7 +49,7 @@ class _Writer:
         self.totals: dict[tuple[Buffer, Size], tuple[Store, Variable]] = {}
         self.vector_loop: tuple[Loop, int] | None = None  # with the depth around it
 
-    def write(self) -> int:
+    def write(self) -> None:
         frame, arguments, task, scratch = self.f.params
 
         def argument(n: int) -> tuple[Val, Val]:
@@ -62,7 +62,7 @@ class _Writer:
         for n, symbol in enumerate(self.function.sizes, len(self.function.buffers)):
             slot, offset = argument(n)
             self.memory.symbols[symbol] = slot.load(I64) + offset
-        scratch_bytes = self.place_locals(scratch)
+        self.place_locals(scratch)
         parallel, body = self.function.split_tasks()
         for loop in reversed(parallel):
             extent = self.memory.value(loop.extent)
@@ -70,18 +70,14 @@ class _Writer:
             task = task.binary("udiv", extent)
         self.body(body)
         self.f.ret(self.f.constant(I32, Status.OK))
-        return scratch_bytes
 
-    def place_locals(self, scratch: Val) -> int:
-        used = 0
-        for buffer in (b for b in buffers_of(self.function.body) if b.space == "local"):
-            # Only scalars go on the stack: LLVM 22's SROA miscompiles arrays that are used at mixed widths.
-            if buffer.type.size == 1:
+    def place_locals(self, scratch: Val) -> None:
+        for buffer in self.function.scratch:
+            self.memory.pointers[buffer] = scratch
+            scratch = scratch.at(self.memory.value(padded_bytes(buffer)))
+        for buffer in buffers_of(self.function.body):
+            if buffer.space == "local" and buffer not in self.memory.pointers:
                 self.memory.pointers[buffer] = self.f.stack(buffer.type.dtype.itemsize)
-            else:
-                self.memory.pointers[buffer] = scratch.at(used)
-                used += padded_bytes(buffer)
-        return used
 
     def body(self, body: Body) -> None:
         for s in body:

@@ -7,34 +7,43 @@ from typing import NamedTuple
 
 from fusetrace.codegen import llvm
 from fusetrace.codegen.blocks import Control, leaves
-from fusetrace.codegen.costs import LAUNCH_WORK, estimate, work
+from fusetrace.codegen.costs import LAUNCH_WORK, work
 from fusetrace.codegen.cpu.abi import PROGRAM, RUN_TABLE, Row, Slot, Status
+from fusetrace.codegen.cpu.addressing import Addressing
 from fusetrace.codegen.cpu.kernel import write_kernel
 from fusetrace.codegen.llvm import I8, I32, I64, PTR, Module, Val
+from fusetrace.codegen.loops import Buffer
 from fusetrace.codegen.program import Function, Launch, Planned, Program
 from fusetrace.codegen.target import Target
 from fusetrace.ir.sizes import Size
 
 
 class Emitted(NamedTuple):
-    """The text of a module, and the scratch memory that each thread needs to run it."""
+    """A module, and the words after the sizes that its program needs in a frame."""
 
-    text: str
-    scratch_bytes: int
+    module: Module
+    spare_words: int
+
+    @property
+    def text(self) -> str:
+        """The LLVM IR."""
+        return str(self.module)
 
 
 def emit(program: Program, target: Target) -> Emitted:
     """The LLVM IR of `program`."""
     bits = 8 * target.vector_bytes
-    module = Module(f'noinline "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
+    tuning = f' "tune-cpu"="{target.tuned_for}"' if target.tuned_for else ""
+    module = Module(f'noinline "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"{tuning}')
     functions = program.functions
-    scratch_bytes = max((write_kernel(module, function, target) for function in functions), default=0)
+    for function in functions:
+        write_kernel(module, function, target)
     pointers = ", ".join(f"ptr @{function.name}" for function in functions)
     module.define("kernels", f"private constant [{len(functions)} x ptr] [{pointers}]")
-    entry = module.function(PROGRAM, I32, [PTR, PTR], exported=True)
-    _Entry(entry, program).steps(program.steps)
-    entry.ret(entry.constant(I32, Status.OK))
-    return Emitted(str(module), scratch_bytes)
+    f = module.function(PROGRAM, I32, [PTR, PTR], exported=True)
+    (entry := _Entry(f, program)).steps(program.steps)
+    f.ret(f.constant(I32, Status.OK))
+    return Emitted(module, entry.free_slot - entry.first_spare)
 
 
 class _Entry:
@@ -42,9 +51,13 @@ class _Entry:
 
     def __init__(self, f: llvm.Function, program: Program) -> None:
         self.f, self.frame = f, f.params[1]
-        slots = enumerate([*program.inputs, *program.outputs, *program.constants, *program.counters], Slot.FIRST_BUFFER)
-        self.places: dict[object, tuple[int, int]] = {held: (slot, 0) for slot, held in slots}
-        self.places |= {buffer: (Slot.ARENA, offset) for buffer, offset in program.offsets.items()}
+        given = [*program.inputs, *program.outputs, *program.constants, *[s.size for s in program.sizes]]
+        self.slots: dict[object, int] = {held: slot for slot, held in enumerate(given, Slot.FIRST_BUFFER)}
+        self.first_spare = self.free_slot = Slot.FIRST_BUFFER + len(given)
+        self.offsets, self.sizes = program.offsets, Addressing(f, {})
+        self.sizes.symbols = {s: self.frame.at(self.slots[s.size], I64).load(I64) for s in program.sizes}
+        for c in program.counters:
+            self.slots[c.size], self.free_slot = self.free_slot, self.free_slot + 1
         self.heads = {function: _row_head(n, function) for n, function in enumerate(program.functions)}
 
     def steps(self, steps: Sequence[Planned]) -> None:
@@ -59,8 +72,8 @@ class _Entry:
     def control(self, control: Control[Planned]) -> None:
         f = self.f
         if control.counter:
-            with f.count(0, estimate(control.counter.limit)) as step:
-                self.frame.at(self.places[control.counter][0], I64).store(step)
+            with f.count(0, self.sizes.value(control.counter.limit)) as step:
+                self.frame.at(self.slots[control.counter.size], I64).store(step)
                 self.steps(control.bodies[0])
         elif control.is_while:
             with f.forever():
@@ -75,13 +88,14 @@ class _Entry:
                     self.steps(body)
 
     def predicate(self, control: Control[Planned]) -> Val:
-        slot, offset = self.places[control.predicate]
+        assert control.predicate
+        slot, offset = self.place(control.predicate)
         return self.frame.at(slot, I64).load(PTR).at(offset).load(I8).ne(0)
 
     def launch(self, launches: Sequence[Launch]) -> None:
         f, words = self.f, array.array("q")
         for launch in launches:
-            arguments = [self.places[buffer] for buffer in launch.buffers] + list(map(self.size, launch.sizes))
+            arguments = [*map(self.place, launch.buffers), *map(self.size, launch.sizes)]
             words.extend([Row.ARGUMENTS + 2 * len(arguments), *self.heads[launch.function], *self.size(launch.tasks)])
             words.extend(word for argument in arguments for word in argument)
         f.module.data(table := f.name("launches"), words.tobytes())
@@ -89,11 +103,26 @@ class _Entry:
         with f.when(status.ne(Status.OK), rarely=True):
             f.ret(status)
 
+    def place(self, buffer: Buffer) -> tuple[int, int]:
+        """The slot and the offset of a buffer's address."""
+        if buffer in self.slots:
+            return self.slots[buffer], 0
+        offset = self.offsets[buffer]
+        return (Slot.ARENA, offset) if isinstance(offset, int) else (self.computed(offset, Slot.ARENA), 0)
+
     def size(self, size: Size) -> tuple[int, int]:
         if isinstance(size, int):
             return Slot.ZERO, size
-        (counter,) = size.symbols
-        return self.places[counter]
+        return self.slots.get(size) or self.computed(size, Slot.ZERO), 0
+
+    def computed(self, size: Size, base: Slot) -> int:
+        """A slot that holds `size` plus the word in `base`, from the start of the program."""
+        if (size, base) not in self.slots:
+            self.slots[size, base], self.free_slot = self.free_slot, self.free_slot + 1
+            with self.f.outermost():
+                value = self.frame.at(base, I64).load(I64) + self.sizes.value(size)
+                self.frame.at(self.slots[size, base], I64).store(value)
+        return self.slots[size, base]
 
 
 def _row_head(number: int, function: Function) -> list[int]:

@@ -2,12 +2,13 @@
 
 import math
 
-from fusetrace.codegen.costs import LONGEST_TASK, PARALLEL_WORK, TASK_WORK, estimate, work
+from fusetrace.codegen.costs import LONGEST_TASK, PARALLEL_WORK, TASK_WORK, estimate, exact_work, work
 from fusetrace.codegen.cpu.rows import JAMMED_ROWS
 from fusetrace.codegen.loops import (
     Body,
     Buffer,
     Check,
+    Derived,
     Load,
     Loop,
     Statement,
@@ -20,7 +21,7 @@ from fusetrace.codegen.loops import (
     walk,
     whole_loop,
 )
-from fusetrace.ir.sizes import flat_index, product
+from fusetrace.ir.sizes import Size, bounds_of, ceil_div, flat_index, maximum, minimum, product
 from fusetrace.ir.types import ArrayType
 
 _USUAL_TASKS = 64
@@ -30,23 +31,27 @@ _WORK_PER_PART = 1024  # the least work that justifies one element of a task's o
 
 def parallelize(body: Body) -> tuple[Body, Body]:
     """`body` under parallel loops, if it is large enough, and the loops that must follow it."""
-    total = work(body)
-    loops = _perfect_nest(body)
-    if not loops or loops[0].mode == "parallel" or total < PARALLEL_WORK:
+    total, loops = exact_work(body), _perfect_nest(body)
+    if not loops or loops[0].mode == "parallel" or bounds_of(total)[1] < PARALLEL_WORK:
         return body, ()
     if any(isinstance(statement, Check) for statement, _ in walk(body)):
         return body, ()
-    wanted = max(min(total // TASK_WORK, _USUAL_TASKS), total // LONGEST_TASK)
+    if isinstance(total, int):
+        wanted: Size = max(min(total // TASK_WORK, _USUAL_TASKS), total // LONGEST_TASK)
+    else:
+        wanted = minimum(total // PARALLEL_WORK * (PARALLEL_WORK // TASK_WORK), _USUAL_TASKS)
     headers: list[Loop] = []
     for depth in range(len(loops)):
         loops = _perfect_nest(body)
         loop = loops[depth]
-        chunk = _chunk(loop, min(wanted, _most_tasks(loop, total)))
-        if chunk < estimate(loop.extent):
+        if headers and not isinstance(wanted, int) and (len(headers) > 1 or work([loop]) < PARALLEL_WORK):
+            break  # each further cut of sizes that are not known costs every task some divisions
+        chunk = _chunk(loop, _most_tasks(loop, total, wanted))
+        if loop.role != "serial" and bounds_of(chunk - loop.extent)[0] < 0:
             header, inner = strip(loop, chunk)
             headers.append(header._replace(mode="parallel"))
             body = enclose(loops[:depth], [inner])
-            wanted //= estimate(header.extent)
+            wanted //= maximum(header.extent, 1)
     body, merge = _reduce_apart(body, headers)
     return enclose(headers, body), merge
 
@@ -59,24 +64,19 @@ def _perfect_nest(body: Body) -> list[Loop]:
     return loops
 
 
-def _most_tasks(loop: Loop, total: int) -> int:
-    if loop.role == "serial":
-        return 1
+def _most_tasks(loop: Loop, total: Size, wanted: Size) -> Size:
     stores = [s for s, _ in walk(loop.body) if isinstance(s, Store) and loop.counter in s.over]
-    return total // max(1, _WORK_PER_PART * sum(estimate(s.buffer.type.size) for s in stores))
+    parts = _WORK_PER_PART * sum(s.buffer.type.size for s in stores)
+    return maximum(minimum(wanted, total // maximum(parts, 1)) if stores else wanted, 1)
 
 
-def _chunk(loop: Loop, tasks: int) -> int:
-    chunk = math.ceil(estimate(loop.extent) / max(1, tasks))
+def _chunk(loop: Loop, tasks: Size) -> Size:
+    chunk = maximum(ceil_div(loop.counter.limit, tasks), 1)
     # Whole steps, so that only the last task has a tail, and it is the tail that the loop expects.
-    step = (
-        math.lcm(loop.widths[0], _SHORTEST_RUN)
-        if loop.mode == "vector"
-        else JAMMED_ROWS
-        if chunk > 2 * JAMMED_ROWS
-        else 1
-    )
-    return math.ceil(chunk / step) * step
+    step = JAMMED_ROWS if estimate(chunk) > 2 * JAMMED_ROWS else 1
+    step = math.lcm(loop.widths[0], _SHORTEST_RUN) if loop.mode == "vector" else step
+    chunk = ceil_div(chunk, step) * step
+    return chunk if isinstance(chunk, int) else Derived("chunk", chunk // step).size * step
 
 
 def _reduce_apart(body: Body, headers: list[Loop]) -> tuple[Body, Body]:

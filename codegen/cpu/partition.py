@@ -125,6 +125,6 @@ def _chosen(body: Body, known: dict[Scalar, Size]) -> Body:
             known[s.result] = s.value
         elif isinstance(s, Compute) and s.primitive is select and s.args[0] in known:
             side = s.args[1 if known[s.args[0]] else 2]
-            s = s._replace(args=(s.args[0], side, side))
+            s = s._replace(args=(s.args[0], side, side))  # the loop IR has no move, and LLVM makes this one
         result.append(s._replace(body=_chosen(s.body, known)) if isinstance(s, Loop) else s)
     return tuple(result)

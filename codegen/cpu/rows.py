@@ -166,7 +166,7 @@ def _prefetching(rows: Loop, cache_bytes: int) -> Loop:
                     > cache_bytes
                     > 16 * estimate(loop.extent) * s.buffer.type.dtype.itemsize
                 )
-                ahead = step if step and n < loops.index(heavy) else 0
+                ahead = step if step is not None and n < loops.index(heavy) else 0
                 hints[s.buffer] = (
                     Prefetch(s.buffer, (s.at[0] + ahead,)) if streams and is_far and loop is not heavy else None
                 )

@@ -29,13 +29,14 @@ from fusetrace.codegen.target import Target
 from fusetrace.ir.sizes import stride_of, symbols_of
 
 
-def schedule(body: Body, target: Target) -> list[Body]:
+def schedule(body: Body, target: Target, is_merge: bool = False) -> list[Body]:
     """The phases of a kernel. A second one adds up the parts of reductions that tasks made apart."""
     body = _vectorize(promote(_unroll(_coalesce(body))), target)
-    body, merge = parallelize(tile_transposes(body, target))
+    body = tile_transposes(body, target)
+    body, merge = (body, ()) if is_merge else parallelize(body)  # a merge is a small fraction of the work
     body = prefetch_rows(jam_rows(start_reductions(cascade(body))), target.cache_bytes)
     body = partition(body, lambda loop: _widths(loop, target))
-    return [body, *(schedule(merge, target) if merge else [])]
+    return [body, *(schedule(merge, target, is_merge=True) if merge else [])]
 
 
 def _coalesce(body: Body) -> Body:

@@ -58,7 +58,8 @@ def _tiled(outer: Loop, target: Target) -> Loop:
 def _crosses(s: Statement, rows: Loop, columns: Loop) -> bool:
     if not isinstance(s, Load | Store):
         return False
-    return stride_of(s.at[0], rows.counter) == 1 and estimate(stride_of(s.at[0], columns.counter) or 0) > 32
+    across = stride_of(s.at[0], columns.counter)
+    return stride_of(s.at[0], rows.counter) == 1 and across is not None and estimate(across) > 32
 
 
 def _can_copy(s: Load) -> bool:
@@ -66,10 +67,10 @@ def _can_copy(s: Load) -> bool:
 
 
 def _through_copy(s: Load, rows: Loop, columns: Loop, target: Target) -> tuple[Call, Load]:
-    dtype, width = s.buffer.type.dtype, estimate(columns.counter.limit)
+    dtype, width = s.buffer.type.dtype, int(columns.counter.limit)
     tile = Buffer(ArrayType(dtype, (_TILE, width)), "local")
     corner = Address(s.buffer, (substitute(s.at[0], {rows.counter: 0, columns.counter: 0}),))
-    sizes = (stride_of(s.at[0], columns.counter) or 0, columns.extent, rows.extent)
+    sizes = (substitute(s.at[0], {rows.counter: 0, columns.counter: 1}) - corner.at[0], columns.extent, rows.extent)
     routine = TransposingPack(dtype, width, target.vector_bytes // dtype.itemsize)
     copy = Call(routine, (Address(tile, (0,)), corner), sizes, estimate(tile.type.nbytes))
     return copy, Load(s.result, tile, (rows.counter.size * width + columns.counter.size,))

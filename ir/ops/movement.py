@@ -103,6 +103,19 @@ class Iota(Primitive):
         return np.arange(size, dtype=INT64)
 
 
+class Count(Primitive):
+    """A size, as one int64."""
+
+    def infer(self, size: Size) -> ArrayType:
+        return ArrayType(INT64, ())
+
+    def evaluate(self, size: int) -> Array:
+        return np.array(size, INT64)
+
+    def simplify(self, b: Builder, size: Size) -> Operand | None:
+        return Constant(size, INT64) if isinstance(size, int) else None
+
+
 class Barrier(Primitive):
     """The operands as they are. What reads a result is not merged with, or run before, what made any."""
 
@@ -126,6 +139,7 @@ broadcast = Broadcast("broadcast")
 reshape = Reshape("reshape")
 transpose = Transpose("transpose")
 iota = Iota("iota")
+count = Count("count")
 
 
 def reshape_to(b: Builder, x: Operand, shape: Shape) -> Operand:

@@ -70,6 +70,9 @@ class Reduce(Primitive):
             order = [*axes, *[a for a in range(len(xs[0].shape)) if a not in axes]]
             shape = (product(xs[0].shape[axis] for axis in axes), *result.shape)
             x, t = (movement.reshape_to(b, movement.permute(b, part[0], order), shape) for part in (xs, ts))
+            if not isinstance(shape[0], int):
+                others = Term(b, _before(b, x)) * Term(b, _reversed(b, _before(b, _reversed(b, x, 0)), 0))
+                return b.emit(self, Term(b, t).scale(others).value, combine="add", axes=(0,))
             return take_span(b, _running_tangent(b, x, t, combine, 0), 0, shape[0] - 1)
         wins = Term(
             b, elementwise.cast(b, b.emit(elementwise.equal, xs[0], _restore(b, result, xs[0], axes)), result.dtype)
@@ -90,9 +93,19 @@ def _restore(b: Builder, reduced: Operand, x: Operand, axes: tuple[int, ...]) ->
     return b.emit(movement.broadcast, reduced, shape=x.shape, axes=kept)
 
 
+def _reversed(b: Builder, x: Operand, axis: int) -> Operand:
+    return take_span(b, x, axis, Span(x.shape[axis] - 1, x.shape[axis], -1))
+
+
+def _before(b: Builder, x: Operand) -> Operand:
+    """The product of the elements before each, along the first axis."""
+    shifted = b.emit(indexing.concatenate, movement.full(b, ArrayType(x.dtype, (1, *x.shape[1:])), 1), x, axis=0)
+    return b.emit(accumulate, take_span(b, shifted, 0, Span(0, x.shape[0])), combine="multiply", axis=0)
+
+
 def _running_tangent(b: Builder, x: Operand, t: Operand, combine: str, axis: int) -> Operand:
     """Differentiates a running total as it is done in parallel: each round combines over twice the distance."""
-    size, distance = operator.index(x.shape[axis]), 1  # type: ignore[arg-type]
+    size, distance = operator.index(x.shape[axis]), 1
     while distance < size:
         xs, ts = ([take_span(b, v, axis, Span(start, size - distance)) for start in (0, distance)] for v in (x, t))
         combined = b.emit(COMBINERS[combine], *xs)
@@ -124,9 +137,8 @@ class Accumulate(Primitive):
         )
 
     def transpose(self, b: Builder, ct: Operand, *_: object, combine: str, axis: int) -> list[Addend]:
-        backwards = Span(ct.shape[axis] - 1, ct.shape[axis], -1)
-        total = b.emit(self, take_span(b, ct, axis, backwards), combine=combine, axis=axis)
-        return [take_span(b, total, axis, backwards) if combine == "add" else None]
+        total = b.emit(self, _reversed(b, ct, axis), combine=combine, axis=axis)
+        return [_reversed(b, total, axis) if combine == "add" else None]
 
     def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, combine: str, axis: int) -> Operand:
         return b.emit(self, *xs, combine=combine, axis=axis + 1)

@@ -68,7 +68,7 @@ def borrow_inactive(b: Builder, how: Batching, active: Operand, xs: Operands, ba
 
     Such a lane then fails no check, loops no longer, and makes no NaN that the active one does not.
     """
-    if how.size == 0:
+    if not how.size > 0:
         return list(xs)
     positions = b.emit(elementwise.select, active, b.emit(movement.iota, size=how.size), Constant(0, INT64))
     lender = b.emit(reduction.reduce, positions, combine="maximum", axes=(0,))

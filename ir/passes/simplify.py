@@ -5,10 +5,14 @@ from collections.abc import Hashable, Sequence
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Constant, Graph, Operand, Params, Primitive
 from fusetrace.ir.interpreter import evaluate
-from fusetrace.ir.ops import movement
+from fusetrace.ir.ops import indexing, movement
 from fusetrace.ir.passes.dead_code import remove_dead_code
 from fusetrace.ir.regions.base import Region
 from fusetrace.ir.sizes import bounds_of
+from fusetrace.ir.varying import sizes_in
+
+_VIEWS = (movement.reshape, movement.transpose, indexing.slice_)
+_LARGE = 2**12
 
 
 def simplify(graph: Graph) -> Graph:
@@ -44,6 +48,10 @@ def _fold(primitive: Primitive, operands: Sequence[Operand], params: Params) -> 
     """The result, if the operands are constants and it takes no more memory than they do."""
     arrays = [x.array for x in operands if isinstance(x, Constant)]
     if len(arrays) < len(operands) or not primitive.single_result or primitive is movement.broadcast:
+        return None
+    if any(True for _ in sizes_in(tuple(params.values()))):
+        return None
+    if primitive in _VIEWS and arrays[0].size > _LARGE:  # weights, which would then be kept twice
         return None
     if bounds_of(primitive.infer(*operands, **params).size)[1] > sum(array.size for array in arrays):
         return None

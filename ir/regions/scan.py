@@ -59,7 +59,7 @@ class Scan(Region):
         self, *arrays: Array, body: Graph, length: int, reverse: bool, constants: int, carries: int
     ) -> list[Array]:
         fixed, carry, xs = cut(arrays, constants, carries)
-        ys = [np.empty((length, *y.shape), y.dtype) for y in body.outputs[carries:]]  # type: ignore[type-var]
+        ys = [np.empty((length, *y.shape), y.dtype) for y in body.outputs[carries:]]
         step = Interpreter(body)
         for n in range(length)[:: -1 if reverse else 1]:
             carry, y = cut(step.iterate([*fixed, *carry, *[x[n, ...] for x in xs]], constants, carries), carries)

@@ -10,16 +10,16 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Constant, Operand, Primitive, is_literal
 from fusetrace.ir.ops import checks, elementwise, movement
-from fusetrace.ir.sizes import Shape, Size
+from fusetrace.ir.sizes import Poly, Shape, Size, settled
 from fusetrace.ir.types import DTYPE_NAMES, INT64, DType
-from fusetrace.tracer.array import PYTHON_TYPES, Tracer, new
+from fusetrace.tracer.array import PYTHON_TYPES, Tracer, VaryingSize, as_number, new
 from fusetrace.tracer.dispatch import UnsupportedError, has_tracers
-from fusetrace.tracer.trace import Storage, Trace, current
+from fusetrace.tracer.sizes import example_of, same_shape, same_size
+from fusetrace.tracer.trace import OUTSIDE, Storage, current
 
 # A traced array, or anything that NumPy would make an array of. The operators are attached at run
 # time, so a type checker cannot follow them.
 ArrayLike: TypeAlias = Any
-_OUTSIDE = Trace()  # never open: it owns the plain arrays that a trace meets
 
 
 def supported(dtype: Any) -> DType:
@@ -34,6 +34,8 @@ def lift(x: ArrayLike) -> Any:
     """`x` as a traced array. A plain one is taken as it is now."""
     if isinstance(x, Tracer):
         return x
+    if type(x) is Poly:
+        return lift(as_number(x))
     if isinstance(x, list | tuple) and has_tracers(x):
         return np.stack([lift(item) for item in x])
     if isinstance(x, np.ma.MaskedArray | np.matrix):
@@ -42,7 +44,7 @@ def lift(x: ArrayLike) -> Any:
     array = np.asarray(array, supported(array.dtype))
     if not isinstance(x, np.ndarray):
         return new(current().snapshot(array))
-    return Tracer(Storage(_OUTSIDE, array, array.strides))
+    return Tracer(Storage(OUTSIDE, array, array.strides))
 
 
 def is_python_number(x: object) -> bool:
@@ -63,6 +65,7 @@ def result_type(*xs: ArrayLike) -> DType:
 
 def cast(x: ArrayLike, dtype: DType) -> Any:
     """`x` as `dtype`, which is `x` itself if it has it. A Python int must fit."""
+    x = as_number(x)
     if type(x) in (bool, int, float):
         with np.errstate(over="ignore"):
             return new(Constant(x, dtype))
@@ -88,7 +91,7 @@ def apply(primitive: Primitive, *xs: Tracer, **params: Any) -> Any:
 
 def each(primitive: Primitive, *xs: Tracer) -> Any:
     """An elementwise primitive of arrays that broadcast together."""
-    trace, shape = current(), broadcast_shapes(*[x.shape for x in xs])
+    trace, shape = current(), broadcast_shapes(*[x.array_type.shape for x in xs])
     operands = [x if is_literal(x) else movement.broadcast_to(trace, x, shape) for x in map(Tracer.read, xs)]
     return new(trace.emit(primitive, *operands), all(x.is_ordered for x in xs))
 
@@ -97,20 +100,26 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape that all of `shapes` stretch to."""
     result: list[Size] = []
     for axis in range(-max(map(len, shapes), default=0), 0):
-        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-        if len(sizes) > 1:
+        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+        widest = next((size for size in sizes if type(size) is int or example_of(size) != 1), sizes[0] if sizes else 1)
+        if not all(_stretches(size, widest) for size in sizes):
             raise ValueError(f"operands could not be broadcast together with shapes {' '.join(map(str, shapes))}")
-        result.append(sizes.pop() if sizes else 1)
+        result.append(widest)
     return tuple(result)
+
+
+def _stretches(size: Size, to: Size) -> bool:
+    """A varying size never broadcasts: one that is 1 in the example, and must stretch, stays 1."""
+    return size in (1, to) or same_size(size, 1 if example_of(size) == 1 != example_of(to) else to)
 
 
 def stretch(x: ArrayLike, shape: Shape) -> Operand:
     """The value of `x`, to be assigned to an array of `shape`."""
-    extra = max(0, x.ndim - len(shape))
-    fits = all(n in (1, m) for n, m in zip(reversed(x.shape), (*reversed(shape), *[1] * extra)))
-    if not fits:
-        raise ValueError(f"could not broadcast input array from shape {x.shape} into shape {shape}")
-    return movement.broadcast_to(current(), movement.reshape_to(current(), x.read(), x.shape[extra:]), shape)
+    own = x.array_type.shape
+    extra = max(0, len(own) - len(shape))
+    if not all(map(_stretches, reversed(own), (*reversed(shape), *[1] * extra))):
+        raise ValueError(f"could not broadcast input array from shape {own} into shape {shape}")
+    return movement.broadcast_to(current(), movement.reshape_to(current(), x.read(), own[extra:]), shape)
 
 
 def destination(out: ArrayLike) -> Tracer:
@@ -131,7 +140,7 @@ def deliver(result: Any, out: ArrayLike, casting: Any = "same_kind") -> Any:
     if out is None:
         return result
     target = destination(out[0] if type(out) is tuple else out)
-    if target.shape != result.shape:
+    if not same_shape(target.shape, result.shape):
         raise ValueError(f"the output has shape {target.shape}, and the result has shape {result.shape}")
     check_cast(result.dtype, target.dtype, casting)
     target.write(cast(result, target.dtype).read())
@@ -163,6 +172,8 @@ def copied(x: ArrayLike, ordered: bool = True) -> Any:
 
 def plain(x: Any) -> Any:
     """An argument that shapes the result, with each traced part replaced by its value."""
+    if isinstance(x, VaryingSize):
+        return settled(x.count)
     if isinstance(x, Tracer):
         return x.value("a size, axis or count", "Pass it as a Python int, which is static.")[()]
     return type(x)(map(plain, x)) if type(x) in (list, tuple) else x
@@ -171,7 +182,14 @@ def plain(x: Any) -> Any:
 def shape_argument(shape: Any) -> Shape:
     """A shape given as one size or as a sequence."""
     shape = plain(shape)
-    return tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
+    is_sequence = isinstance(shape, list | tuple) or (type(shape) is not Poly and np.ndim(shape))
+    return tuple(map(size_argument, shape if is_sequence else [shape]))
+
+
+def size_argument(size: Any) -> Size:
+    """One size, which may vary."""
+    size = plain(size)
+    return settled(size) if type(size) is Poly else operator.index(size)
 
 
 def axes_argument(axis: Any, ndim: int) -> tuple[int, ...]:

@@ -8,12 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusetrace.ir.ops import contraction
-from fusetrace.ir.sizes import Size, bounds_of, product
+from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import FLOAT16, FLOAT32
 from fusetrace.tracer.array import new
 from fusetrace.tracer.dispatch import implements
-from fusetrace.tracer.numpy.base import ArrayLike, apply, cast, check_cast, deliver, lift, only, supported
+from fusetrace.tracer.numpy.base import (
+    ArrayLike,
+    apply,
+    broadcast_shapes,
+    cast,
+    check_cast,
+    deliver,
+    lift,
+    only,
+    supported,
+)
 from fusetrace.tracer.numpy.shapes import diagonal_view
+from fusetrace.tracer.sizes import same_size, typical
 
 Labels = Sequence[Hashable]
 
@@ -48,11 +59,7 @@ def _sizes(terms: Sequence[Term]) -> dict[Hashable, Size]:
     sizes: dict[Hashable, Size] = {}
     for array, labels in terms:
         for label, size in zip(labels, array.shape, strict=True):
-            if size != 1 and sizes.get(label, 1) not in (1, size):
-                raise ValueError(
-                    f"operands could not be broadcast together: sizes {sizes[label]} and {size} share a label"
-                )
-            sizes[label] = sizes.get(label, 1) if size == 1 else size
+            (sizes[label],) = broadcast_shapes((sizes.get(label, 1),), (size,))
     return sizes
 
 
@@ -62,7 +69,7 @@ def _unstretched(term: Term, sizes: dict[Hashable, Size]) -> Term:
 
 
 def _cost(a: Term, b: Term, sizes: dict[Hashable, Size]) -> float:
-    return bounds_of(product(sizes[label] for label in {*a.labels, *b.labels}))[1]
+    return typical(product(sizes[label] for label in {*a.labels, *b.labels}))
 
 
 def _summed(term: Term, needed: Labels) -> Term:
@@ -82,7 +89,7 @@ def _multiply(a: Term, b: Term, needed: Labels) -> Term:
 def _without_repeats(term: Term) -> Term:
     for first, second in itertools.combinations(range(len(term.labels)), 2):
         if term.labels[first] == term.labels[second]:
-            if term.array.shape[first] != term.array.shape[second]:
+            if not same_size(term.array.shape[first], term.array.shape[second]):
                 raise ValueError(f"dimensions in an operand for collapsing index {term.labels[first]!r} don't match")
             rest = [label for n, label in enumerate(term.labels) if n not in (first, second)]
             return _without_repeats(Term(diagonal_view(term.array, 0, first, second), [*rest, term.labels[first]]))

@@ -9,9 +9,9 @@ import numpy as np
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.ops import indexing
 from fusetrace.ir.ops.indexing import Span
-from fusetrace.ir.sizes import Shape, Size
+from fusetrace.ir.sizes import Poly, Shape, Size, ceil_div
 from fusetrace.ir.types import BOOL, INT64
-from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.array import Tracer, VaryingSize, new
 from fusetrace.tracer.dispatch import UnsupportedError, has_tracers, implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
@@ -26,10 +26,13 @@ from fusetrace.tracer.numpy.base import (
     iota,
     lift,
     only,
+    plain,
     result_type,
+    size_argument,
     stretch,
 )
 from fusetrace.tracer.numpy.ufuncs import METHODS
+from fusetrace.tracer.sizes import at_least, same_shape
 from fusetrace.tracer.trace import current
 from fusetrace.tracer.views import Picked, Reshaped, Sliced
 
@@ -122,8 +125,10 @@ def _is_flag(entry: object) -> bool:
 
 def _entry(entry: Any) -> Any:
     """One part of an index, as None, Ellipsis, a slice, an int, a bool or a traced array."""
-    if entry is None or entry is Ellipsis or type(entry) in (slice, int, bool):
+    if entry is None or entry is Ellipsis or type(entry) in (slice, int, bool, Poly):
         return entry
+    if isinstance(entry, VaryingSize):
+        return entry.count
     if not has_tracers(entry):
         if isinstance(entry, np.bool_):
             return bool(entry)
@@ -154,7 +159,7 @@ def _expand(shape: Shape, given: list[Any]) -> list[Any]:
     axis = 0
     for entry, count in zip(given, counts):
         if _is_mask(entry):
-            if entry.shape != shape[axis : axis + count]:
+            if not same_shape(entry.shape, shape[axis : axis + count]):
                 raise IndexError(
                     f"boolean index of shape {entry.shape} did not match the axes {shape[axis : axis + count]}"
                 )
@@ -169,21 +174,39 @@ def _span(entry: slice, size: Size) -> Span:
     if entry.start is None and entry.stop is None and entry.step is None:
         return Span(0, size)
     parts = [
-        p.value("a slice", _SLICE_ADVICE)[()] if isinstance(p, Tracer) else p
+        p.value("a slice", _SLICE_ADVICE)[()] if isinstance(p, Tracer) and type(p) is not VaryingSize else plain(p)
         for p in (entry.start, entry.stop, entry.step)
     ]
-    positions = range(*slice(*parts).indices(operator.index(size)))  # type: ignore[arg-type]
+    if Poly in map(type, (size, *parts)):
+        start, stop = (p if p is None else size_argument(p) for p in parts[:2])
+        return _varying_span(start, stop, slice(None, None, parts[2]).indices(0)[2], size)
+    positions = range(*slice(*parts).indices(operator.index(size)))
     return Span(positions.start if positions else 0, len(positions), positions.step if len(positions) > 1 else 1)
+
+
+def _varying_span(start: Size | None, stop: Size | None, step: int, size: Size) -> Span:
+    """Python's rules for a slice, where each comparison becomes a condition of the trace."""
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(position: Size | None, default: Size) -> Size:
+        if position is None:
+            return default
+        position = position if at_least(position, 0) else position + size
+        return lowest if not at_least(position, lowest) else position if at_least(highest, position) else highest
+
+    first, last = map(clamped, (start, stop), (lowest, highest)[:: 1 if step > 0 else -1])
+    distance = last - first if step > 0 else first - last
+    return Span(first, ceil_div(distance, abs(step)), step) if distance != 0 and at_least(distance, 0) else Span(0, 0)
 
 
 def _out_of_range(axis: int, size: Size) -> str:
     return f"index {{}} is out of bounds for axis {axis} with size {size}"
 
 
-def _position(entry: int, axis: int, size: Size) -> Size:
-    if not -size <= entry < size:
+def _position(entry: Size, axis: int, size: Size) -> Size:
+    if not (at_least(entry, -size) and at_least(size - 1, entry)):
         raise IndexError(_out_of_range(axis, size).format(entry))
-    return entry + size if entry < 0 else entry
+    return entry if at_least(entry, 0) else entry + size
 
 
 def _in_range(index: ArrayLike, axis: int, size: Size) -> Any:
@@ -194,11 +217,12 @@ def _in_range(index: ArrayLike, axis: int, size: Size) -> Any:
         real = index.as_real().astype(INT64)
         for extreme in (real.max(), real.min()):
             _position(int(extreme), axis, size)
-        return lift(np.where(real < 0, real + size, real))
-    if size == 0:
+        if isinstance(size, int) or real.min() >= 0:
+            return lift(np.where(real < 0, real + (size if isinstance(size, int) else 0), real))
+    if size < 1:
         raise IndexError(_out_of_range(axis, size).replace(" {}", ""))
     index = cast(index, INT64)
-    low, high = index.min(), index.max()
+    low, high = (index.min(initial=0), index.max(initial=0)) if index.varies else (index.min(), index.max())
     check((low >= -size) & (high < size), IndexError, _out_of_range(axis, size), np.where(high >= size, high, low))
     return np.where(index < 0, index + size, index)[()]
 
@@ -220,7 +244,7 @@ def setitem(x: ArrayLike, index: Any, value: ArrayLike) -> None:
         raise TypeError(f"'{x.__class__.__name__}' object does not support item assignment")
     is_plain_list = isinstance(value, list | tuple) and not has_tracers(value)
     value = cast(np.array(value, x.dtype) if is_plain_list else value, x.dtype)
-    if _is_mask(index) and not value.shape and index.shape == x.shape[: index.ndim]:
+    if _is_mask(index) and not value.shape and same_shape(index.shape, x.shape[: index.ndim]):
         np.copyto(x, value, where=index.reshape(index.shape + (1,) * (x.ndim - index.ndim)))
         return
     chosen = select(x, index)

@@ -1,6 +1,7 @@
 """The functions that build a new array from pieces of others: joining, padding, rolling and repeating."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from fusetrace.tracer.numpy.base import (
     shape_argument,
     supported,
 )
+from fusetrace.tracer.sizes import at_least, same_shape
 
 
 @implements(np.concatenate)
@@ -39,7 +41,8 @@ def concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = Non
     if any(not x.shape for x in pieces):
         raise ValueError("zero-dimensional arrays cannot be concatenated")
     axis = axis_argument(axis or 0, pieces[0].ndim)
-    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in pieces}) > 1:
+    others = [(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in pieces]
+    if not all(same_shape(others[0], other) for other in others):
         shapes = " ".join(str(x.shape) for x in pieces)
         raise ValueError(
             f"all the input array dimensions except for the concatenation axis must match exactly: {shapes}"
@@ -52,7 +55,7 @@ def concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = Non
 @implements(np.stack)
 def _stack(arrays: Any, axis: int = 0, out: Any = None, **kwargs: Any) -> Any:
     pieces = [lift(x) for x in arrays]
-    if len({x.shape for x in pieces}) != 1:
+    if not (pieces and all(same_shape(pieces[0].shape, x.shape) for x in pieces)):
         raise ValueError("needs at least one array, and all must have the same shape")
     axis = axis_argument(axis, pieces[0].ndim + 1)
     return concatenate([np.expand_dims(x, axis) for x in pieces], axis, out, **kwargs)
@@ -123,6 +126,17 @@ def _rearrange(x: ArrayLike, axis: int, positions: Array) -> Any:
     return concatenate(map(np.broadcast_to, pieces, shapes), axis)
 
 
+def _extended(x: ArrayLike, axis: int, width: list[int], mode: Any) -> Any:
+    """`x` with copies of its own elements at both ends of an axis."""
+    size, reach = x.shape[axis], 1 if mode == "edge" else max(width) + (mode == "reflect")
+    if isinstance(size, int) or not at_least(size, reach):
+        return _rearrange(x, axis, np.pad(np.arange(operator.index(size)), width, mode))
+    # The edges depend only on the ends, whatever lies between.
+    ends = concatenate([x[along(axis, slice(reach))], x[along(axis, slice(-reach, None))]], axis)
+    before, _, after = np.split(np.pad(np.arange(2 * reach), width, mode), [width[0], width[0] + 2 * reach])
+    return concatenate([_rearrange(ends, axis, before), x, _rearrange(ends, axis, after)], axis)
+
+
 def _pairs(values: Any, ndim: int) -> Sequence[Any]:
     """An argument of `np.pad` as a before and an after for each axis."""
     return [(values, values)] * ndim if is_python_number(values) else list(np.broadcast_to(lift(values), (ndim, 2)))
@@ -144,7 +158,7 @@ def _pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any
         raise UnsupportedError(f"with mode={mode!r} and these keywords")
     for axis, width in enumerate(widths.tolist()):
         if mode in ("edge", "reflect", "symmetric", "wrap"):
-            x = _rearrange(x, axis, np.pad(np.arange(x.shape[axis]), width, mode)) if any(width) else x
+            x = _extended(x, axis, width, mode) if any(width) else x
             continue
         if mode in ("maximum", "minimum", "mean"):
             edge = getattr(x, mode.removesuffix("imum"))(axis, keepdims=True)
@@ -169,7 +183,8 @@ def _roll(a: ArrayLike, shift: Any, axis: Any = None) -> Any:
     a = copied(a, a.is_ordered)
     for distance, n in np.broadcast(plain(shift), plain(axis)):
         n = axes_argument(n, a.ndim)[0]
-        cut = -int(distance) % (a.shape[n] or 1)
+        size, cut = a.shape[n], -int(distance)
+        cut = cut if at_least(size, abs(cut)) else cut % (operator.index(size) or 1)
         a = concatenate([a[along(n, slice(cut, None))], a[along(n, slice(cut))]], n)
     return a
 
@@ -189,8 +204,8 @@ def _tile(A: ArrayLike, reps: Any) -> Any:
 def _repeat(a: ArrayLike, repeats: Any, axis: Any = None) -> Any:
     a, repeats = lift(a), plain(repeats)
     a, axis = (a.flatten(), 0) if axis is None or not a.shape else (a, axis_argument(axis, a.ndim))
-    if np.ndim(repeats):
-        return np.take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
+    if np.iterable(repeats):
+        return np.take(a, np.repeat(np.arange(operator.index(a.shape[axis])), list(repeats)), axis)
     before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, size, repeats, *after))
     return copied(spread).reshape(*before, size * repeats, *after)

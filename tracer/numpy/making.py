@@ -1,13 +1,16 @@
 """The functions that make arrays, or convert things to them."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from fusetrace.ir.sizes import Poly, ceil_div
 from fusetrace.ir.types import DTYPE_NAMES, FLOAT64
 from fusetrace.tracer.array import PYTHON_TYPES, Tracer, new, wrap_real
-from fusetrace.tracer.dispatch import has_tracers, implements
+from fusetrace.tracer.dispatch import UnsupportedError, has_tracers, implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     as_array,
@@ -24,6 +27,7 @@ from fusetrace.tracer.numpy.base import (
     supported,
 )
 from fusetrace.tracer.numpy.shapes import diagonal_view, fresh, itself_or_copy
+from fusetrace.tracer.sizes import at_least, same_shape
 
 
 def _converted(x: ArrayLike, dtype: Any) -> Any:
@@ -96,22 +100,28 @@ for _dtype in DTYPE_NAMES:
 @implements(np.full)
 def _full(shape: Any, fill_value: ArrayLike, dtype: Any = None, order: Any = "C") -> Any:
     only("order", order, ["C", "F"])
+    if not all(at_least(size, 0) for size in shape_argument(shape)):
+        raise ValueError("negative dimensions are not allowed")
     value = stretch(_converted(fill_value, dtype), shape_argument(shape))
     return new(value, order == "C", "array")
 
 
-def _like(make: Callable[..., Any]) -> Callable[..., Any]:
+def filled(fill: int, shape: Any, dtype: Any = None, order: Any = "C") -> Any:
+    """Zeros or ones, as a plain array underneath unless a size varies."""
+    sizes: Any = shape_argument(shape)
+    if Poly in map(type, sizes):
+        return _full(sizes, fill, FLOAT64 if dtype is None else dtype, order)
+    return wrap_real((np.ones if fill else np.zeros)(sizes, supported(dtype), order))
+
+
+def _like(fill: int) -> Callable[..., Any]:
     """Only the type of the model counts, so the result is a plain array underneath."""
 
     def like(a: ArrayLike, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None) -> Any:
         only("order", order, ["K", "C", "F"])
         a = lift(a)
-        real = make(
-            a.shape if shape is None else shape_argument(shape),
-            supported(a.dtype if dtype is None else dtype),
-            "F" if order == "F" else "C",
-        )
-        result = wrap_real(real)
+        sizes = a.shape if shape is None else shape
+        result = filled(fill, sizes, a.dtype if dtype is None else dtype, "F" if order == "F" else "C")
         if order == "K" and not a.is_ordered:
             result.storage.strides = False
         return result
@@ -119,13 +129,13 @@ def _like(make: Callable[..., Any]) -> Callable[..., Any]:
     return like
 
 
-implements(np.zeros_like, np.empty_like)(_like(np.zeros))
-implements(np.ones_like)(_like(np.ones))
+implements(np.zeros_like, np.empty_like)(_like(0))
+implements(np.ones_like)(_like(1))
 
 
 @implements(np.full_like)
 def _full_like(a: ArrayLike, fill_value: ArrayLike, *args: Any, **kwargs: Any) -> Any:
-    result = _like(np.zeros)(a, *args, **kwargs)
+    result = _like(0)(a, *args, **kwargs)
     result[...] = fill_value
     return result
 
@@ -173,14 +183,14 @@ def _diag(v: ArrayLike, k: int = 0) -> Any:
         return np.diagonal(v, k)
     if v.is_real:
         return wrap_real(np.diag(v.as_real(), k))
-    result = wrap_real(np.zeros((v.shape[0] + abs(k),) * 2, v.dtype))
+    result = filled(0, (v.shape[0] + abs(k),) * 2, v.dtype)
     diagonal_view(result, k, 0, 1)[...] = v
     return result
 
 
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: ArrayLike, val: ArrayLike) -> None:
-    if destination(a).ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+    if destination(a).ndim < 2 or (a.ndim > 2 and not same_shape(a.shape[1:], a.shape[:-1])):
         raise ValueError("needs a matrix, or an array whose axes all have one length")
     while a.ndim > 1:
         a = diagonal_view(a, 0, 0, 1)
@@ -196,7 +206,29 @@ def _result_type(*arrays_and_dtypes: Any) -> Any:
     return np.result_type(*map(model, arrays_and_dtypes))
 
 
-@implements(np.zeros, np.empty, np.ndarray)
-def _zeros(shape: Any, dtype: Any = FLOAT64) -> Any:
-    sizes: Any = shape_argument(shape)
-    return wrap_real(np.zeros(sizes, supported(dtype)))
+implements(np.zeros, np.empty, np.ndarray)(functools.partial(filled, 0))
+implements(np.ones)(functools.partial(filled, 1))
+
+
+@implements(np.arange)
+def _arange(*args: Any, dtype: Any = None) -> Any:
+    bounds = plain(args)
+    if Poly not in map(type, bounds[:2]) or len(bounds) > 3 or not all(type(x) in (int, Poly) for x in bounds):
+        raise UnsupportedError("with bounds that are traced")
+    start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    distance = (stop - start) * (1 if step > 0 else -1)
+    points = iota(ceil_div(distance, abs(operator.index(step))) if at_least(distance, 0) else 0) * step + start
+    return points if dtype is None else cast(points, supported(dtype))
+
+
+def _by_diagonal(compare: np.ufunc) -> Callable[..., Any]:
+    def make(N: Any, M: Any = None, k: ArrayLike = 0, dtype: Any = float) -> Any:
+        rows, columns = filled(0, (N, N if M is None else M), bool).shape
+        return cast(compare(iota(columns) - iota(rows, 0, 2), k), supported(dtype))
+
+    return make
+
+
+implements(np.eye)(_by_diagonal(np.equal))
+implements(np.tri)(_by_diagonal(np.less_equal))
+implements(np.identity)(lambda n, dtype=None: _by_diagonal(np.equal)(n, dtype=dtype))

@@ -25,7 +25,8 @@ _BRANCH_ADVICE = (
 _NUMBER_ADVICE = "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or pass it as a Python number."
 _ARRAY_ADVICE = (
     "Something wants a plain ndarray here: a library that fusetrace cannot see into, or an array from a cache "
-    "or a C extension that is indexed or written with a traced value. Wrap such an array in np.array(...) first."
+    "or a C extension that is indexed or written with a traced value. Wrap such an array in np.array(...) first. "
+    "In place of as_strided, use sliding_window_view."
 )
 _SAME_AS_FUNCTION = (
     "all any argmax argmin cumprod cumsum diagonal dot max mean min prod ravel repeat round squeeze std sum "
@@ -93,7 +94,7 @@ _subscript = _own("__getitem__", indexing.getitem, aliases=True)
 def _length(x: Tracer) -> int:
     if not x.shape:
         raise InvalidTypeError("len() of unsized object", user_source())
-    return operator.index(x.shape[0])  # type: ignore[arg-type]
+    return operator.index(x.array_type.shape[0])
 
 
 def _iterate(x: Any) -> Iterator[Any]:
@@ -178,8 +179,8 @@ _MEMBERS: dict[str, Any] = {
     "real": property(np.real),
     "imag": property(np.imag),
     "flat": property(indexing.Flat),
-    "size": property(lambda x: x.array_type.size),
-    "nbytes": property(lambda x: x.array_type.nbytes),
+    "size": property(lambda x: math.prod(x.shape)),
+    "nbytes": property(lambda x: x.size * x.itemsize),
     "itemsize": property(lambda x: x.dtype.itemsize),
     "device": "cpu",
     "__getitem__": _getitem,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.types import BOOL, FLOAT64, INT64
-from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.array import Tracer, as_number, new
 from fusetrace.tracer.dispatch import Rule, call
 from fusetrace.tracer.numpy.base import ArrayLike, cast, check, is_python_number, lift, result_type
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
@@ -90,6 +90,7 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
         return python(*args)
 
     def method(self: Tracer, *others: Any) -> Any:
+        others = tuple(map(as_number, others))
         if others and _defers(others[0]):
             return NotImplemented
         return call(plain, rule, (*others, self) if reflected else (self, *others), {})

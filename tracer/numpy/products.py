@@ -19,6 +19,7 @@ from fusetrace.tracer.numpy.base import (
     plain,
 )
 from fusetrace.tracer.numpy.einsum import Term, contract
+from fusetrace.tracer.sizes import same_shape, same_size
 
 
 def _mismatch(a: ArrayLike, b: ArrayLike) -> ValueError:
@@ -31,7 +32,7 @@ def _batched(a: ArrayLike, left: str, b: ArrayLike, right: str, out: Any, dtype:
     """A product of the last axes, which `left` and `right` name, summed over "k". The others broadcast."""
     if a.ndim < len(left) or b.ndim < len(right):
         raise ValueError(f"an operand does not have enough dimensions: the shapes are {a.shape} and {b.shape}")
-    if a.shape[left.index("k") - len(left)] != b.shape[right.index("k") - len(right)]:
+    if not same_size(a.shape[left.index("k") - len(left)], b.shape[right.index("k") - len(right)]):
         raise _mismatch(a, b)
     batch = broadcast_shapes(a.shape[: -len(left)], b.shape[: -len(right)])
     terms = [Term(x, [*range(len(core) - x.ndim, 0), *core]) for x, core in ((a, left), (b, right))]
@@ -64,7 +65,7 @@ def _tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Any:
     a, b, axes = lift(a), lift(b), plain(axes)
     axes = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = axes_argument(axes[0], a.ndim), axes_argument(axes[1], b.ndim)
-    if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
+    if not same_shape(tuple(a.shape[axis] for axis in left), tuple(b.shape[axis] for axis in right)):
         raise _mismatch(a, b)
     labels = [left[right.index(axis)] if axis in right else a.ndim + axis for axis in range(b.ndim)]
     out = [label for label in [*range(a.ndim), *labels] if label not in left]
@@ -111,6 +112,6 @@ def _cross(
 ) -> Any:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     a, b = np.moveaxis(lift(a), axisa, 0), np.moveaxis(lift(b), axisb, 0)
-    if (len(a), len(b)) != (3, 3):
+    if not same_shape((a.shape[0], b.shape[0]), (3, 3)):
         raise ValueError("only vectors of three elements can be traced")
     return np.moveaxis(np.stack([a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)], -1), -1, axisc)

@@ -9,7 +9,7 @@ import numpy as np
 from fusetrace.ir.ops import reduction
 from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
-from fusetrace.tracer.array import new
+from fusetrace.tracer.array import as_number, new
 from fusetrace.tracer.dispatch import UnsupportedError, implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
@@ -22,12 +22,14 @@ from fusetrace.tracer.numpy.base import (
     check_cast,
     deliver,
     iota,
+    is_python_number,
     lift,
     result_type,
     stretch,
     supported,
 )
 from fusetrace.tracer.numpy.ufuncs import METHODS
+from fusetrace.tracer.sizes import same_shape
 
 _COMBINES = {name: name for name in reduction.COMBINERS} | {
     "logical_and": "bitwise_and",
@@ -68,7 +70,7 @@ def reduce(
     """`ufunc.reduce`."""
     x = lift(array)
     axes, dtype = _axes(x, axis), _loop_dtype(ufunc, x, dtype, out)
-    if ufunc.identity is None and initial is None and (where is not True or any(x.shape[a] == 0 for a in axes)):
+    if ufunc.identity is None and initial is None and (where is not True or any(x.shape[a] < 1 for a in axes)):
         cause = "zero-size array to" if where is True else "a where= mask needs an initial= in"
         raise ValueError(f"{cause} reduction operation {ufunc.__name__} which has no identity")
     if ufunc.__name__ in _COMBINES:
@@ -135,7 +137,7 @@ def _running(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 implements(np.sum)(_typed_reduction(np.add))
-implements(np.prod)(_typed_reduction(np.multiply))
+prod = _typed_reduction(np.multiply)
 implements(np.max, np.amax)(_untyped_reduction(np.maximum))
 implements(np.min, np.amin)(_untyped_reduction(np.minimum))
 implements(np.any)(_untyped_reduction(np.logical_or, BOOL))
@@ -146,7 +148,7 @@ implements(np.cumprod)(_running(np.multiply))
 
 def _count(a: ArrayLike, axis: Any, keepdims: bool, where: ArrayLike) -> Any:
     if where is True:
-        return product(a.shape[n] for n in _axes(a, axis))
+        return as_number(product(a.shape[n] for n in _axes(a, axis)))
     return np.broadcast_to(lift(where), a.shape).sum(axis, keepdims=keepdims)
 
 
@@ -188,8 +190,12 @@ def _var(
     deviation = a - (_mean(a, axis, wide, keepdims=True, where=where) if mean is None else mean)
     total = reduce(np.add, deviation * deviation, axis, wide, keepdims=keepdims, where=where)
     freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
-    freedom = max(freedom, 0) if type(freedom) in (int, float) else np.maximum(freedom, 0)
+    freedom = max(freedom, 0) if type(freedom) in (int, float) else _not_negative(freedom)
     return deliver(cast(total / freedom, result), out, "unsafe")
+
+
+def _not_negative(x: ArrayLike) -> Any:
+    return new(np.maximum(x, 0).read(), form="python") if is_python_number(x) else np.maximum(x, 0)
 
 
 @implements(np.std)
@@ -208,8 +214,8 @@ def _average(
         total = cast(_count(a, axis, keepdims, True), mean.dtype)
     else:
         weights, axes = lift(weights), axes_argument(axis, a.ndim)
-        if weights.shape != a.shape:
-            if axis is None or weights.shape != tuple(a.shape[n] for n in axes):
+        if not same_shape(weights.shape, a.shape):
+            if axis is None or not same_shape(weights.shape, tuple(a.shape[n] for n in axes)):
                 raise (TypeError if axis is None else ValueError)("the shape of weights must fit the axis of a")
             weights = weights.transpose(np.argsort(axes)).reshape(
                 [m if n in axes else 1 for n, m in enumerate(a.shape)]
@@ -228,7 +234,7 @@ def _position_of(ufunc: np.ufunc) -> Callable[..., Any]:
         axes = _axes(a, axis if axis is None else axis_argument(axis, max(1, a.ndim)))
         x, axis = (a.flatten(), 0) if axis is None or not a.shape else (a, axes[0])
         size: Size = x.shape[axis]
-        if size == 0:
+        if size < 1:
             raise ValueError("attempt to get the position of an extreme of an empty sequence")
         found = (x == reduce(ufunc, x, axis, keepdims=True)) | (x != x)
         dtype = INT32 if isinstance(size, int) and size < 2**31 else INT64  # twice the lanes

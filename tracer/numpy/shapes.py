@@ -1,6 +1,7 @@
 """The functions that give views: reshaping, transposing, flipping, broadcasting and splitting."""
 
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.sizes import Shape, Size, product
 from fusetrace.ir.types import Array
-from fusetrace.tracer.array import entangle, new, wrap_real
+from fusetrace.tracer.array import as_number, entangle, new, wrap_real
 from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
@@ -22,6 +23,7 @@ from fusetrace.tracer.numpy.base import (
     plain,
     shape_argument,
 )
+from fusetrace.tracer.sizes import at_least, common_factor, same_shape, same_size
 from fusetrace.tracer.views import Diagonal, Reshaped, Stretched, Transposed, Windowed
 
 
@@ -33,6 +35,7 @@ def fresh(x: ArrayLike, ordered: bool = True) -> Any:
 def itself_or_copy(x: ArrayLike, suits: Callable[[Array], bool]) -> Any:
     """`x` if NumPy would find that its layout `suits`, and else a copy in C order."""
     layout = x.layout()
+    layout = np.empty((), x.dtype) if x.varies and x.is_whole else layout
     result = x if layout is not None and suits(layout) else fresh(x)
     x.storage.layout_matters = result.storage.layout_matters = True
     if layout is None:
@@ -47,21 +50,26 @@ def _only_splits_axes(old: Shape, shape: Shape) -> bool:
 
 def _can_view(layout: Array, shape: Shape) -> bool:
     try:
-        Reshaped(shape).of(layout)
+        layout.flags.c_contiguous or Reshaped(tuple(map(operator.index, shape))).of(layout)
     except ValueError:
         return False
     return True
 
 
 def _resolve(shape: Shape, size: Size) -> Shape:
-    unknown = [axis for axis, n in enumerate(shape) if isinstance(n, int) and n < 0]
+    given, unknown = shape, [axis for axis, n in enumerate(shape) if isinstance(n, int) and n < 0]
     if len(unknown) > 1:
         raise ValueError("can only specify one unknown dimension")
     known = product(n for axis, n in enumerate(shape) if axis not in unknown)
-    resolved = tuple(size // known if axis in unknown and known != 0 else n for axis, n in enumerate(shape))
-    if product(resolved) != size or (unknown and known == 0):
-        raise ValueError(f"cannot reshape array of size {size} into shape {shape}")
-    return resolved
+    is_valid = all(at_least(n, 0) for axis, n in enumerate(shape) if axis not in unknown) and (not unknown or known > 0)
+    if is_valid and unknown:
+        shared = common_factor(size, known)
+        rest, known = size // shared, known // shared
+        shape = (*shape[: unknown[0]], missing := rest // known, *shape[unknown[0] + 1 :])
+        is_valid = same_size(missing * known, rest)
+    if not (is_valid and same_size(product(shape), size)):
+        raise ValueError(f"cannot reshape array of size {size} into shape {given}")
+    return shape
 
 
 @implements(np.reshape, aliases=True)
@@ -123,8 +131,12 @@ def _moveaxis(a: ArrayLike, source: Any, destination: Any) -> Any:
 @implements(np.squeeze, aliases=True)
 def _squeeze(a: ArrayLike, axis: Any = None) -> Any:
     a = lift(a)
-    axes = [n for n, size in enumerate(a.shape) if size == 1] if axis is None else axes_argument(axis, a.ndim)
-    if any(a.shape[n] != 1 for n in axes):
+    axes = (
+        [n for n, size in enumerate(a.shape) if not (size > 1 or size < 1)]
+        if axis is None
+        else axes_argument(axis, a.ndim)
+    )
+    if not all(same_size(a.shape[n], 1) for n in axes):
         raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
     return reshape(a, [size for n, size in enumerate(a.shape) if n not in axes])
 
@@ -152,7 +164,7 @@ for _ndim, _function in enumerate([np.atleast_1d, np.atleast_2d, np.atleast_3d],
 @implements(np.broadcast_to, aliases=True)
 def _broadcast_to(array: ArrayLike, shape: Any, subok: bool = False) -> Any:
     array, shape = lift(array), shape_argument(shape)
-    if broadcast_shapes(array.shape, shape) != shape or any(n < 0 for n in shape):
+    if not same_shape(broadcast_shapes(shape, array.shape), shape) or any(n < 0 for n in shape):
         raise ValueError(f"cannot broadcast shape {array.shape} to {shape}")
     return array.through(Stretched(shape), writeable=False)
 
@@ -174,7 +186,7 @@ def _sliding_window_view(
     if len(axes) != len(lengths):
         raise ValueError(f"must provide a window length for each of {len(axes)} axes, not {len(lengths)}")
     for n, length in zip(axes, lengths):
-        if not 0 <= length <= x.shape[n]:
+        if not (at_least(length, 0) and at_least(x.shape[n], length)):
             raise ValueError("window shape cannot be negative, or larger than input array shape")
         x = x.through(Windowed(n, length), writeable=False)
     return x.through(None, writeable=False)
@@ -217,20 +229,21 @@ def _diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> 
 def _array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     ary, cuts = lift(ary), plain(indices_or_sections)
     axis = axis_argument(axis, ary.ndim)
-    if np.ndim(cuts) == 0:
+    if not np.iterable(cuts):
         if (count := int(cuts)) <= 0:
             raise ValueError("number sections must be larger than 0.")
-        size, extra = divmod(ary.shape[axis], count)
+        size, extra = ary.shape[axis] // count, ary.shape[axis] % count
         cuts = [n * size + min(n, extra) for n in range(1, count)]
     return [ary[along(axis, slice(start, stop))] for start, stop in itertools.pairwise([0, *cuts, None])]
 
 
 @implements(np.split, aliases=True)
 def _split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    pieces = _array_split(ary, indices_or_sections, axis)
-    if np.ndim(plain(indices_or_sections)) == 0 and pieces[0].shape != pieces[-1].shape:
+    ary, cuts = lift(ary), plain(indices_or_sections)
+    size = ary.shape[axis_argument(axis, ary.ndim)]
+    if not np.iterable(cuts) and int(cuts) > 0 and not same_size(size % int(cuts), 0):
         raise ValueError("array split does not result in an equal division")
-    return pieces
+    return _array_split(ary, cuts, axis)
 
 
 def _split_along(axis: int, least_ndim: int) -> Callable[..., Any]:
@@ -252,7 +265,7 @@ def _unstack(x: ArrayLike, *, axis: int = 0) -> tuple[Any, ...]:
     return tuple(_moveaxis(x, axis, 0))
 
 
-implements(np.shape)(lambda a: lift(a).shape)
+implements(np.shape)(lambda a: tuple(map(as_number, lift(a).shape)))
 implements(np.ndim)(lambda a: lift(a).ndim)
 implements(np.isscalar)(np.isscalar)
 implements(np.iterable)(np.iterable)
@@ -261,9 +274,9 @@ implements(np.iscomplexobj)(lambda x: False)
 
 
 @implements(np.size)
-def _size(a: ArrayLike, axis: Any = None) -> Size:
+def _size(a: ArrayLike, axis: Any = None) -> Any:
     a = lift(a)
-    return product(a.shape[n] for n in axes_argument(axis, a.ndim))
+    return as_number(product(a.shape[n] for n in axes_argument(axis, a.ndim)))
 
 
 @implements(np.shares_memory, np.may_share_memory)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.types import BOOL, DType
-from fusetrace.tracer.array import PYTHON_TYPES, Tracer, new
+from fusetrace.tracer.array import PYTHON_TYPES, Tracer, as_number, new
 from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
@@ -24,6 +24,7 @@ from fusetrace.tracer.numpy.base import (
     supported,
 )
 from fusetrace.tracer.numpy.formulas import FORMULAS
+from fusetrace.tracer.sizes import same_shape
 
 # `ufunc.reduce` and its kin, by name. Each takes the ufunc first.
 METHODS: dict[str, Callable[..., Any]] = {}
@@ -55,7 +56,7 @@ def call_ufunc(
     only("order", order, ["K", "C"])
     if not ufunc.nin <= len(args) <= ufunc.nargs:
         raise TypeError(f"takes from {ufunc.nin} to {ufunc.nargs} positional arguments but {len(args)} were given")
-    inputs = [x if is_python_number(x) else lift(x) for x in args[: ufunc.nin]]
+    inputs = [x if is_python_number(x) else lift(x) for x in map(as_number, args[: ufunc.nin])]
     outs = args[ufunc.nin :] or (out if type(out) is tuple else (out,))
     outs = (*outs, *[None] * (ufunc.nout - len(outs)))
     if ufunc in _COMPARISONS:
@@ -106,7 +107,7 @@ def _store(result: Any, out: ArrayLike, where: ArrayLike, casting: Any) -> Any:
             raise UnsupportedError("with where= but no out=")
         return result
     out = destination(out)
-    if broadcast_shapes(result.shape, out.shape) != out.shape:
+    if not same_shape(broadcast_shapes(out.shape, result.shape), out.shape):
         raise ValueError(
             f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {result.shape}"
         )

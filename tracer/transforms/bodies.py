@@ -122,10 +122,14 @@ class Call(Body):
         self.sources.append(leaf)
         kept = [n for n in range(leaf.ndim) if n != axis]
         x = self.parameter(
-            ArrayType(leaf.dtype, tuple(leaf.shape[n] for n in kept)), leaf.form if axis is None else "scalar", origin
+            ArrayType(leaf.dtype, tuple(leaf.array_type.shape[n] for n in kept)),
+            leaf.form if axis is None else "scalar",
+            origin,
         )
         layout = leaf.layout()
         x.storage.strides = layout is not None and tuple(layout.strides[n] for n in kept)
+        if leaf.varies:
+            x.storage.strides = leaf.is_whole and axis in (None, 0)
         x.writeable, x.storage.is_argument = leaf.writeable, True
         return x
 

@@ -13,9 +13,10 @@ from fusetrace.ir.regions.cond import BRANCHES, cond
 from fusetrace.ir.regions.loop import while_
 from fusetrace.ir.regions.scan import scan
 from fusetrace.ir.types import BOOL, ArrayType
-from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.array import Tracer, VaryingSize, new
 from fusetrace.tracer.function import CallTrace, name_of
-from fusetrace.tracer.numpy.base import cast, plain, result_type
+from fusetrace.tracer.numpy.base import cast, plain, result_type, size_argument
+from fusetrace.tracer.sizes import at_least, same_shape
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Origin, Storage, current
 from fusetrace.tracer.transforms.bodies import Body, Packed, as_traced, is_numeric, like
@@ -70,7 +71,9 @@ class _Loop:
         while True:
             self.body = body = Body(name)
             with body.opened():
-                inputs = [body.parameter(x.array_type, x.form, Origin("a loop's carry")) for x in self.starts]
+                inputs = [
+                    body.parameter(x.array_type, x.form, Origin("a loop's carry or counter")) for x in self.starts
+                ]
                 carry, self.extra = step(body, self.structure.build(iter(inputs)))
                 ends = [
                     as_traced(x, "the carry")
@@ -94,7 +97,11 @@ class _Loop:
             )
 
     def _checked(self, start: Tracer, end: Tracer, dtype: Any, path: str) -> Operand:
-        if end.shape != start.shape or dtype != start.dtype or (end.dtype != dtype and end.form != "python"):
+        if (
+            not same_shape(end.array_type.shape, start.array_type.shape)
+            or dtype != start.dtype
+            or (end.dtype != dtype and end.form != "python")
+        ):
             message = f"the carry{path} starts as {start.array_type}, but {self.body.name} returns {end.array_type}."
             raise InvalidTypeError(f"{message} A carry must keep its shape and dtype.", user_source())
         result: Operand = cast(end, dtype).read()
@@ -125,15 +132,19 @@ def scan_over(f: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: b
     """`ft.scan`."""
     name, (leaves, structure) = name or name_of(f), flatten(xs)
     stacks = [as_traced(leaf, "xs") for leaf in leaves]
-    lengths = {x.shape[:1] for x in stacks} | (set() if length is None else {(operator.index(plain(length)),)})
-    if len(lengths) != 1 or () in lengths or min(lengths)[0] < 0:
-        found = f"the shapes are {[x.shape for x in stacks]} and length is {length}"
+    shapes, length = [x.array_type.shape for x in stacks], None if length is None else size_argument(length)
+    lengths = [shape[:1] for shape in shapes] + ([] if length is None else [(length,)])
+    if not (lengths and lengths[0] and all(same_shape(lengths[0], n) for n in lengths) and at_least(lengths[0][0], 0)):
+        found = f"the shapes are {shapes} and length is {length}"
         raise InvalidValueError(
             f"scan needs one number of steps, from the first axis of xs or from length, but {found}", user_source()
         )
 
     def step(body: Body, carry: Any) -> tuple[Any, Packed]:
-        slices = [body.parameter(ArrayType(x.dtype, x.shape[1:]), "scalar", Origin("the xs of scan")) for x in stacks]
+        slices = [
+            body.parameter(ArrayType(x.dtype, x.array_type.shape[1:]), "scalar", Origin("the xs of scan"))
+            for x in stacks
+        ]
         result = f(carry, structure.build(iter(slices)))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise InvalidTypeError(f"{name} must return a pair (carry, y); y may be None", user_source())
@@ -147,7 +158,7 @@ def scan_over(f: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: b
     )
     params = {
         "body": graph,
-        "length": lengths.pop()[0],
+        "length": lengths[0][0],
         "reverse": bool(reverse),
         "constants": len(fixed),
         "carries": len(carried),
@@ -187,11 +198,11 @@ def fori_loop(lower: Any, upper: Any, body: Callable[..., Any], init: Any) -> An
     def step(carry: Any) -> Any:
         return carry[0] + 1, body(*carry)
 
-    if isinstance(lower, Tracer) or isinstance(upper, Tracer):
+    if any(isinstance(x, Tracer) and not isinstance(x, VaryingSize) for x in (lower, upper)):
         return while_loop(lambda carry: carry[0] < stop, step, (first, init), None, name_of(body))[1]
-    return scan_over(
-        lambda carry, _: (step(carry), None), (first, init), None, max(int(upper) - int(lower), 0), False, name_of(body)
-    )[0][1]
+    steps = size_argument(upper) - size_argument(lower)
+    length = steps if at_least(steps, 0) else 0
+    return scan_over(lambda carry, _: (step(carry), None), (first, init), None, length, False, name_of(body))[0][1]
 
 
 def branch(pred: Any, functions: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> Any:
@@ -234,7 +245,9 @@ def _unify(bodies: Sequence[Body], first: Packed, second: Packed) -> None:
     for position, n in enumerate(slots):
         pair = [like(packed.values[position], packed.forms[n] or "array") for packed in (first, second)]
         dtype = result_type(*pair)
-        if pair[0].shape != pair[1].shape or any(x.form != "python" and x.dtype != dtype for x in pair):
+        if not same_shape(*[x.array_type.shape for x in pair]) or any(
+            x.form != "python" and x.dtype != dtype for x in pair
+        ):
             message = (
                 f"the branches of cond must return the same types, not {pair[0].array_type} and {pair[1].array_type}"
             )

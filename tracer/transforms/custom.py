@@ -12,7 +12,8 @@ from fusetrace.ir.ops import movement
 from fusetrace.ir.passes.batch import Batching
 from fusetrace.ir.regions.custom import Rules, custom_call
 from fusetrace.ir.sizes import Size
-from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.array import Tracer, VaryingSize
+from fusetrace.tracer.sizes import same_shape
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Origin, Storage, current
 from fusetrace.tracer.transforms.bodies import Body, Call, Packed, as_traced
@@ -31,7 +32,8 @@ def call_custom(
     """Emit a `custom_call` of `fun`. Its `rules`, by kind, are traced only when a transform asks for them."""
     call, primals = Call(name), args[0] if len(args) == 1 else args
     leaves, structure = flatten(primals)
-    arrays = [as_traced(x, f"the arguments of {name}") if is_array(x) else None for x in leaves]
+    is_data = [is_array(x) and not isinstance(x, VaryingSize) for x in leaves]
+    arrays = [as_traced(x, f"the arguments of {name}") if flag else None for x, flag in zip(leaves, is_data)]
     inner = [leaf if x is None else call.enter(x, Origin("", outside=x.read())) for leaf, x in zip(leaves, arrays)]
     given = call.substitute(primals, structure, inner)
     outputs: Packed = call.run(fun, [given] if len(args) == 1 else given, kwargs, Packed.of)
@@ -172,7 +174,7 @@ def _batched(how: Batching, model: Operand, part: Any, axis: int | None, what: s
         if axis is None
         else movement.move_axis(trace, x, checked_axis(axis, len(x.shape), what), 0)
     )
-    if moved.type != how.type(model.type):
+    if moved.dtype != model.dtype or not same_shape(moved.shape, how.type(model.type).shape):
         message = f"{what} is {x.type} with the batch on axis {axis}, but should be {how.size} of {model.type}"
         raise InvalidValueError(message, user_source())
     return moved

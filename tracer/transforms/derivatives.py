@@ -18,6 +18,7 @@ from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.containers import INSTANCES
 from fusetrace.tracer.function import name_of
 from fusetrace.tracer.numpy.base import cast, is_python_number
+from fusetrace.tracer.sizes import same_shape
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Origin, current
 from fusetrace.tracer.transforms.bodies import Call, Packed, as_traced, like
@@ -44,9 +45,11 @@ def matching(model: Packed, tree: Any, what: str) -> list[Operand]:
         if part is None or x.dtype.kind != "f":
             result.append(movement.full(trace, x.type, 0))
             continue
-        if not (is_array(part) or is_python_number(part)) or as_traced(part, what).shape != x.shape:
+        if not (is_array(part) or is_python_number(part)) or not same_shape(
+            as_traced(part, what).array_type.shape, x.shape
+        ):
             found = (
-                f"has shape {part.shape}"
+                f"has shape {as_traced(part, what).array_type.shape}"
                 if is_array(part)
                 else f"is {flatten(part)[1] if not is_python_number(part) else 'a number'}"
             )

@@ -9,7 +9,9 @@ from fusetrace.ir.graph import Operand
 from fusetrace.ir.ops import movement, reduction
 from fusetrace.ir.passes.batch import Batching, batch
 from fusetrace.ir.passes.hooks import observe
+from fusetrace.ir.sizes import Size
 from fusetrace.tracer.function import name_of
+from fusetrace.tracer.sizes import same_size
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Origin, current
 from fusetrace.tracer.transforms.bodies import Call, Effect, Packed, as_traced
@@ -45,7 +47,7 @@ def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], i
     call.maps += 1
     call.root.is_repeated = True
     axes: list[int] = []
-    sizes: dict[Any, str] = {}
+    sizes: list[tuple[Size, str]] = []
 
     def element(leaf: Any, axis: int | None, where: str) -> Any:
         if axis is None:
@@ -56,7 +58,7 @@ def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], i
             )
         x = as_traced(leaf, where)
         axes.append(axis := checked_axis(axis, x.ndim, where))
-        sizes.setdefault(x.shape[axis], where)
+        sizes.append((x.array_type.shape[axis], where))
         return call.enter(x, Origin(f"{where} of vmap"), axis)
 
     def mapped(tree: Any, own_axes: list[int | None], name: str) -> Any:
@@ -70,14 +72,14 @@ def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], i
     per_argument = cut(axes_for(structure, in_axes, "in_axes"), *[child.count for child in structure.children])
     args = [mapped(arg, own, f"argument {n}") for n, (arg, own) in enumerate(zip(args, per_argument))]
     kwargs = {name: mapped(arg, [0] * flatten(arg)[1].count, f"the keyword {name}") for name, arg in kwargs.items()}
-    if len(sizes) != 1:
-        found = ", ".join(f"{where} has {size}" for size, where in sizes.items()) or "none is mapped"
+    if not (sizes and all(same_size(sizes[0][0], size) for size, _ in sizes)):
+        found = ", ".join(f"{dict(sizes[::-1])[size]} has {size}" for size in dict(sizes)) or "none is mapped"
         raise InvalidValueError(f"vmap needs mapped axes of one size, but {found}", user_source())
 
     outputs: Packed = call.run(fun, args, kwargs, Packed.of)
     graph, operands = call.whole(outputs.values)
     operands[: len(axes)] = [movement.move_axis(trace, x, axis, 0) for x, axis in zip(operands, axes)]
-    how = Batching(next(iter(sizes)), draws=True)
+    how = Batching(sizes[0][0], draws=True)
     graph, flags = batch(graph, how, [n < len(axes) for n in range(len(operands))])
     results, changes = cut(list(zip(trace.inline(observe("vmap", graph), operands), flags)), len(outputs.values))
 

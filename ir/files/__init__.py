@@ -1,0 +1,1 @@
+"""Graphs as bytes: the format of exported functions, whose reader trusts nothing."""

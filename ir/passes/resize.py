@@ -1,0 +1,65 @@
+"""Rewrites every size of a graph, in nested regions and in rules too."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.graph import Graph, Operands, Params, Primitive
+from fusetrace.ir.ops.indexing import Span
+from fusetrace.ir.regions.custom import Lazy, Rules
+from fusetrace.ir.sizes import Poly, Size, Symbol, settled, substitute
+from fusetrace.ir.types import ArrayType
+
+
+def resize(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
+    """`graph` with these values for its symbols."""
+    return Resizer(lambda size: substitute(settled(size), values)).graph(graph)
+
+
+class Resizer:
+    """Applies `change` to each size that is not a number. A subclass may change other parameters too."""
+
+    def __init__(self, change: Callable[[Poly], Size]) -> None:
+        self.change = change
+        self._rules: dict[Rules, Rules] = {}  # so that a cycle of rules stays one
+
+    def graph(self, graph: Graph) -> Graph:
+        """A changed copy."""
+        b = _Rebuilder(self)
+        arguments = [b.param(ArrayType(x.dtype, self.param(x.shape)), x.name) for x in graph.params]
+        return b.finish(graph.name, b.inline(graph, arguments))
+
+    def params(self, params: Params) -> Params:
+        """The parameters of an operation."""
+        return {name: self.param(param) for name, param in params.items()}
+
+    def param(self, param: Any) -> Any:
+        """One parameter, or a part of one."""
+        if isinstance(param, Poly):
+            return self.change(param)
+        if isinstance(param, Graph):
+            return self.graph(param)
+        if isinstance(param, Rules):
+            return self._rules.get(param) or self._rules.setdefault(param, self.rules(param))
+        if isinstance(param, Span):
+            return Span(*map(self.param, param))
+        return tuple(map(self.param, param)) if type(param) is tuple else param
+
+    def rules(self, rules: Rules) -> Rules:
+        """Rules that are changed when they are first needed."""
+
+        def later(rule: Lazy | None) -> Lazy | None:
+            return functools.cache(lambda: self.graph(rule())) if rule else None
+
+        return replace(rules, jvp=later(rules.jvp), vjp=later(rules.vjp))
+
+
+class _Rebuilder(Builder):
+    def __init__(self, resizer: Resizer) -> None:
+        super().__init__()
+        self.resizer = resizer
+
+    def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:
+        return super().apply(primitive, operands, self.resizer.params(params))

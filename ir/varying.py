@@ -1,0 +1,114 @@
+"""How the symbols of a graph get their values in a call, and what must hold of them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from fusetrace.ir.graph import Graph, Op
+from fusetrace.ir.ops import indexing, windows
+from fusetrace.ir.sizes import (
+    Binary,
+    Poly,
+    Shape,
+    Size,
+    Symbol,
+    atoms_of,
+    bounds_of,
+    maximum,
+    minimum,
+    product,
+    stride_of,
+    substitute,
+    symbols_of,
+    terms_of,
+)
+
+Values = dict[Symbol, Size]
+
+
+def symbols_in(shapes: Iterable[Shape]) -> list[Symbol]:
+    """The symbols of some shapes, by first appearance."""
+    sizes = (size for shape in shapes for size in shape)
+    return list(dict.fromkeys(s for size in sizes for s in sorted(symbols_of(size), key=lambda s: s.order)))
+
+
+def sizes_in(param: Any) -> Iterator[Poly]:
+    """The sizes that are not numbers in a parameter of an operation."""
+    if isinstance(param, Poly):
+        yield param
+    elif isinstance(param, tuple):
+        yield from (size for part in param for size in sizes_in(part))
+
+
+def solve(sizes: Sequence[Size], actual: Sequence[Size]) -> Values:
+    """Values for the symbols, each from a size in which it is the only unknown. They still need checking."""
+    values: Values = {}
+    known = -1
+    while known < (known := len(values)):
+        for size, given in zip(sizes, actual, strict=True):
+            unknown = [*symbols_of(size) - values.keys()]
+            if len(unknown) == 1 and (step := stride_of(size, unknown[0])) is not None:
+                step, rest = substitute(step, values), substitute(size, values | {unknown[0]: 0})
+                sign = -1 if bounds_of(step)[1] < 0 else 1
+                values[unknown[0]] = (given - rest) * sign // maximum(step * sign, 1)
+    return values
+
+
+def fit(sizes: Sequence[Size], actual: Sequence[int], conditions: Iterable[Size]) -> Values | None:
+    """The values under which `sizes` are `actual` and no condition is negative, if there are any."""
+    values = solve(sizes, actual)
+    if any(room < 0 for symbol, value in values.items() for room in limits(symbol, value)):
+        return None
+    try:
+        holds = all(substitute(condition, values) >= 0 for condition in conditions)
+        return values if holds and [substitute(size, values) for size in sizes] == list(actual) else None
+    except ZeroDivisionError:
+        return None
+
+
+def limits(symbol: Symbol, value: Size) -> list[Size]:
+    """What must not be negative for `value` to be within the bounds of `symbol`."""
+    low, high = symbol.bounds
+    return [value - int(low), *([int(high) - value] if high < math.inf else [])]
+
+
+def safety_conditions(graph: Graph) -> list[Size]:
+    """What must not be negative for every access to lie inside its array, where the types alone do not prove it."""
+    found: dict[Size, None] = {}
+    for op in graph.walk():
+        sizes = [size for x in (*op.operands, *op.results) for size in x.shape] + [op.params.get("length", 0)]
+        written = [*sizes, *sizes_in(tuple(op.params.values()))]
+        atoms = (atom for size in written for atom in atoms_of(size) if isinstance(atom, Binary))
+        found |= dict.fromkeys([*[atom.b - 1 for atom in atoms if atom.operator != "min"], *sizes, *_accesses(op)])
+    return [condition for condition in found if bounds_of(condition)[0] < 0]
+
+
+def _accesses(op: Op) -> Iterator[Size]:
+    """Each is the better of two: that nothing is read, or that all of it is inside."""
+    shape, p = op.operands[0].shape if op.operands else (), op.params
+    if op.primitive in (indexing.slice_, indexing.update):
+        for entry, size in zip(p["window"], shape):
+            start, length, step = entry if isinstance(entry, indexing.Span) else indexing.Span(entry, 1)
+            for end in (start, start + (length - 1) * step):
+                yield from (maximum(-length, room) for room in (end, size - 1 - end))
+    elif op.primitive is windows.windows:
+        last = (p["count"] - 1) * p["step"] + (p["length"] - 1) * p["dilation"]
+        yield maximum(-minimum(p["count"], p["length"]), shape[p["axis"]] - 1 - last)
+    elif op.primitive in (indexing.gather, indexing.scatter):
+        yield from (maximum(-op.operands[-1].type.size, shape[axis] - 1) for axis in p["axes"])
+
+
+def describe_conditions(graph: Graph, conditions: Iterable[Size]) -> str:
+    """A clause to follow a signature, such as " where n >= 1", or nothing."""
+    clauses = []
+    for symbol in symbols_in(x.shape for x in graph.params):
+        low, high = symbol.bounds
+        clauses += [f"{symbol} >= {low}"] * (low > 0) + [f"{symbol} <= {high}"] * (high < math.inf)
+    clauses += map(_inequality, conditions)
+    return f" where {' and '.join(clauses)}" if clauses else ""
+
+
+def _inequality(condition: Size) -> str:
+    terms = [c * product(atom.size for atom in factors) for factors, c in terms_of(condition).items()]
+    negative = sum(term for term, c in zip(terms, terms_of(condition).values()) if c < 0)
+    return f"{condition - negative} >= {-negative}"
