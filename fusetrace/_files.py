@@ -11,10 +11,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A temporary sibling of `path` to write to, which takes its place if the block succeeds.
 
     Missing folders are created, and a link at `path` is followed. After a failure the old file is whole.
+    A device or a pipe has no contents to keep and must not be replaced, so it is written directly.
 
         with replacing("out/model.txt") as temporary:
             temporary.write_text("weights")
     """
+    if os.path.exists(path) and not os.path.isfile(path):
+        yield Path(path)
+        return
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     # The suffix stays, since some writers choose a format by it. The name does not, since it may fill the limit.
