@@ -33,8 +33,12 @@ from fusetrace.ir.types import DTYPE_NAMES
 
 def format_program(program: Program) -> str:
     """Each function's loops, and then the launches with the lines that they came from."""
-    parts = ["\n".join(_FunctionPrinter().function(function)) for function in program.functions]
-    return "\n\n".join([*parts, "\n".join(_launches(program))])
+    return "\n\n".join([*map(format_function, program.functions), "\n".join(_launches(program))])
+
+
+def format_function(function: Function) -> str:
+    """One function's loops."""
+    return "\n".join(_FunctionPrinter().function(function))
 
 
 def _launches(program: Program) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,9 +11,32 @@ from fusetrace.ir.graph import Constant, Graph, Op, Operand, Value
 from fusetrace.ir.types import DTYPE_NAMES, Array
 
 
+class Line(NamedTuple):
+    """A line of a graph's text, with the operation that it shows, if it shows one."""
+
+    text: str
+    op: Op | None = None
+
+
+class Listing(NamedTuple):
+    """A graph's text without its comments, and the name that it gives to each array."""
+
+    lines: list[Line]
+    names: dict[Operand, str]
+
+
 def format_graph(graph: Graph, sources: bool = True) -> str:
     """`graph` as text. Without `sources` it has no names or lines, and so identifies the program."""
-    return "\n".join(_Printer(sources).graph(graph, f"func {graph.name if sources else ''}", ""))
+    return "\n".join(
+        f"{text:<72}  # {os.path.basename(op.source.file)}:{op.source.line}" if sources and op and op.source else text
+        for text, op in list_graph(graph, sources).lines
+    )
+
+
+def list_graph(graph: Graph, sources: bool = True) -> Listing:
+    """The parts of `format_graph`, for those who lay them out in another way."""
+    printer = _Printer(sources)
+    return Listing(list(printer.graph(graph, f"func {graph.name if sources else ''}", "")), printer.names)
 
 
 def format_scalar(scalar: Array) -> str:
@@ -31,22 +55,19 @@ class _Printer:
         self.names: dict[Operand, str] = {}
         self.taken: set[str] = set()
 
-    def graph(self, graph: Graph, title: str, indent: str) -> Iterator[str]:
-        yield f"{indent}{title}({', '.join(map(self.define, graph.params))}) {{"
+    def graph(self, graph: Graph, title: str, indent: str) -> Iterator[Line]:
+        yield Line(f"{indent}{title}({', '.join(map(self.define, graph.params))}) {{")
         for op in graph.ops:
             yield from self.op(op, indent + "  ")
-        yield f"{indent}  return {', '.join(map(self.use, graph.outputs))}".rstrip()
-        yield f"{indent}}}"
+        yield Line(f"{indent}  return {', '.join(map(self.use, graph.outputs))}".rstrip())
+        yield Line(f"{indent}}}")
 
-    def op(self, op: Op, indent: str) -> Iterator[str]:
+    def op(self, op: Op, indent: str) -> Iterator[Line]:
         regions = {name: param for name, param in op.params.items() if isinstance(param, Graph)}
         arguments = [self.use(x) for x in op.operands]
-        arguments += [f"{name}={_format_param(p)}" for name, p in op.params.items() if name not in regions]
+        arguments += [f"{name}={format_param(p)}" for name, p in op.params.items() if name not in regions]
         results = ", ".join(map(self.define, op.results))
-        line = f"{indent}{results}{' = ' if results else ''}{op.primitive.name}({', '.join(arguments)})"
-        if self.sources and op.source:
-            line = f"{line:<72}  # {os.path.basename(op.source.file)}:{op.source.line}"
-        yield line
+        yield Line(f"{indent}{results}{' = ' if results else ''}{op.primitive.name}({', '.join(arguments)})", op)
         for name, region in regions.items():
             yield from self.graph(region, name, indent + "  ")
 
@@ -66,9 +87,10 @@ class _Printer:
         return self.names.setdefault(operand, f"const{len(self.names)}:{operand.type}")
 
 
-def _format_param(param: object) -> str:
+def format_param(param: object) -> str:
+    """A parameter of an operation that is not a region."""
     if isinstance(param, np.dtype):
         return DTYPE_NAMES[param]
     if type(param) is tuple:
-        return f"[{', '.join(map(_format_param, param))}]"
+        return f"[{', '.join(map(format_param, param))}]"
     return repr(param)
