@@ -16,7 +16,7 @@ from fusetrace import random, tree
 from fusetrace._control import cond, fori_loop, scan, while_loop
 from fusetrace._custom import checkpoint, custom_function, custom_vjp
 from fusetrace._jit import CacheInfo, jit, set_num_threads
-from fusetrace._lower import Lowered, lower
+from fusetrace._lower import Lowered, export_to_dot, lower
 from fusetrace._transforms import grad, hessian, jacfwd, jacrev, jvp, pullback, stop_gradient, value_and_grad, vjp, vmap
 from fusetrace.ir.errors import Error, TracingError
 
@@ -30,6 +30,7 @@ __all__ = [
     "cond",
     "custom_function",
     "custom_vjp",
+    "export_to_dot",
     "fori_loop",
     "grad",
     "hessian",

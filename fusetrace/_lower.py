@@ -1,17 +1,24 @@
 """`lower`: every stage of the compiler for one call, without running it."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from fusetrace._files import replacing
 from fusetrace._jit import trace
-from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.printer import format_graph
 
 if TYPE_CHECKING:
+    from fusetrace._views.kernels import KernelReport
     from fusetrace.codegen.stages import Stages
+
+
+class _Writable(Protocol):
+    def write(self, data: Any, /) -> object: ...
 
 
 class Lowered:
@@ -29,6 +36,12 @@ class Lowered:
         from fusetrace.codegen.stages import Stages  # which loads LLVM
 
         return Stages(self._optimized, self._written)
+
+    @functools.cached_property
+    def _kernels(self) -> "list[KernelReport]":
+        from fusetrace._views.kernels import report_kernels
+
+        return report_kernels(self._stages.program)
 
     def dump(self, stage: str = "traced") -> str:
         """The program as text, at the stage "traced", "optimized", "loops", "llvm" or "asm"."""
@@ -59,6 +72,55 @@ class Lowered:
         program = self._stages.program
         return estimate(program.arena_bytes) + max(map(estimate, program.scratch_needs))
 
+    def summary(self) -> str:
+        """For each kernel: its operations, their source lines, the bytes it moves and why fusion stopped there.
+
+        >>> print(lower(lambda x: np.exp(x).sum(axis=1), np.ones((1024, 512))).summary())  # doctest: +ELLIPSIS
+        <lambda>: 1 kernel, 1 launch, no temporaries
+        <BLANKLINE>
+        K1
+          operations  exp, reduce(add)
+          source      ...
+          moves       4 MiB read, 8 KiB written
+          launches    kernel0
+          fusion      a new kernel because it is the first in the program
+        """
+        from fusetrace._views.summary import format_summary
+
+        return format_summary(self._stages.program, self._kernels)
+
+    def to_dot(self, stage: str = "traced") -> str:
+        """The graph in Graphviz's DOT language, with each loop, branch and custom call as a cluster.
+
+        The stage is "traced", or "optimized", where each operation has the colour of its kernel.
+        """
+        from fusetrace._views.dot import format_dot
+
+        if stage == "traced":
+            return format_dot(self._traced, self._written, {})
+        if stage != "optimized":
+            raise InvalidValueError(f"cannot draw the stage {stage!r}: the graphs are 'traced' and 'optimized'")
+        from fusetrace._views.kernels import kernels_by_op
+
+        return format_dot(self._optimized, self._written, kernels_by_op(self._kernels))
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page that links the source, the IR, the kernels and their memory.
+
+        The page quotes the source lines that were traced, and a few around them.
+        """
+        _save(path, self._page())
+
+    def _page(self) -> str:
+        from fusetrace._views.page import format_page
+
+        return format_page(self._traced, self._optimized, self._stages.program, self._kernels)
+
+    def _repr_html_(self) -> str:
+        from fusetrace._views.page import framed
+
+        return framed(self._page())
+
     def __str__(self) -> str:
         return self.dump()
 
@@ -72,3 +134,37 @@ def lower(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Lowered:
     """
     traced = trace(fun, args, kwargs)
     return Lowered(traced.graph, traced.written)
+
+
+def export_to_dot(
+    file: str | os.PathLike[str] | _Writable, fun: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> None:
+    """Write the traced graph of `fun(*args, **kwargs)` for Graphviz. Keywords name the input nodes.
+
+    `file` is a path, or an object with a `write` method that takes text or bytes. It is left open.
+
+    >>> import io
+    >>> export_to_dot(text := io.StringIO(), lambda **xs: xs["mass"] * xs["speed"], mass=2.0, speed=np.ones(3))
+    >>> "speed" in text.getvalue()
+    True
+    """
+    if not isinstance(file, str | os.PathLike) and not hasattr(file, "write"):
+        raise InvalidTypeError(f"export_to_dot first takes a path or a writable object, not {file!r}")
+    from fusetrace._views.dot import format_dot
+
+    traced = trace(fun, args, kwargs)
+    # A name in the IR keeps only letters and digits, while a keyword may be any text.
+    inputs = [leaf.path if leaf.path in kwargs else x.name for leaf, x in zip(traced.leaves, traced.graph.params)]
+    text = format_dot(traced.graph, traced.written, {}, inputs)
+    if isinstance(file, str | os.PathLike):
+        _save(file, text)
+        return
+    try:
+        file.write(text)
+    except TypeError:  # the only sign of wanting bytes that every kind of stream gives
+        file.write(text.encode())
+
+
+def _save(path: str | os.PathLike[str], text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(text.encode())

@@ -1,0 +1,70 @@
+// Highlights what belongs to the selected element. The rows of the optimized IR link lines to kernels.
+"use strict";
+
+const all = (selector) => [...document.querySelectorAll(selector)];
+const kernelsOf = (row) => row.dataset.kernels.split(" ").filter(Boolean);
+const operations = all("#optimized [data-kernels]");
+const lineRows = all("#source [data-line], #traced [data-line]");
+const kernelParts = all("[data-kernel]");
+let chosen = null;
+
+// Passes keep nothing of a traced operation but its line, so it selects as that line does.
+function operationsOf(element) {
+  const { kernel, line } = element.dataset;
+  if (kernel) return operations.filter((row) => kernelsOf(row).includes(kernel));
+  if (element.closest("#optimized")) return [element];
+  return operations.filter((row) => line && row.dataset.line === line);
+}
+
+function matchesOf(element) {
+  const rows = operationsOf(element);
+  const lines = new Set([element, ...rows].map((row) => row.dataset.line));
+  const kernels = new Set(element.dataset.kernel ? [element.dataset.kernel] : rows.flatMap(kernelsOf));
+  return [
+    element,
+    ...rows,
+    ...lineRows.filter((row) => lines.has(row.dataset.line)),
+    ...kernelParts.filter((part) => kernels.has(part.dataset.kernel)),
+  ];
+}
+
+// Scrolls the pane alone: scrollIntoView would also move a notebook around the page.
+function reveal(pane) {
+  const first = pane.querySelector(".match");
+  if (!first) return;
+  const top = first.offsetTop - pane.scrollTop;
+  if (top < 0 || top + first.offsetHeight > pane.clientHeight) pane.scrollTop = first.offsetTop - pane.clientHeight / 5;
+}
+
+function select(element) {
+  for (const old of all(".match")) old.classList.remove("match", "chosen");
+  chosen = element;
+  if (!element) return;
+  element.classList.add("chosen");
+  for (const match of matchesOf(element)) match.classList.add("match");
+  all(".pane").filter((pane) => !pane.contains(element)).forEach(reveal);
+}
+
+function toggle(target) {
+  const element = target.closest("[data-line], [data-kernels], [data-kernel]");
+  if (element && !target.closest("details")) select(element === chosen ? null : element);
+}
+
+function showStage(stage) {
+  for (const pane of all(".ir")) pane.hidden = pane.id !== stage;
+  reveal(document.getElementById(stage));
+}
+
+// Many kernels may launch one function, so the page holds its text once.
+function showLoops(details) {
+  const texts = details.dataset.functions.split(" ").map((name) => document.getElementById(name).content.textContent);
+  details.querySelector("pre").textContent = texts.join("\n\n");
+}
+
+document.addEventListener("click", (event) => toggle(event.target));
+document.addEventListener("change", (event) => showStage(event.target.value));
+document.addEventListener("toggle", (event) => showLoops(event.target), true);
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Enter") toggle(event.target);
+  if (event.key === "Escape") select(null);
+});
