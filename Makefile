@@ -23,6 +23,7 @@ bench: .venv-bench/ready
 
 gpt2: .venv-examples/ready
 	.venv-examples/bin/python examples/gpt2.py
+	.venv-examples/bin/python examples/gpt2_library.py
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -202,6 +202,8 @@ def _gather(e: Elements, op: Op, index: Index) -> Rule:
 def _short_reduce(e: Elements, op: Op, index: Index) -> Rule:
     (x,), axes = op.operands, op.params["axes"]
     kept = iter(index)
+    if any(x.shape[a] == 0 for a in axes):  # the others may be of any length
+        return _fold(e, op.params["combine"], op.result.dtype, [])
     choices = [range(size) if a in axes else [next(kept)] for a, size in enumerate(x.shape)]
     terms = []
     for at in itertools.product(*choices):
@@ -212,6 +214,8 @@ def _short_reduce(e: Elements, op: Op, index: Index) -> Rule:
 def _short_contract(e: Elements, op: Op, index: Index) -> Rule:
     labels = op.params["labels"]
     sizes = labels.sizes(*op.operands)
+    if any(sizes[label] == 0 for label in labels.summed):
+        return _fold(e, "add", op.result.dtype, [])
     terms = []
     for summed in itertools.product(*[range(sizes[label]) for label in labels.summed]):
         terms.append((yield from product_term(e, op, dict(zip(labels.out + labels.summed, index + summed)))))

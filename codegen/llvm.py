@@ -251,6 +251,7 @@ class Function:
 
     def __init__(self, module: Module, header: str, params: Sequence[Type]) -> None:
         self.module, self.header = module, header
+        self.attributes = ""  # its own, in place of the module's
         self.params = [Val(self, type, f"%p{n}") for n, type in enumerate(params)]
         self.slots: list[str] = []
         self.scopes = [_Scope([], [], 0)]
@@ -397,7 +398,8 @@ class Function:
 
     def __str__(self) -> str:
         lines = [*self.slots, *self.scopes[0].lines, "  unreachable"]
-        return "\n".join([f"{self.header}({', '.join(map(str, self.params))}) #0 {{", *lines, "}"])
+        attributes = f"nounwind {self.attributes}" if self.attributes else "#0"
+        return "\n".join([f"{self.header}({', '.join(map(str, self.params))}) {attributes} {{", *lines, "}"])
 
     def _slot(self, type: str) -> Val:
         slot = Val(self, PTR, self.name("%s"))
@@ -430,6 +432,11 @@ class Module:
         header = f"define {'' if exported else 'internal '}{result} @{name}"
         self.functions[name] = Function(self, header, params)
         return self.functions[name]
+
+    def hide(self) -> None:
+        """Export none of the functions so far."""
+        for function in self.functions.values():
+            function.header = "define internal " + function.header.removeprefix("define ").removeprefix("internal ")
 
     def declare(self, name: str, result: Type, params: Sequence[str]) -> None:
         """Make a function of another module callable."""

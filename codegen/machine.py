@@ -27,6 +27,7 @@ def target_machine(target: Target) -> llvm.TargetMachine:
     """LLVM's code generator for `target`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()  # for the instructions that ask about the CPU
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
     )

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 
-from fusetrace.ir.sizes import Binary, terms_of
 from fusetrace.codegen.costs import estimate, is_unbounded
 from fusetrace.codegen.loops import (
     Body,
@@ -14,7 +13,6 @@ from fusetrace.codegen.loops import (
     Statement,
     Store,
     Temp,
-    defined,
     enclose,
     index_symbols,
     rewrite,
@@ -22,7 +20,7 @@ from fusetrace.codegen.loops import (
     walk,
 )
 from fusetrace.ir.ops.elementwise import add
-from fusetrace.ir.sizes import flat_index, substitute, symbols_of
+from fusetrace.ir.sizes import Binary, flat_index, terms_of
 from fusetrace.ir.types import ArrayType
 
 # The most terms that are added one after another. A longer sum is a tree of such runs, which is

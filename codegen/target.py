@@ -2,13 +2,21 @@
 
 import ctypes
 import functools
+import itertools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from fusetrace.ir.errors import InvalidValueError
+
 _USUAL_CACHE_BYTES = 512 * 1024
+_LEVELS = (  # what x86-64-v2, v3 and v4 add
+    "sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf",
+    "avx avx2 fma f16c bmi bmi2 lzcnt movbe",
+    "avx512f avx512dq avx512cd avx512bw avx512vl",
+)
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,26 @@ def host() -> Target:
 
 
 def x86_level(level: int) -> Target:
-    """Any CPU of an x86-64 feature level from 2 to 4, under this operating system."""
-    width = {2: 16, 3: 32, 4: 64}[level]
+    """Any CPU of an x86-64 feature level from 1 to 4, under this operating system."""
+    width = {1: 16, 2: 16, 3: 32, 4: 64}[level]
     triple = "x86_64-" + llvm.get_process_triple().partition("-")[2]
-    return Target(triple, f"x86-64-v{level}", "", width, 32 if level == 4 else 16, level >= 3)
+    return Target(triple, f"x86-64-v{level}".removesuffix("-v1"), "", width, 32 if level == 4 else 16, level >= 3)
+
+
+def by_name(name: str) -> Target:
+    """The target of a library. For "native" it is this machine's feature level, which a library can check for."""
+    levels, native = {"x86-64": 1, **{f"x86-64-v{level}": level for level in range(1, 5)}}, host()
+    if name == "native" and native.is_x86:
+        features = llvm.get_host_cpu_features()
+        level = 1 + len(list(itertools.takewhile(lambda names: all(map(features.get, names.split())), _LEVELS)))
+        return replace(x86_level(level), cache_bytes=native.cache_bytes, tuned_for=native.cpu)
+    if name in ("native", "aarch64"):
+        triple = "aarch64-unknown-linux-gnu" if native.is_x86 else native.triple
+        return Target(triple, "generic", "", 16, 32, True)
+    if name in levels and native.is_x86:
+        return x86_level(levels[name])
+    known = ["native", *(levels if native.is_x86 else ()), "aarch64"]
+    raise InvalidValueError(f"unknown target {name!r}: this machine can compile for {', '.join(known)}")
 
 
 def _cache_bytes() -> int:

@@ -52,15 +52,20 @@ def attention(x: Array, w: Weights, name: str, heads: int) -> Array:
     return linear(mixed.swapaxes(0, 1).reshape(length, width), w, f"{name}.c_proj")
 
 
-@ft.jit
-def forward(w: Weights, ids: Array, layers: int, heads: int) -> Array:
-    """For each position, the logits of the next token."""
-    x = w["wte.weight"][ids] + w["wpe.weight"][: len(ids)]
+def features(w: Weights, ids: Array, layers: int, heads: int) -> Array:
+    """For each position, what the model makes of the tokens up to it."""
+    x = w["wte.weight"][ids] + w["wpe.weight"][: ids.shape[0]]
     for n in range(layers):
         x += attention(layer_norm(x, w, f"h.{n}.ln_1"), w, f"h.{n}.attn", heads)
         hidden = gelu(linear(layer_norm(x, w, f"h.{n}.ln_2"), w, f"h.{n}.mlp.c_fc"))
         x += linear(hidden, w, f"h.{n}.mlp.c_proj")
-    return layer_norm(x, w, "ln_f") @ w["wte.weight"].T
+    return layer_norm(x, w, "ln_f")
+
+
+@ft.jit
+def forward(w: Weights, ids: Array, layers: int, heads: int) -> Array:
+    """For each position, the logits of the next token."""
+    return features(w, ids, layers, heads) @ w["wte.weight"].T
 
 
 def generate(model: Callable[[Array], Array], prompt: list[int], count: int, window: int) -> list[int]:

@@ -15,6 +15,9 @@ are the compiler's stages, and are internal.
 from fusetrace import random, tree
 from fusetrace._control import cond, fori_loop, scan, while_loop
 from fusetrace._custom import checkpoint, custom_function, custom_vjp
+from fusetrace._export.functions import ImportedFunction, export_function, exporter, import_function
+from fusetrace._export.libraries import LoadedLibrary, compile_library, load_library
+from fusetrace._export.spec import Spec
 from fusetrace._jit import CacheInfo, jit, set_num_threads
 from fusetrace._lower import Lowered, export_to_dot, lower
 from fusetrace._transforms import grad, hessian, jacfwd, jacrev, jvp, pullback, stop_gradient, value_and_grad, vjp, vmap
@@ -24,20 +27,28 @@ __version__ = "0.1.0"
 __all__ = [
     "CacheInfo",
     "Error",
+    "ImportedFunction",
+    "LoadedLibrary",
     "Lowered",
+    "Spec",
     "TracingError",
     "checkpoint",
+    "compile_library",
     "cond",
     "custom_function",
     "custom_vjp",
+    "export_function",
     "export_to_dot",
+    "exporter",
     "fori_loop",
     "grad",
     "hessian",
+    "import_function",
     "jacfwd",
     "jacrev",
     "jit",
     "jvp",
+    "load_library",
     "lower",
     "pullback",
     "random",

@@ -195,15 +195,6 @@ class Jitted(Generic[P, R_co]):
         return traced, plan.run
 
 
-def unwrap(fun: Callable[..., Any]) -> tuple[Callable[..., Any], frozenset[int | str]]:
-    """The plain function behind one that may be jitted, and its static arguments."""
-    if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):
-        plain, static = unwrap(fun.__func__)
-        shifted = frozenset(key - 1 if isinstance(key, int) and key > 0 else key for key in static if key != 0)
-        return MethodType(plain, fun.__self__), shifted
-    return (fun._fun, fun._static) if isinstance(fun, Jitted) else (fun, frozenset())
-
-
 def trace(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     """Trace a call as `jit` would, of a function that may be jitted already."""
     if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):

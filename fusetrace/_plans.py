@@ -9,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.varying import describe_conditions, fit
+from fusetrace.ir.varying import describe_conditions, fit, symbols_in
 from fusetrace.runtime.calls import CallPlan, Dispatch, Signature
 from fusetrace.runtime.executable import Executable
 from fusetrace.runtime.guards import FIRST_ROW, Guard
@@ -38,8 +38,9 @@ class Plans(Dispatch):
             plan, reason = CallPlan(executable, signature), "the arguments now share memory"
         else:
             plan = CallPlan(executable, signature, _Shapeless(executable, signature, traced.conditions, self))
+            symbols = symbols_in(x.shape for x in traced.graph.params)
             shapes = ", ".join(str(x.type) for x in traced.graph.params if x.shape)
-            reason = f"the sizes no longer fit {shapes}{describe_conditions(traced.graph, traced.conditions)}"
+            reason = f"the sizes no longer fit {shapes}{describe_conditions(symbols, traced.conditions)}"
         self._traces = [(plan, [*traced.guards.reasons, reason]), *self._traces[: _MOST_TRACES - 1]]
         self._update()
         return plan
@@ -78,10 +79,8 @@ class _Shapeless:
         executable = self.executable.at(values)
         types = dict(zip(self.signature.leaves, executable.inputs))
         guards = [
-            Guard("array", guard.source, types[guard.source])
-            if guard.kind == "rank" and guard.source in types
-            else guard
-            for guard in self.signature.guards
+            Guard("array", g.source, types[g.source]) if g.kind == "rank" and g.source in types else g
+            for g in self.signature.guards
         ]
         plan = CallPlan(executable, replace(self.signature, guards=guards))
         results = plan.run(*leaves)

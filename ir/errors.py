@@ -60,6 +60,10 @@ class OutOfMemoryError(Error, MemoryError):
     """A compiled program could not get its working memory."""
 
 
+class ToolError(Error, RuntimeError):
+    """A program of the system's, such as the linker, is missing or has failed."""
+
+
 class InternalError(Error, AssertionError):
     """The compiler broke one of its own rules."""
 

@@ -369,7 +369,9 @@ def _quotient(a: Size, b: Size) -> Size:
     if _is_reduced(rest, b):
         return whole
     match [factors for factors in terms_of(rest) if factors]:
-        case [(Binary(operator="//", b=int()) as inner,) as factors] if isinstance(b, int) and terms_of(rest)[factors] == 1:
+        case [(Binary(operator="//", b=int()) as inner,) as factors] if (
+            isinstance(b, int) and terms_of(rest)[factors] == 1
+        ):
             return whole + (inner.a + (rest - inner.size) * inner.b) // (inner.b * b)
     least = max(bounds_of(b)[0], 1)
     low, high = (x if math.isinf(x) else x // least for x in bounds_of(rest))

@@ -1,9 +1,12 @@
 """How the symbols of a graph get their values in a call, and what must hold of them."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from fusetrace.ir.errors import InvalidValueError, OutOfMemoryError
+from fusetrace.ir.files.fields import LARGEST
 from fusetrace.ir.graph import Graph, Op
 from fusetrace.ir.ops import indexing, windows
 from fusetrace.ir.sizes import (
@@ -72,36 +75,76 @@ def limits(symbol: Symbol, value: Size) -> list[Size]:
     return [value - int(low), *([int(high) - value] if high < math.inf else [])]
 
 
-def safety_conditions(graph: Graph) -> list[Size]:
-    """What must not be negative for every access to lie inside its array, where the types alone do not prove it."""
+def reachable(graph: Graph) -> list[Graph]:
+    """`graph` and its regions and derivative rules, at any depth. The rules must be a finite table."""
+    found, stack = {graph: None}, [graph]
+    while stack:
+        for op in stack.pop().ops:
+            rules = [getattr(op.params.get("rules"), kind, None) for kind in ("jvp", "vjp")]
+            parts = list(op.regions)
+            for rule in filter(None, rules):
+                with contextlib.suppress(InvalidValueError):  # one that was not stored
+                    parts.append(rule())
+            stack += [part for part in parts if part not in found]
+            found |= dict.fromkeys(parts)
+    return list(found)
+
+
+def sizes_of(graph: Graph) -> set[Poly]:
+    """The sizes that vary in the types and parameters of `graph`, without its regions."""
+    shapes = [x.shape for x in graph.params] + [x.shape for op in graph.ops for x in op.results]
+    return {*sizes_in(tuple(shapes)), *[size for op in graph.ops for size in sizes_in(tuple(op.params.values()))]}
+
+
+def magnitudes(graph: Graph) -> list[Size]:
+    """The varying numbers that compiled code works with, which must stay below `LARGEST` so that none overflows."""
     found: dict[Size, None] = {}
     for op in graph.walk():
-        sizes = [size for x in (*op.operands, *op.results) for size in x.shape] + [op.params.get("length", 0)]
-        written = [*sizes, *sizes_in(tuple(op.params.values()))]
-        atoms = (atom for size in written for atom in atoms_of(size) if isinstance(atom, Binary))
-        found |= dict.fromkeys([*[atom.b - 1 for atom in atoms if atom.operator != "min"], *sizes, *_accesses(op)])
+        found |= dict.fromkeys(sizes_in((*[x.type.nbytes for x in op.results], *op.params.values())))
+    return list(found)
+
+
+def check_magnitudes(sizes: Iterable[Size], values: Values) -> None:
+    """Refuse values that make one of `sizes` absurd."""
+    if any(abs(int(substitute(size, values))) > LARGEST for size in sizes):
+        raise OutOfMemoryError(f"the sizes {', '.join(map(str, values.values()))} make an array too large to index")
+
+
+def safety_conditions(graphs: Iterable[Graph]) -> list[Size]:
+    """What must not be negative for every access to lie inside its array, where the types alone do not prove it."""
+    found: dict[Size, None] = {}
+    for graph in graphs:
+        atoms = (atom for size in sizes_of(graph) for atom in atoms_of(size) if isinstance(atom, Binary))
+        found |= dict.fromkeys(atom.b - 1 for atom in atoms if atom.operator != "min")
+        for op in graph.ops:
+            sizes = [size for x in op.results for size in x.shape]
+            found |= dict.fromkeys([*sizes, op.params.get("length", 0), *_accesses(op)])
     return [condition for condition in found if bounds_of(condition)[0] < 0]
 
 
 def _accesses(op: Op) -> Iterator[Size]:
-    """Each is the better of two: that nothing is read, or that all of it is inside."""
     shape, p = op.operands[0].shape if op.operands else (), op.params
     if op.primitive in (indexing.slice_, indexing.update):
         for entry, size in zip(p["window"], shape):
             start, length, step = entry if isinstance(entry, indexing.Span) else indexing.Span(entry, 1)
             for end in (start, start + (length - 1) * step):
-                yield from (maximum(-length, room) for room in (end, size - 1 - end))
+                yield from (_unless_empty(length, room) for room in (end, size - 1 - end))
     elif op.primitive is windows.windows:
         last = (p["count"] - 1) * p["step"] + (p["length"] - 1) * p["dilation"]
-        yield maximum(-minimum(p["count"], p["length"]), shape[p["axis"]] - 1 - last)
+        yield _unless_empty(minimum(p["count"], p["length"]), shape[p["axis"]] - 1 - last)
     elif op.primitive in (indexing.gather, indexing.scatter):
-        yield from (maximum(-op.operands[-1].type.size, shape[axis] - 1) for axis in p["axes"])
+        yield from (_unless_empty(op.operands[-1].type.size, shape[axis] - 1) for axis in p["axes"])
 
 
-def describe_conditions(graph: Graph, conditions: Iterable[Size]) -> str:
+def _unless_empty(length: Size, room: Size) -> Size:
+    """Not negative if `room` is not, or if `length` is 0."""
+    return 0 if bounds_of(room - length)[0] >= -1 else maximum(-length, room)
+
+
+def describe_conditions(symbols: Iterable[Symbol], conditions: Iterable[Size]) -> str:
     """A clause to follow a signature, such as " where n >= 1", or nothing."""
     clauses = []
-    for symbol in symbols_in(x.shape for x in graph.params):
+    for symbol in symbols:
         low, high = symbol.bounds
         clauses += [f"{symbol} >= {low}"] * (low > 0) + [f"{symbol} <= {high}"] * (high < math.inf)
     clauses += map(_inequality, conditions)

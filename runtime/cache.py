@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite
 
@@ -18,6 +19,14 @@ MOST_BYTES = 2**28
 _SUFFIX, _UNFINISHED = ".ftcode", ".ftpart"
 _CHECKSUM_BYTES = 32
 _written_since_trim: dict[Path, int] = {}
+
+
+class Entry(NamedTuple):
+    """A file of the cache."""
+
+    last_used: float
+    size: int
+    path: Path
 
 
 def folder() -> Path:
@@ -66,17 +75,23 @@ def write(name: str, content: bytes) -> None:
             _trim(place)
 
 
+def entries(place: Path) -> list[Entry]:
+    """Our files in a folder, which may hold others too."""
+    found = []
+    with contextlib.suppress(FileNotFoundError):
+        for entry in os.scandir(place):
+            if entry.name.endswith((_SUFFIX, _UNFINISHED)):
+                with contextlib.suppress(OSError):  # another process may be trimming too
+                    found.append(Entry(entry.stat().st_mtime, entry.stat().st_size, Path(entry.path)))
+    return found
+
+
 def _trim(place: Path) -> None:
-    entries = []
-    for entry in os.scandir(place):
-        if entry.name.endswith((_SUFFIX, _UNFINISHED)):
-            with contextlib.suppress(OSError):  # another process may be trimming too
-                entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     room = MOST_BYTES - MOST_BYTES // 16
-    for _, size, path in sorted(entries, reverse=True):
-        room -= size
+    for entry in sorted(entries(place), reverse=True):
+        room -= entry.size
         if room < 0:
-            Path(path).unlink(missing_ok=True)
+            entry.path.unlink(missing_ok=True)
 
 
 def _checksum(name: str, content: bytes) -> bytes:

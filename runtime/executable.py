@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from fusetrace.codegen.cpu.abi import PROGRAM, RUN_TABLE, Status
@@ -14,8 +14,8 @@ from fusetrace.ir.graph import Graph
 from fusetrace.ir.ops import checks
 from fusetrace.ir.passes.hooks import dump
 from fusetrace.ir.printer import format_graph
-from fusetrace.ir.sizes import Size, Symbol, substitute
-from fusetrace.ir.varying import symbols_in
+from fusetrace.ir.sizes import Size, substitute
+from fusetrace.ir.varying import Values, check_magnitudes, magnitudes, symbols_in
 from fusetrace.runtime import cache
 from fusetrace.runtime.loader import Library
 from fusetrace.runtime.support import support
@@ -42,6 +42,7 @@ class Executable:
         self.spare_words, self.is_long, *sizes = json.loads(header)
         self.arena_bytes, *self._scratch_needs = (decode_size(size, symbols) for size in sizes)
         self.sizes: list[Size] = [symbol.size for symbol in symbols]
+        self._magnitudes = magnitudes(graph) if symbols else []
         self._library = Library(code, [PROGRAM], {RUN_TABLE: support().library[RUN_TABLE]})
         self.address = self._library[PROGRAM]
 
@@ -50,12 +51,13 @@ class Executable:
         """The memory that each thread needs, once the sizes are known."""
         return max(self._scratch_needs)
 
-    def at(self, values: Mapping[Symbol, Size]) -> "Executable":
+    def at(self, values: Values) -> "Executable":
         """The same code, with values for the sizes that vary."""
 
         def known(sizes: Iterable[Size]) -> list[Size]:
             return [substitute(size, values) for size in sizes]
 
+        check_magnitudes(self._magnitudes, values)
         fixed = copy.copy(self)
         fixed.inputs, fixed.results = (
             [x._replace(shape=tuple(known(x.shape))) for x in types] for types in (self.inputs, self.results)

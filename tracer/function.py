@@ -16,12 +16,12 @@ from fusetrace.ir.passes.hooks import observe
 from fusetrace.ir.passes.resize import resize
 from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import DTYPE_NAMES
-from fusetrace.tracer.array import UNKNOWN_TEXT, Tracer
+from fusetrace.tracer.array import UNKNOWN_TEXT, Form, Tracer
 from fusetrace.tracer.callables import FUNCTIONS
 from fusetrace.tracer.captures import Captures, Held, Role
 from fusetrace.tracer.containers import INSTANCES, Kind
 from fusetrace.tracer.creation import FROZEN_RANDOM, watching_numpy
-from fusetrace.tracer.inputs import Guards, Inputs, Place
+from fusetrace.tracer.inputs import Guards, Input, Inputs, Place
 from fusetrace.tracer.numpy.base import lift
 from fusetrace.tracer.rebinding import Rebinding, collect_rebindings
 from fusetrace.tracer.sizes import Sizes
@@ -65,15 +65,25 @@ class Traced:
     graph: Graph
     written: list[int]
     guards: Guards
-    leaves: list[Place]
-    scalar_results: frozenset[int]
+    inputs: list[Input]
+    forms: list[Form]  # of the results
     exposed: list[int]  # the registers that `finish` takes after the results
     finish: Finish
     conditions: Sequence[Size] | None = None  # if sizes may vary, what must not be negative
 
+    @property
+    def leaves(self) -> list[Place]:
+        """Where the call has each parameter."""
+        return [x.place for x in self.inputs]
+
+    @property
+    def scalar_results(self) -> frozenset[int]:
+        """The results that are no ndarrays."""
+        return frozenset(n for n, form in enumerate(self.forms) if form != "array")
+
     def complete(self, arrays: Sequence[Any]) -> Any:
         """What the traced call itself returns, given the graph's results."""
-        results = [x[()] if n in self.scalar_results else x for n, x in enumerate(arrays)]
+        results = [x if form == "array" else x[()] for form, x in zip(self.forms, arrays)]
         return self.finish(*results, *[self.guards.objects[register] for register in self.exposed])
 
 
@@ -117,16 +127,17 @@ def trace_call(
     static: Collection[int | str] = (),
     once: bool = False,
     sizes: Sizes | None = None,
-    complete: Callable[[Trace, Graph], Graph] | None = None,
+    maps: int = 0,
+    complete: Callable[[Graph], Graph] | None = None,
 ) -> Traced:
     """Trace `function(*args, **kwargs)`.
 
     The arguments whose position or keyword is in `static` count as captured. A trace that is run only
-    `once` may depend on any value. With `sizes`, those of the arguments may vary. `complete` changes the graph
-    while the trace is still open, and so while its rules can be traced.
+    `once` may depend on any value. With `sizes`, those of the arguments may vary. It counts as inside of
+    so many `maps`. `complete` changes the graph while the trace is still open, and so while rules can be traced.
     """
     trace = CallTrace(function, args, kwargs, once)
-    trace.sizes = sizes
+    trace.sizes, trace.maps = sizes, maps
     with trace.opened():
         try:
             arguments = list(_visit_arguments(trace, parameter_names(function), static))
@@ -136,7 +147,7 @@ def trace_call(
         finally:
             rebindings = collect_rebindings(trace.captures)
         traced = _Results(trace).traced(name_of(function), result, rebindings)
-        traced.graph = complete(trace, traced.graph) if complete else traced.graph
+        traced.graph = complete(traced.graph) if complete else traced.graph
     if sizes:
         sizes.close()
         traced.graph, traced.conditions = resize(traced.graph, {}), sizes.conditions
@@ -218,9 +229,10 @@ class _Results:
             [n for n, x in enumerate(self.tracers) if x.form == "python"],
             [(kind, count + holder, key, value) for kind, holder, key, value in assignments if kind],
         )
-        scalars = frozenset(n for n, x in enumerate(self.tracers) if x.form != "array")
         graph = trace.finish(name, outputs)
-        return Traced(graph, written, trace.guards, [x.place for x in trace.inputs.all], scalars, self.exposed, finish)
+        return Traced(
+            graph, written, trace.guards, trace.inputs.all, [x.form for x in self.tracers], self.exposed, finish
+        )
 
     def expose(self, held: Held) -> int:
         self.exposed.append(held.place.register)

@@ -81,6 +81,11 @@ class Input:
     param: Value
     tracer: Tracer
 
+    @property
+    def is_revealed(self) -> bool:
+        """Whether tracing has read its value."""
+        return self.param in self.tracer.storage.trace.known
+
 
 class Inputs:
     """Makes a parameter for each distinct array. The same array met twice is one parameter."""

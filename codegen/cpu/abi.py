@@ -40,4 +40,6 @@ class Status(IntEnum):
     OK = 0
     INTERRUPTED = 1
     NO_MEMORY = 2
+    BAD_SIZE = 3  # these two come only from a standalone library
+    BAD_CPU = 4
     FIRST_CHECK = 16

@@ -81,6 +81,7 @@ class Elementwise(Primitive):
 
     def infer(self, *operands: Operand, **params: Any) -> ArrayType:
         self.require(len(operands) == len(self.partials), "has the wrong number of operands")
+        self.require(params.keys() == ({"dtype"} if isinstance(self, Convert) else set()), "has the wrong parameters")
         shapes = {x.shape for x in operands if not is_literal(x)}
         self.require(len(shapes) <= 1, "operands must have one shape")
         dtype = self.result_dtype(*[x.dtype for x in operands], **params)

@@ -9,15 +9,8 @@ from fusetrace.ir.passes.dead_code import remove_dead_code
 from fusetrace.ir.regions.base import Region, either
 
 # These cost nothing to do again, and saving their results would only take memory.
-_FREE = (
-    movement.broadcast,
-    movement.reshape,
-    movement.transpose,
-    movement.iota,
-    movement.count,
-    random.lanes,
-    windows.windows,
-)
+_FREE: tuple[Primitive, ...] = (movement.broadcast, movement.reshape, movement.transpose, movement.iota, movement.count)
+_FREE += (random.lanes, windows.windows)
 
 
 class Split(NamedTuple):

@@ -5,7 +5,7 @@ where a transform uses it, and the body only once all transforms are done.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 from fusetrace.ir.builder import Builder, are_floats, build, cut, merge, pick, types_of
@@ -40,6 +40,7 @@ class Rules:
     jvp: Lazy | None = None  # (operands, a tangent for each argument) -> a tangent for each result
     vjp: Lazy | None = None  # (operands, results, a cotangent for each) -> a cotangent for each argument
     vmap: Callable[[Size, tuple[bool, ...]], tuple[Graph, Flags]] | None = None  # as `batch` of the body
+    origin: Hashable = None  # equal for rules that are the same code, with the same plain values
 
     @property
     def differentiate(self) -> bool:

@@ -16,7 +16,7 @@ from fusetrace.ir.passes.jvp import jvp
 from fusetrace.ir.passes.split import Splitter, split
 from fusetrace.ir.passes.transpose import Transposer, transpose
 from fusetrace.ir.regions.base import Region, either, present, settle
-from fusetrace.ir.sizes import Size
+from fusetrace.ir.sizes import Size, bounds_of
 from fusetrace.ir.types import Array, ArrayType
 
 T = TypeVar("T")
@@ -52,6 +52,7 @@ class Scan(Region):
         outputs, ys = cut(types_of(body.outputs), carries)
         stacked = Batching(length, False).type
         self.require(types_of(xs) == [*fixed, *carried, *map(stacked, sliced)], "operands must fit the body")
+        self.require((len(fixed), len(carried)) == (constants, carries) and bounds_of(length)[1] >= 0, "bad counts")
         self.require(outputs == carried, "the carries must keep their types")
         return [*carried, *map(stacked, ys)]
 

@@ -66,7 +66,9 @@ def test_one_compilation_serves_all_sizes(name):
     assert compiled.cache_info().traces == 1
 
 
-@pytest.mark.parametrize("sizes", [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1), (2, 2, 2), (67, 600, 35), (700, 5, 1100)])
+@pytest.mark.parametrize(
+    "sizes", [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1), (2, 2, 2), (67, 600, 35), (700, 5, 1100)]
+)
 def test_products_of_any_size(sizes, every_width):
     def products(a, b):
         return np.maximum(a @ b, 1), b.T @ a.T, np.ascontiguousarray(a.T).T @ np.ascontiguousarray(b.T).T

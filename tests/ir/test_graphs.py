@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 import pytest
 
-from fusetrace.ir.passes.resize import resize
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.errors import InternalError, Source
 from fusetrace.ir.graph import Constant, Value
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.ops import checks, elementwise, movement, reduction
 from fusetrace.ir.passes.optimize import optimize
+from fusetrace.ir.passes.resize import resize
 from fusetrace.ir.printer import format_graph
 from fusetrace.ir.sizes import Symbol
 from fusetrace.ir.types import FLOAT64, INT64, ArrayType
@@ -92,4 +92,6 @@ def test_one_graph_serves_every_size():
     graph = optimize(build(f, (n, 6)))
     for rows in (0, 1, 5):
         x = np.arange(rows * 6.0).reshape(rows, 6)
-        np.testing.assert_array_equal(interpret(resize(graph, dict.fromkeys(n.symbols, rows)), [x])[0], x.reshape(rows, 2, 3).sum(1))
+        np.testing.assert_array_equal(
+            interpret(resize(graph, dict.fromkeys(n.symbols, rows)), [x])[0], x.reshape(rows, 2, 3).sum(1)
+        )

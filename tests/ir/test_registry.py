@@ -1,4 +1,4 @@
-"""Every primitive has a case here, on which its lowering, batching and derivatives to second order are checked."""
+"""Every primitive has a case here, which checks its lowering, export, batching and derivatives to second order."""
 
 import numpy as np
 import pytest
@@ -51,6 +51,7 @@ CASES = {name: [elementwise_case(p)] for name, p in PRIMITIVES.items() if isinst
     "reshape": [lambda x: x.reshape(3, 2) ** 2],
     "transpose": [lambda x: x.T**2],
     "iota": [lambda x: np.triu(x) ** 2],
+    "count": [lambda x: x * x / x.shape[0]],
     "concatenate": [lambda x: np.concatenate([x, X, x * x], 1) ** 2],
     "slice": [lambda x: x[::-1, 1:] * x[1, :2]],
     "windows": [
@@ -84,14 +85,18 @@ def differences(f, x):
 
 
 @pytest.mark.parametrize("name", sorted(PRIMITIVES.keys() - INTERNAL))
-def test_primitive(name):
+def test_primitive(name, tmp_path):
     for f in CASES[name]:
-        assert name in {op.primitive.name for op in trace(f, (X,), {}).graph.walk()}
+        assert name in {op.primitive.name for op in trace(ft.jit(f, shapeless=name == "count"), (X,), {}).graph.walk()}
         modes = (ft.jacfwd, ft.jacrev)
         first, second = [mode(f) for mode in modes], [outer(inner(f)) for outer in modes for inner in modes]
         everything = lambda x: (ft.vmap(f)(np.stack([x, x[::-1]])), [g(x) for g in first], [g(x) for g in second])  # noqa: B023
         compiled, interpreted = ft.jit(everything)(X), ft.jvp(lambda _: everything(X), (0.0,), (0.0,))[0]  # noqa: B023
         assert_same(compiled, interpreted, rtol=1e-12, atol=1e-13)
+        ft.export_function(tmp_path / "f.ftfn", f, X, shapeless=name == "count")
+        stored = ft.import_function(tmp_path / "f.ftfn").call
+        imported = ft.vmap(stored)(np.stack([X, X[::-1]])), ft.hessian(stored)(X)
+        assert_same(imported, (interpreted[0], interpreted[2][1]), rtol=1e-12, atol=1e-13)
         value, slope = ft.jit(f), ft.jit(first[0])
         assert_same(compiled[0], np.stack([value(X), value(X[::-1])]), rtol=1e-13)
         assert_same(compiled[1], [differences(value, X)] * 2, rtol=1e-6, atol=1e-7)

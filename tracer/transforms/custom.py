@@ -1,7 +1,7 @@
 """Calls of custom functions, and the tracing of their rules."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,7 @@ def call_custom(
         functools.cache(tracer.jvp) if "jvp" in rules else None,
         functools.cache(tracer.vjp) if "vjp" in rules else None,
         functools.cache(tracer.vmap) if "vmap" in rules else None,
+        _origin(rules, [*pick(leaves, is_data, False), *kwargs.values()], snapshots) if rules else None,
     )
     results, effects = cut(
         current().apply(custom_call, operands, {"body": body, "name": name, "rules": table}), table.results
@@ -64,6 +65,13 @@ def call_custom(
         return outputs.unpack(results)
     pairs = zip(outputs.leaves, flatten_like(outputs.structure, outputs.unpack(results), name))
     return outputs.structure.build(_alias(call, *pair) for pair in pairs)
+
+
+def _origin(rules: dict[str, Function], statics: Sequence[Any], snapshots: Sequence[Snapshot]) -> Hashable:
+    """The code of some rules, and the plain values that they can reach."""
+    values = [*statics, *[value for snapshot in snapshots for value in snapshot.entries.values()]]
+    codes = [getattr(x, "__code__", None) for x in (*rules.values(), *values) if not isinstance(x, Tracer)]
+    return *filter(None, codes), *[repr(x) for x in values if type(x) in (bool, int, float, str)]
 
 
 def _alias(call: Call, inner: Any, result: Any) -> Any:

@@ -1,0 +1,170 @@
+"""The `fusetrace` command."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from fusetrace import __version__
+from fusetrace._export import files, functions, libraries
+from fusetrace._export.freeze import Frozen
+from fusetrace._export.signature import Signature, type_of
+from fusetrace._files import replacing
+from fusetrace._jit import jit
+from fusetrace._lower import Lowered
+from fusetrace._npz import read_npz, write_npz
+from fusetrace.ir.errors import Error, InvalidValueError
+from fusetrace.ir.types import Array
+from fusetrace.runtime import cache
+
+_STAGES = ("traced", "optimized", "loops", "llvm", "asm", "summary", "dot")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fusetrace", description="Inspect, run and compile functions that fusetrace exported.")
+    parser.add_argument("--version", action="version", version=f"fusetrace {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, action: object) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
+        sub.set_defaults(action=action)
+        if name != "cache":
+            sub.add_argument("file", metavar="FILE", help="an exported function")
+            sub.add_argument("--trace", type=int, metavar="N", help="which of the file's traces, counted from 0")
+        return sub
+
+    inspect = command("inspect", "show a file's signatures and metadata, or a stage of its compilation", _inspect)
+    inspect.add_argument("--stage", choices=_STAGES, help="print the program at this stage")
+    inspect.add_argument("--html", metavar="PAGE", help="write a page with the IR and the kernels")
+    compile_ = command("compile", "compile a file to a C library and its header", _compile)
+    compile_.add_argument("-o", "--output", required=True, metavar="LIB", help="a .so, .a or .o file")
+    compile_.add_argument("--name", default="model", help="of the C function and the header (default: model)")
+    compile_.add_argument("--target", default="native", help="native, x86-64, x86-64-v2 to v4, or aarch64")
+    run = command("run", "run a file on the arrays of an .npz file", _run)
+    run.add_argument("inputs", metavar="INPUTS.npz", help="arrays named as the inputs are, or arr_0, arr_1, ...")
+    run.add_argument("-o", "--output", metavar="OUTPUTS.npz", help="save the results, in place of printing them")
+    command("cache", "show or clear the cache of compiled code", _cache).add_argument("what", choices=("info", "clear"))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. An error is one line."""
+    options = _parser().parse_args(arguments)
+    try:
+        options.action(options)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Error, OSError, MemoryError) as error:
+        print(f"fusetrace: error: {_one_line(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return _printable(f"{error.filename}: {error.strerror}")
+    return _printable(" ".join(str(error).split()) or type(error).__name__)
+
+
+def _printable(text: str) -> str:
+    """Names come from a file, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _chosen(traces: list[Frozen], options: argparse.Namespace) -> list[Frozen]:
+    if options.trace is not None and not 0 <= options.trace < len(traces):
+        raise InvalidValueError(f"{options.file} has no trace {options.trace}: they are 0 to {len(traces) - 1}")
+    return traces if options.trace is None else [traces[options.trace]]
+
+
+def _only(traces: list[Frozen], options: argparse.Namespace) -> Frozen:
+    if len(chosen := _chosen(traces, options)) > 1:
+        raise InvalidValueError(f"{options.file} has {len(traces)} traces: choose one with --trace")
+    return chosen[0]
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    traces, metadata = files.load(options.file)
+    if options.html:
+        _lowered(_only(traces, options)).save_html(options.html)
+    for trace in _chosen(traces, options):
+        if options.stage:
+            views = {"summary": Lowered.summary, "dot": Lowered.to_dot}
+            text = (
+                views[options.stage](_lowered(trace)) if options.stage in views else _lowered(trace).dump(options.stage)
+            )
+            print("\n".join(map(_printable, text.split("\n"))))
+            continue
+        weights = sum(x.array.nbytes for x in trace.graph.constants())
+        print(_printable(f"trace {traces.index(trace)}: {trace.signature}"))
+        print(_printable(f"  inputs: {', '.join(leaf.name for leaf in trace.signature.inputs) or 'none'}"))
+        print(f"  {sum(1 for _ in trace.graph.walk()):,} operations, {weights:,} bytes of constants")
+    if metadata and not options.stage:
+        print(f"metadata: {json.dumps(metadata)}")
+
+
+def _lowered(trace: Frozen) -> Lowered:
+    return Lowered(trace.graph, trace.signature.all_written)
+
+
+def _compile(options: argparse.Namespace) -> None:
+    trace = _only(files.load(options.file)[0], options)
+    libraries.write_library(Path(options.output), trace, options.name, options.target)
+
+
+def _run(options: argparse.Namespace) -> None:
+    traces, arrays = _chosen(files.load(options.file)[0], options), read_npz(options.inputs)
+    for trace in traces:
+        if (leaves := _inputs(trace.signature, arrays)) is not None:
+            break
+    else:
+        given = ", ".join(f"{name}: {type_of(x) or x.dtype}" for name, x in arrays.items())
+        wanted = " or ".join(f"({', '.join(f'{x.name}: {x}' for x in t.signature.inputs)})" for t in traces)
+        conditions = "; ".join(str(t.signature) for t in traces if " where " in str(t.signature))
+        raise InvalidValueError(f"{options.inputs} has ({given}), but {options.file} takes {wanted}. {conditions}")
+    signature, values = trace.signature, jit(_Applied(trace))(*leaves)
+    results = {leaf.name: np.asarray(x) for leaf, x in zip(signature.outputs, values)}
+    results |= {signature.inputs[n].name: leaves[n] for n in signature.written}
+    if options.output:
+        with replacing(options.output) as temporary:
+            write_npz(temporary, results)
+    for name, x in results.items() if not options.output else ():
+        print(f"{_printable(name)}: {type_of(x)} =\n{x}")
+
+
+class _Applied:
+    """A trace as a function of its flat inputs."""
+
+    def __init__(self, trace: Frozen) -> None:
+        self.trace = trace
+
+    def __call__(self, *leaves: Array) -> list[Array]:
+        return functions.inline(self.trace, leaves)
+
+
+def _inputs(signature: Signature, arrays: dict[str, Array]) -> list[Array] | None:
+    """The arrays by name, by position for those that np.savez numbered, if they are all there and fit."""
+    names = [f"arr_{n}" if f"arr_{n}" in arrays else leaf.name for n, leaf in enumerate(signature.inputs)]
+    is_complete = sorted(names) == sorted(arrays)
+    return [arrays[name] for name in names] if is_complete and signature.accepts([arrays[n] for n in names]) else None
+
+
+def _cache(options: argparse.Namespace) -> None:
+    entries = cache.entries(cache.folder())
+    size = f"{len(entries):,} entries, {sum(entry.size for entry in entries):,} bytes"
+    if options.what == "clear":
+        for entry in entries:
+            entry.path.unlink(missing_ok=True)
+    print(f"{cache.folder()}: {'removed ' * (options.what == 'clear')}{size}")

@@ -1,0 +1,1 @@
+"""Functions that outlive their source: as exported files, and as compiled libraries."""

@@ -1,0 +1,106 @@
+"""The C header of a compiled library."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fusetrace._export.signature import Leaf, Signature
+from fusetrace.ir.types import DTYPE_NAMES, DType
+from fusetrace.ir.varying import describe_conditions
+
+KEYWORDS = frozenset(
+    """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield
+    compl complex concept const const_cast consteval constexpr constinit continue decltype default delete do double
+    dynamic_cast else enum errno explicit export extern false float for friend goto if imaginary inline int linux long
+    main mutable namespace new noexcept noreturn not not_eq nullptr operator or or_eq private protected public register
+    reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast stderr stdin stdout
+    struct switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual union unix
+    unsigned using virtual void volatile while xor xor_eq""".split()  # noqa: SIM905
+)
+_TYPES = {"bool": "bool", "f16": "uint16_t", "f32": "float", "f64": "double"}
+_TEMPLATE = """\
+/* Written by fusetrace. Link with -lm -lpthread if the library is static. */
+#ifndef FUSETRACE_{name}_H
+#define FUSETRACE_{name}_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/*
+{comment}
+ *
+ * Buffers are C-contiguous and must not overlap. Calls are safe from several threads.
+ * Returns 0 on success, and otherwise a status for {name}_error.
+ */
+int {name}({parameters});
+
+/* What a status means. The text is static. */
+const char *{name}_error(int status);
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+
+class _Parameter(NamedTuple):
+    name: str
+    declaration: str  # with {} for the name
+    meaning: str
+
+
+def header(name: str, signature: Signature) -> str:
+    """The text of `name.h`."""
+    parameters, taken = list(_parameters(signature)), {name}
+    # Outputs and sizes choose their names first, since the documentation promises those.
+    names = [_identifier(parameter.name, taken) for parameter in reversed(parameters)][::-1]
+    width = max(map(len, names), default=0)
+    lines = [str(signature), "", *[f"  {n:<{width}}  {p.meaning}" for n, p in zip(names, parameters)]]
+    if conditions := describe_conditions(signature.symbols, signature.conditions):
+        lines += ["", f"The sizes are checked: it works{conditions}."]
+    declarations = ", ".join(p.declaration.format(n) for n, p in zip(names, parameters)) or "void"
+    comment = "\n".join(f" * {_comment_text(line)}".rstrip() for line in lines)
+    return _TEMPLATE.format(name=name, comment=comment, parameters=declarations)
+
+
+def _parameters(signature: Signature) -> Iterator[_Parameter]:
+    for n, leaf in enumerate(signature.inputs):
+        kind, is_written = _c_type(leaf.type.dtype), n in signature.written
+        declaration = f"{kind} {{}}" if leaf.form != "array" else f"{'' if is_written else 'const '}{kind} *{{}}"
+        yield _Parameter(leaf.name, declaration, f"{'in, out' if is_written else 'in':<7}  {_shape(leaf)}  {leaf.path}")
+    for leaf in signature.outputs:
+        yield _Parameter(leaf.name, f"{_c_type(leaf.type.dtype)} *{{}}", f"out      {_shape(leaf)}")
+    if signature.draws:
+        yield _Parameter("rng", "uint64_t {}[2]", "in, out  the seed, and the number of draws so far; start it at 0")
+    for name, size in signature.sizes.items():
+        yield _Parameter(name, "int64_t {}", f"size     {size}")
+
+
+def _c_type(dtype: DType) -> str:
+    return _TYPES.get(DTYPE_NAMES[dtype], f"{dtype.name}_t")
+
+
+def _shape(leaf: Leaf) -> str:
+    return f"{leaf.type.dtype}[{', '.join(map(str, leaf.type.shape))}]" if leaf.type.shape else f"one {leaf.type.dtype}"
+
+
+def _identifier(wanted: str, taken: set[str]) -> str:
+    """A name that is no keyword, type or likely macro, and is not `taken`."""
+    name = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")
+    name = name if name[:1].isalpha() else f"in_{name}".rstrip("_")
+    name += "_arg" if name in KEYWORDS or name.endswith("_t") or name.isupper() else ""
+    candidates = (name if n == 1 else f"{name}_{n}" for n in range(1, len(taken) + 2))
+    taken.add(name := next(candidate for candidate in candidates if candidate not in taken))
+    return name
+
+
+def _comment_text(text: str) -> str:
+    """`text` as ASCII that cannot end a comment, start one, or form a trigraph or a joined line."""
+    escaped = text.encode("unicode_escape").decode()
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", escaped) + "." * escaped.rstrip().endswith("\\")

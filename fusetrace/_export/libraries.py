@@ -1,0 +1,162 @@
+"""`compile_library` and `load_library`."""
+
+import ctypes
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusetrace import random
+from fusetrace._export import files, trees
+from fusetrace._export.freeze import Frozen, freeze
+from fusetrace._export.header import KEYWORDS, header
+from fusetrace._export.signature import Call, Leaf, Signature, choose, load_symbols, store_symbols
+from fusetrace._files import replacing
+from fusetrace.ir.errors import InvalidValueError, OutOfMemoryError
+from fusetrace.ir.files.fields import expect
+from fusetrace.ir.files.reader import Reader
+from fusetrace.ir.files.writer import Writer
+from fusetrace.ir.graph import Graph
+from fusetrace.ir.ops import checks
+from fusetrace.ir.passes.optimize import optimize
+from fusetrace.ir.sizes import substitute
+from fusetrace.ir.types import FLOAT16, Array
+from fusetrace.ir.varying import safety_conditions, solve
+from fusetrace.runtime import library_files
+from fusetrace.runtime.overlap import find_overlap
+from fusetrace.tracer.sources import user_source
+
+_VERSION = 1  # of the description that a library holds for `load_library`
+
+
+def compile_library(
+    path: files.Path,
+    fun: Callable[..., Any],
+    /,
+    *example_args: Any,
+    name: str = "model",
+    target: str = "native",
+    shapeless: bool = False,
+    **example_kwargs: Any,
+) -> None:
+    """Compile `fun` to a `.so`, `.a` or `.o` that needs only the C library, and write `name.h` beside it.
+
+    The library holds the captured arrays, and exports the C functions `name` and `name_error`. An example
+    argument may be a `Spec`. `target` is "native", an x86-64 level such as "x86-64-v3", or "aarch64".
+
+        ft.compile_library("out/libmodel.so", predict, ft.Spec(("batch", 784), np.float32))
+        # int model(const float *x, float *out0, int64_t batch);
+    """
+    library_files.kind_of(Path(path))
+    write_library(Path(path), freeze(fun, example_args, example_kwargs, shapeless, with_rules=False), name, target)
+
+
+def write_library(path: Path, frozen: Frozen, name: str, target: str) -> None:
+    """Write the library and its header, or leave both old ones whole."""
+    from fusetrace.codegen.target import by_name  # which loads LLVM
+    from fusetrace.runtime.standalone import Interface, object_file
+
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name in KEYWORDS or library_files.is_in_c_library(name):
+        raise InvalidValueError(f"name={name!r} must be a C identifier that C itself does not use", user_source())
+    signature, graph, cpu = frozen.signature, optimize(frozen.graph), by_name(target)
+    link = library_files.linker(path, cpu.triple)
+    interface = Interface(
+        name,
+        [leaf.form != "array" for leaf in signature.inputs],
+        signature.all_written,
+        list(signature.sizes.values()),
+        [
+            *signature.conditions,
+            *safety_conditions([frozen.graph, *[g for op in frozen.graph.walk() for g in op.regions]]),
+        ],
+    )
+    pieces = object_file(graph, interface, cpu, _description(name, signature, graph))
+    with replacing(path.with_name(f"{name}.h")) as text, replacing(path) as binary:
+        text.write_text(header(name, signature), encoding="ascii")
+        link(pieces, binary)
+
+
+def _description(name: str, signature: Signature, graph: Graph) -> bytes:
+    errors = [op.params["error"] for op in graph.walk() if op.primitive is checks.check]
+    stored = {"symbols": store_symbols(signature.symbols), "signature": signature.store(Writer(signature.symbols))}
+    return json.dumps({"version": _VERSION, "name": name, "errors": errors, **stored}).encode()
+
+
+def load_library(path: files.Path) -> "LoadedLibrary":
+    """Load a shared library that `compile_library` wrote. It is machine code, so load only one that you trust."""
+    with files.naming(path):
+        description = json.loads(library_files.read_description(Path(path)))
+        expect(description["version"] <= _VERSION, "it is from a newer fusetrace. Upgrade to load it")
+        reader = Reader({}, load_symbols(description["symbols"]), np.empty(0, np.uint8))
+        signature, library = Signature.load(description["signature"], reader), library_files.open_anew(Path(path))
+        return LoadedLibrary(os.fspath(path), signature, library, description["name"], description["errors"])
+
+
+class LoadedLibrary:
+    """What `load_library` returns. It is called as an imported function is, but cannot be transformed."""
+
+    def __init__(self, path: str, signature: Signature, library: ctypes.CDLL, name: str, errors: list[str]) -> None:
+        self._path, self._signature, self._errors = path, signature, errors
+        self._function, self._explain = library[name], library[f"{name}_error"]
+        self._explain.restype = ctypes.c_char_p
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Array, ...]:
+        """The arrays of the result, as a flat tuple."""
+        return tuple(self._run((args, kwargs)))
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The result, in the structure that the compiled function returned."""
+        pairs = zip(self._run((args, kwargs)), self._signature.outputs)
+        leaves = [x if leaf.form == "array" else x.item() if leaf.form == "python" else x[()] for x, leaf in pairs]
+        return trees.build(self._signature.results, leaves)
+
+    @property
+    def signatures(self) -> list[str]:
+        """The one call that the library takes, as text."""
+        return [str(self._signature)]
+
+    def __repr__(self) -> str:
+        return f"<function from {self._path}: {self._signature}>"
+
+    def _run(self, call: Call) -> list[Array]:
+        signature, given = choose([self._signature], lambda signature: signature, call, self._path)
+        self._check_written(given)
+        arrays = [np.require(x, leaf.type.dtype, ["C", "A", "E"]) for x, leaf in zip(given, signature.inputs)]
+        values = solve(signature.axes, [size for x in arrays for size in x.shape])
+        outputs = [np.empty([substitute(n, values) for n in x.type.shape], x.type.dtype) for x in signature.outputs]
+        pointers = [ctypes.c_void_p(x.ctypes.data) for x in outputs + [random._default._state] * signature.draws]
+        sizes = [ctypes.c_int64(int(substitute(size, values))) for size in signature.sizes.values()]
+        status = self._function(*map(_c_argument, arrays, signature.inputs), *pointers, *sizes)
+        for n in signature.written:
+            if arrays[n] is not given[n]:
+                np.copyto(given[n], arrays[n])
+        if status:
+            raise self._failure(status)
+        return outputs
+
+    def _check_written(self, given: Sequence[Any]) -> None:
+        written = self._signature.written
+        if not all(isinstance(given[n], np.ndarray) and given[n].flags.writeable for n in written):
+            raise InvalidValueError(f"{self._signature} writes to an argument that is read-only", user_source())
+        if find_overlap(given, written):
+            raise InvalidValueError(f"{self._signature} writes to an argument that overlaps another", user_source())
+
+    def _failure(self, status: int) -> Exception:
+        from fusetrace.codegen.cpu.abi import Status
+
+        message = self._explain(status).decode(errors="replace")
+        if status >= Status.FIRST_CHECK:
+            params = {"error": self._errors[status - Status.FIRST_CHECK], "message": message}
+            return checks.failure(params, 0, user_source())
+        return (OutOfMemoryError if status == Status.NO_MEMORY else InvalidValueError)(message, user_source())
+
+
+def _c_argument(array: Array, leaf: Leaf) -> Any:
+    if leaf.form == "array":
+        return ctypes.c_void_p(array.ctypes.data)
+    bits = array.view(np.uint16) if array.dtype == FLOAT16 else array
+    return np.ctypeslib.as_ctypes_type(bits.dtype)(bits.item())

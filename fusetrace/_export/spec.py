@@ -1,0 +1,43 @@
+"""An example argument that is only a type."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
+from fusetrace.ir.types import DTYPE_NAMES
+from fusetrace.tracer.sources import user_source
+
+
+class Spec:
+    """The shape and dtype of an array. A string is a size that varies, and is one size wherever it occurs.
+
+    >>> Spec(("batch", 784), np.float32)
+    Spec(('batch', 784), float32)
+    """
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: Iterable[int | str] | int | str, dtype: Any) -> None:
+        sizes = shape if isinstance(shape, Iterable) and not isinstance(shape, str) else [shape]
+        self.shape: tuple[int | str, ...] = tuple(map(_size, sizes))
+        self.dtype: np.dtype[Any] = np.dtype(np.dtype(dtype).newbyteorder("=").str)
+        if self.dtype not in DTYPE_NAMES:
+            raise InvalidTypeError(f"an array of dtype {self.dtype} cannot be traced", user_source())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and (self.shape, self.dtype) == (other.shape, other.dtype)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {self.dtype})"
+
+
+def _size(size: Any) -> Any:
+    if (isinstance(size, str) and size) or (hasattr(size, "__index__") and size >= 0):
+        return size if isinstance(size, str) else operator.index(size)
+    raise InvalidValueError(f"a size is a name such as 'batch', or an int from 0 up, not {size!r}", user_source())

@@ -1,0 +1,231 @@
+"""A program with all that it needs, as one object file: its weights, the pool, and an entry point for C."""
+
+import functools
+import operator
+import os
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from fusetrace.codegen import machine
+from fusetrace.codegen.cpu.abi import PROGRAM, Slot, Status
+from fusetrace.codegen.cpu.addressing import Addressing
+from fusetrace.codegen.cpu.conversions import memory_type
+from fusetrace.codegen.llvm import F64, I32, I64, PTR, VOID, Function, Module, Val
+from fusetrace.codegen.memory import ALIGNMENT
+from fusetrace.codegen.stages import Stages
+from fusetrace.codegen.target import Target
+from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.files.container import Data
+from fusetrace.ir.files.fields import LARGEST
+from fusetrace.ir.graph import Graph
+from fusetrace.ir.ops import checks
+from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, terms_of
+from fusetrace.ir.varying import magnitudes, solve
+from fusetrace.runtime import cpu_features, library_files
+from fusetrace.runtime.pool import MOST_THREADS, POLL_WORK, RESET_POOL, Context, define_pool
+from fusetrace.runtime.words import Words
+
+_MOST_WEIGHTS = 2**31 - 2**26  # code reaches its data by 32-bit offsets
+_MESSAGES = {
+    Status.OK: "success",
+    Status.NO_MEMORY: "cannot allocate memory for the intermediate arrays",
+    Status.BAD_SIZE: "a size is negative, is too large, or breaks a condition in the header",
+}
+
+
+class Interface(NamedTuple):
+    """The C function. It takes the graph's inputs, its outputs, any parameters left over, and then `sizes`."""
+
+    name: str
+    by_value: Sequence[bool]  # for each input
+    written: Sequence[int]
+    sizes: Sequence[Size]
+    conditions: Sequence[Size]
+
+
+class _State(IntEnum):
+    CLAIMED = 0
+    THREADS = 1  # 0 until the library is set up, and negative if this CPU cannot run it
+    BLOCK = 2  # the last call's memory, which saves the next one its page faults
+    SIZE = 3
+
+
+def object_file(graph: Graph, interface: Interface, target: Target, description: bytes) -> list[Any]:
+    """The pieces of the file. LLVM only reserves room for the weights, so its time does not depend on them."""
+    stages, data = Stages(graph, interface.written, target), Data()
+    data.pieces, data.size = [start := library_files.preamble(description)], len(start)
+    offsets = [data.add(x.array) for x in graph.constants()]
+    if data.size > _MOST_WEIGHTS:
+        raise InvalidValueError(f"a library can hold 2 GB of weights, not {data.size:,} bytes. Pass some as arguments.")
+    module = stages.emitted.module
+    define_pool(module, target)
+    module.hide()
+    _define_support(module, target, data.size)
+    types = _c_types(graph, interface)
+    _Runner(module.function("run.program", I32, types), stages, interface, offsets).write()
+    if {interface.name, f"{interface.name}_error"} & {*module.functions, *module.declarations}:
+        raise InvalidValueError(f"name={interface.name!r} is taken by a part of the library. Choose another.")
+    _entry(module.function(interface.name, I32, types, exported=True), target)
+    _explain(module.function(f"{interface.name}_error", PTR, [I32], exported=True), graph, target)
+    code = machine.object_code(str(module), target)
+    at = code.index(library_files.MARK)
+    return [code[:at], *data.pieces, code[at + data.size :]]
+
+
+def _c_types(graph: Graph, interface: Interface) -> list[Any]:
+    inputs = [memory_type(x.dtype) if flag else PTR for x, flag in zip(graph.params, interface.by_value)]
+    pointers = len(graph.params) - len(inputs) + len(graph.outputs) - len(interface.written)
+    return inputs + [PTR] * pointers + [I64] * len(interface.sizes)
+
+
+def _define_support(module: Module, target: Target, weight_bytes: int) -> None:
+    mark, rest = f"[{len(library_files.MARK)} x i8]", f"[{weight_bytes - len(library_files.MARK)} x i8]"
+    content = f'{{{mark} c"\\{library_files.MARK.hex(chr(92))}", {rest} zeroinitializer}}'
+    module.define("weights.", f"internal constant {{{mark}, {rest}}} {content}, align {ALIGNMENT}")
+    module.define("state.", f"internal global [{_State.SIZE} x i64] zeroinitializer")
+    _count_threads(module.function("count.threads", I64, []), target)
+    _take(module.function("take.block", PTR, [I64]))
+
+
+def _state(f: Function) -> Words:
+    return Words(f.symbol("state."))
+
+
+def _text(f: Function, text: str) -> Val:
+    f.module.data(name := f"text.{len(f.module.declarations)}", text.encode(errors="backslashreplace") + b"\0")
+    return f.symbol(name)
+
+
+def _entry(f: Function, target: Target) -> None:
+    """Runs on any CPU of its kind, so that it can say when the rest would not."""
+    f.attributes, state = cpu_features.baseline(target), _state(f)
+    with f.when(state.observe(_State.THREADS).eq(0), rarely=True):
+        with f.when(state.exchange(_State.CLAIMED, 1).eq(0)):
+            threads = f.variable(f.constant(I64, -1))
+            with f.when(cpu_features.supports(f, target)):
+                f.call(RESET_POOL, VOID)
+                f.call("pthread_atfork", I32, *[f.constant(PTR, 0)] * 2, f.symbol(RESET_POOL))
+                threads.set(f.call("count.threads", I64))
+            state.publish(_State.THREADS, threads.get())
+        with f.forever():
+            f.leave_if(state.observe(_State.THREADS).ne(0))
+            f.call("sched_yield", I32)
+    with f.when(state.observe(_State.THREADS) < 0, rarely=True):
+        f.ret(f.constant(I32, Status.BAD_CPU))
+    f.ret(f.call("run.program", I32, *f.params))
+
+
+def _count_threads(f: Function, target: Target) -> None:
+    setting = f.call("getenv", PTR, _text(f, "FUSETRACE_NUM_THREADS"))
+    with f.when(setting.ne(0)), f.when((chosen := f.call("atol", I64, setting)) > 0):
+        f.ret(chosen.intrinsic("smin", MOST_THREADS))
+    if "linux" in target.triple:
+        mask, words = Words(f.stack(128)), range(16)
+        with f.when(f.call("sched_getaffinity", I32, f.constant(I32, 0), 128, mask.address).eq(0)):
+            usable = functools.reduce(operator.add, [mask.get(n).intrinsic("ctpop") for n in words])
+            f.ret(usable.intrinsic("smin", MOST_THREADS))
+    online = f.call("sysconf", I64, f.constant(I32, 84 if "linux" in target.triple else 58))  # _SC_NPROCESSORS_ONLN
+    f.ret(online.intrinsic("smax", 1).intrinsic("smin", MOST_THREADS))
+
+
+def _take(f: Function) -> None:
+    """A block with room for this many bytes after its first line, which holds that number; or null."""
+    (size,), slot = f.params, f.stack(8)
+    block = _state(f).exchange(_State.BLOCK, 0).cast("inttoptr", PTR)
+    with f.when(block.ne(0)), f.when(block.load(I64) >= size):
+        f.ret(block)
+    f.call("free", VOID, block)
+    with f.when(f.call("posix_memalign", I32, slot, ALIGNMENT, size + ALIGNMENT).ne(0)):
+        f.ret(f.constant(PTR, 0))
+    slot.load(PTR).store(size)
+    f.ret(slot.load(PTR))
+
+
+def _explain(f: Function, graph: Graph, target: Target) -> None:
+    f.attributes = cpu_features.baseline(target)
+    messages: dict[int, str] = {**_MESSAGES, Status.BAD_CPU: f"this CPU lacks the features of {target.cpu}"}  # type: ignore[dict-item]
+    for status, op in enumerate((op for op in graph.walk() if op.primitive is checks.check), Status.FIRST_CHECK):
+        place = f" ({os.path.basename(op.source.file)}:{op.source.line})" if op.source else ""
+        messages[status] = op.params["message"].replace("={}", "").replace(" {}", "") + place
+    for status, message in messages.items():
+        with f.when(f.params[0].eq(status)):
+            f.ret(_text(f, message))
+    f.ret(_text(f, "unknown status"))
+
+
+class _Runner:
+    """Checks the sizes, lays out the frame and the arena, and runs the program."""
+
+    def __init__(self, f: Function, stages: Stages, interface: Interface, offsets: Sequence[int]) -> None:
+        self.f, self.stages, self.interface, self.offsets = f, stages, interface, offsets
+        self.sizes = Addressing(f, {})
+
+    def write(self) -> None:
+        f, program = self.f, self.stages.program
+        self.bind_sizes(f.params[len(f.params) - len(self.interface.sizes) :])
+        threads, arena_bytes = _state(f).observe(_State.THREADS), self.sizes.value(program.arena_bytes)
+        scratch = functools.reduce(lambda a, b: a.intrinsic("smax", b), map(self.sizes.value, program.scratch_needs))
+        block = f.call("take.block", PTR, arena_bytes + threads * scratch)
+        self.refuse(block.eq(0), Status.NO_MEMORY)
+        arena, context = block.at(ALIGNMENT), Words(f.stack(8 * Context.SIZE))
+        fields: list[Val | int] = [threads, arena.at(arena_bytes), scratch, POLL_WORK, 0]
+        for field, value in enumerate(fields):
+            context.set(field, value)
+        status = f.call(PROGRAM, I32, context.address, self.frame(arena))
+        displaced = _state(f).exchange(_State.BLOCK, block.cast("ptrtoint", I64))
+        f.call("free", VOID, displaced.cast("inttoptr", PTR))
+        f.ret(status)
+
+    def frame(self, arena: Val) -> Val:
+        f, program, count = self.f, self.stages.program, len(self.interface.by_value)
+        inputs = [self.spilled(x) if flag else x for x, flag in zip(f.params, self.interface.by_value)]
+        outputs = f.params[count : count + len(program.outputs)]
+        inputs += f.params[count + len(outputs) : len(program.inputs) + len(outputs)]
+        words = [*inputs, *outputs, *map(f.symbol("weights.").at, self.offsets)]
+        words += [self.sizes.symbols[symbol] for symbol in program.sizes]
+        frame = Words(f.stack(8 * (Slot.FIRST_BUFFER + len(words) + self.stages.emitted.spare_words)))
+        frame.set(Slot.ZERO, 0)
+        frame.set(Slot.ARENA, arena)
+        for slot, word in enumerate(words, Slot.FIRST_BUFFER):
+            frame.set(slot, word)
+        return frame.address
+
+    def spilled(self, value: Val) -> Val:
+        (slot := self.f.stack(8)).store(value)
+        return slot
+
+    def refuse(self, condition: Val, status: Status = Status.BAD_SIZE) -> None:
+        with self.f.when(condition, rarely=True):
+            self.f.ret(self.f.constant(I32, status))
+
+    def bind_sizes(self, given: Sequence[Val]) -> None:
+        wanted, sizes = self.interface.sizes, self.sizes
+        passed = [Symbol("passed") for _ in wanted]
+        sizes.symbols |= zip(passed, given)
+        for value in given:
+            self.refuse((value < 0) | (value > LARGEST))
+        for symbol, size in solve(wanted, [symbol.size for symbol in passed]).items():
+            sizes.symbols[symbol] = value = sizes.value(size)
+            self.refuse((value < symbol.bounds[0]) | (value > min(symbol.bounds[1], LARGEST)))
+        for size in [*magnitudes(self.stages.graph), *wanted, *self.interface.conditions]:
+            self.refuse(self.magnitude(size) > LARGEST)  # so that nothing below overflows
+        for size, value in zip(wanted, given):
+            self.refuse(sizes.value(size).ne(value))
+        for condition in self.interface.conditions:
+            self.refuse(sizes.value(condition) < 0)
+
+    def magnitude(self, size: Size) -> Val:
+        """A bound on every step of working out `size`, as a float."""
+
+        def of_atom(atom: Atom) -> Val:
+            if isinstance(atom, Binary):
+                return self.magnitude(atom.a) + self.magnitude(atom.b)
+            assert isinstance(atom, Symbol)
+            return self.sizes.symbols[atom].cast("sitofp", F64)
+
+        terms = [
+            functools.reduce(operator.mul, map(of_atom, factors), self.f.constant(F64, float(abs(coefficient))))
+            for factors, coefficient in terms_of(size).items()
+        ]
+        return functools.reduce(operator.add, terms, self.f.constant(F64, 0.0))
