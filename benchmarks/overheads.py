@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from contestants import contestant, seconds, typical_seconds
-from programs import HEADLINE, noise
+from programs import HEADLINE, Blocks, noise
 
 import fusetrace as ft
 
@@ -93,6 +93,28 @@ def growth() -> tuple[float, float]:
     return time_ratio, ft.lower(gradient, w, large).peak_bytes / ft.lower(gradient, w, small).peak_bytes
 
 
+def shapeless_cost(function: Callable[..., object], *args: object) -> float:
+    """The time of code that was compiled for any sizes over that of code for these."""
+    fixed, varying = ft.jit(function), ft.jit(function, shapeless=True)
+    fixed(*args), varying(*args)
+    return float(np.median([seconds(lambda: varying(*args), 5) / seconds(lambda: fixed(*args), 5) for _ in range(41)]))
+
+
+def shapeless_costs() -> dict[str, float]:
+    """For softmax and the perceptron, at their sizes in the race and at others."""
+    (softmax, rows), (step, state) = (HEADLINE[name](OURS) for name in ("softmax", "mlp_step"))
+    (p, *_, x, labels), loss = state, Blocks(np).perceptron_loss
+    return {
+        "softmax, 2048 x 1024": shapeless_cost(softmax, *rows),
+        "softmax, 5000 x 100": shapeless_cost(softmax, noise(5000, 100)),
+        "softmax, 50000 x 10": shapeless_cost(softmax, noise(50_000, 10)),
+        "mlp_step, every size varying": shapeless_cost(step, *state),
+        "its loss, every size varying": shapeless_cost(loss, p, x, labels),
+        "its loss, the batch varying": shapeless_cost(lambda *batch: loss(p, *batch), x, labels),
+        "its loss, the batch varying and 1": shapeless_cost(lambda *batch: loss(p, *batch), x[:1], labels[:1]),
+    }
+
+
 if __name__ == "__main__":
     ours, theirs, numpy = map(import_seconds, ("fusetrace", "jax", "numpy"))
     gains = [f"{name} {thread_gain(name):.2f}x" for name in ("nbody", "black_scholes_greeks", "matmul")]
@@ -106,3 +128,5 @@ if __name__ == "__main__":
         "ten times the batch": "{:.1f}x the time, {:.1f}x the memory".format(*growth()),
     }
     print("| Measure | Result |\n|---|---|", *[f"| {name} | {text} |" for name, text in rows.items()], sep="\n")
+    costs = [f"| {name} | {cost:.2f}x |" for name, cost in shapeless_costs().items()]
+    print("\n| Program | Time with varying sizes |\n|---|--:|", *costs, sep="\n")

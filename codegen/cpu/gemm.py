@@ -63,7 +63,7 @@ class Part(NamedTuple):
     def cut(self, name: str, size: int) -> tuple[Loop, "Part"]:
         """The header of a loop over pieces of `size`, and the piece in each iteration."""
         piece = counter(name, ceil_div(self.limit, size))
-        offset = piece.size * size if piece.limit != 1 else 0
+        offset = piece.size * size if piece.bounds[1] > 0 else 0
         length = size if self.length % size == 0 else minimum(size, self.length - offset)
         return Loop(piece, ceil_div(self.length, size), ()), Part(self.start + offset, length, size)
 
@@ -224,19 +224,27 @@ class _Tiling:
             work = _PACK_COST * self.tile.columns * self.depth
             routine = TransposingPack(self.dtype, self.tile.columns, self.tile.lanes)
             return enclose([panel_loop], [Call(routine, pointers, sizes, work)])
-        lane_loop, n = panel.each("nn")
-        load = self.read(self.of.right, n=n, k=k)
-        at = (panel_loop.counter.size, k - terms.start, n - panel.start)
+        # Whole panels are copied by code that knows their width, and what is left of the block by other code.
+        width, whole = self.tile.columns, columns.length // self.tile.columns
+        lane = counter("nn", width)
+
+        def copy(panel: Size, count: Size) -> Body:
+            n, at = columns.start + panel * width + lane.size, (panel, k - terms.start, lane.size)
+            load = self.read(self.of.right, n=n, k=k)
+            body = [*self.ahead(self.of.right, n=n, k=k), load, Store(panels, at, load.result)]
+            return enclose([Loop(lane, count, ())], body)
+
+        panel_loop = panel_loop._replace(extent=whole)
         outer = [term_loop, panel_loop] if column_stride == 1 else [panel_loop, term_loop]
-        copy = enclose(
-            [*outer, _in_one_step(lane_loop, self.n)],
-            [*self.ahead(self.of.right, n=n, k=k), load, Store(panels, at, load.result)],
-        )
-        if self.n % self.tile.columns == 0:
-            return copy
+        full = enclose(outer, copy(panel_loop.counter.size, width))
+        if self.n % width == 0:
+            return full
         # The lanes past the last column are never stored, but leftover denormals there would be slow.
-        clear = Store(panels, (panel_loop.extent - 1, *at[1:]), Constant(0, self.dtype))
-        return enclose([term_loop, whole_loop(lane_loop.counter)], [clear]) + copy
+        clear = enclose(
+            [whole_loop(lane)], [Store(panels, (whole, k - terms.start, lane.size), Constant(0, self.dtype))]
+        )
+        if_any = Loop(counter("rest", 1), minimum(columns.length % width, 1), ())
+        return full + enclose([if_any, term_loop], clear + copy(whole, self.n % width))
 
     def multiply(self, packed: Buffer | None, row_stride: Size, share: Part, finish: Finish) -> tuple[list[Loop], Body]:
         """The loops over the blocks, and what each does for a `share` of the terms."""

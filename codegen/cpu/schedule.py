@@ -120,7 +120,7 @@ def _widths(loop: Loop, target: Target) -> tuple[int, ...]:
         instructions *= 3
     wide = lanes * (4 if instructions <= 120 else 2 if instructions <= KERNEL_LIMIT else 1)
     if not isinstance(loop.extent, int):
-        return tuple(dict.fromkeys([wide, lanes, 1]))
+        return tuple(dict.fromkeys([wide, lanes, lanes // 2, 1]))
     if loop.extent < wide:  # its whole vectors in one step
         wide = loop.extent // lanes * lanes or loop.extent
     return (wide, loop.extent % wide) if loop.extent % wide else (wide,)

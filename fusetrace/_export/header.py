@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from fusetrace._export.signature import Leaf, Signature
 from fusetrace.ir.types import DTYPE_NAMES, DType
-from fusetrace.ir.varying import describe_conditions
 
 KEYWORDS = frozenset(
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield
@@ -62,8 +61,7 @@ def header(name: str, signature: Signature) -> str:
     names = [_identifier(parameter.name, taken) for parameter in reversed(parameters)][::-1]
     width = max(map(len, names), default=0)
     lines = [str(signature), "", *[f"  {n:<{width}}  {p.meaning}" for n, p in zip(names, parameters)]]
-    if conditions := describe_conditions(signature.symbols, signature.conditions):
-        lines += ["", f"The sizes are checked: it works{conditions}."]
+    lines += ["", "Sizes that do not fit the first line give an error status."] * bool(signature.sizes)
     declarations = ", ".join(p.declaration.format(n) for n, p in zip(names, parameters)) or "void"
     comment = "\n".join(f" * {_comment_text(line)}".rstrip() for line in lines)
     return _TEMPLATE.format(name=name, comment=comment, parameters=declarations)
