@@ -1,7 +1,7 @@
 # Each target sets up its own virtual environment, so all it needs is Python 3.11 or later.
 PYTHON ?= python3
 
-.PHONY: demo test lint bench gpt2 clean
+.PHONY: demo test oracles lint bench gpt2 clean
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
@@ -9,6 +9,9 @@ demo: .venv-demo/ready
 
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest -q -n auto --maxprocesses 4
+
+oracles: .venv-oracles/ready
+	.venv-oracles/bin/python -m pytest -q -n auto --maxprocesses 4 tests/oracles
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .

@@ -48,6 +48,10 @@ class InvalidAxisError(Error, np.exceptions.AxisError):
     """An axis is out of range."""
 
 
+class MissingKeyError(Error, KeyError):
+    """A name matches nothing."""
+
+
 class OutOfRangeError(Error, OverflowError):
     """A number does not fit its type."""
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from fusetrace.tracer.dispatch import RULES, call, tracers_in
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
-from fusetrace.tracer.sources import is_library, is_machinery, package_of
+from fusetrace.tracer.sources import is_library, is_machinery, is_model_code, package_of
 from fusetrace.tracer.trace import Trace, active
 
 # These are replaced even where they are not called at once. All others keep their identity there.
@@ -72,7 +72,9 @@ class _WatchedModule(ModuleType):
     def __getattribute__(self, name: str) -> Any:
         value = ModuleType.__getattribute__(self, name)
         trace = active()
-        if trace is None or trace.in_numpy or is_machinery(frame := sys._getframe(1)):
+        if trace is None or trace.in_numpy:
+            return value
+        if is_machinery(frame := sys._getframe(1)) and not is_model_code(frame.f_globals.get("__name__")):
             return value
         return _seen_from(frame, trace, name, value)
 
@@ -84,7 +86,7 @@ def _seen_from(frame: FrameType, trace: Trace, name: str, value: Any) -> Any:
     if asked != name or frame.f_code.co_name == "<module>":
         return value
     module = frame.f_globals.get("__name__")
-    in_library = package_of(module) not in trace.root.packages and is_library(module)
+    in_library = package_of(module) not in trace.root.packages and is_library(module) and not is_model_code(module)
     if name == "random" and trace.root.is_repeated and not in_library:
         warnings.warn(FROZEN_RANDOM, stacklevel=3)
     if not callable(value) or (isinstance(value, type) and value not in RULES):

@@ -96,6 +96,7 @@ class CallTrace(Trace):
         self.guards = Guards(args, kwargs)
         self.inputs = Inputs(self, self.guards, once)
         self.captures = Captures(self.inputs)
+        self.own: dict[int, object] = {}  # by id, the modules and optimizers that are known to be made by this trace
 
 
 def captured(obj: Any) -> Any:

@@ -21,6 +21,11 @@ def is_machinery(frame: FrameType) -> bool:
     return package_of(frame.f_globals.get("__name__")) in _MACHINERY
 
 
+def is_model_code(module: object) -> bool:
+    """Whether the module with this name is one of ours that uses NumPy as the user's code does."""
+    return str(module).startswith(("fusetrace.nn", "fusetrace.optim"))
+
+
 def user_source() -> Source | None:
     """The innermost line on the stack that is neither ours nor NumPy's."""
     frame: FrameType | None = sys._getframe(1)

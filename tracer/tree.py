@@ -15,6 +15,8 @@ from fusetrace.tracer.containers import INSTANCES, LISTS, TUPLES, Kind, kind_of
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.statics import static_key
 
+Path = tuple[Any, ...]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Structure:
@@ -26,6 +28,7 @@ class Structure:
     extra: Any = None
     keys: tuple[Any, ...] = ()
     children: tuple[Structure, ...] = ()
+    ties: tuple[tuple[Path, Path], ...] = ()  # places that hold the same object as an earlier place
 
     def build(self, leaves: Iterator[Any]) -> Any:
         """The tree, with as many of `leaves` as it takes."""
@@ -35,7 +38,11 @@ class Structure:
         if self.cls is tuple:
             return tuple(values)
         entries = dict(zip(self.keys, values))
-        return entries if self.cls is dict else self.kind.make(self.cls, self.extra, entries)
+        tree = entries if self.cls is dict else self.kind.make(self.cls, self.extra, entries)
+        for (*outer, key), first in self.ties:
+            holder = _follow(tree, outer)
+            kind_of(holder).put(holder, key, _follow(tree, first))  # type: ignore[union-attr]
+        return tree
 
     def paths(self) -> Iterator[tuple[Any, ...]]:
         """The keys that lead to each leaf."""
@@ -51,7 +58,7 @@ class Structure:
         return [self.kind.label(key) + rest for key, child in zip(self.keys, self.children) for rest in child.labels()]
 
     def _key(self) -> tuple[object, ...]:
-        return self.count, self.cls, static_key(self.extra), self.keys, self.children
+        return self.count, self.cls, static_key(self.extra), self.keys, self.children, self.ties
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Structure) and self._key() == other._key()
@@ -69,6 +76,13 @@ class Structure:
 
 
 LEAF = Structure(1)
+TIED = Structure(0, extra="tied")  # an array or a submodule that a module holds in an earlier place too
+
+
+def _follow(tree: Any, path: Iterable[Any]) -> Any:
+    for key in path:
+        tree = kind_of(tree).entries(tree)[key]  # type: ignore[union-attr]
+    return tree
 
 
 def is_array(x: object) -> bool:
@@ -78,28 +92,54 @@ def is_array(x: object) -> bool:
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
     """The leaves and structure of `tree`. None has no leaves, and inside an instance only arrays are leaves."""
-    leaves: list[Any] = []
-    enclosing: set[int] = set()
+    walk = _Walk(is_leaf)
+    return walk.leaves, walk.visit(tree, False, None)
 
-    def visit(obj: Any, in_instance: bool) -> Structure:
-        chosen = is_array(obj) or (is_leaf is not None and is_leaf(obj))
+
+class _Walk:
+    def __init__(self, is_leaf: Callable[[Any], bool] | None) -> None:
+        self.is_leaf = is_leaf
+        self.leaves: list[Any] = []
+        self.enclosing: set[int] = set()
+        self.firsts: dict[int, Path] = {}  # within the outermost module, where each array and submodule is first
+        self.ties: list[tuple[Path, Path]] = []
+
+    def visit(self, obj: Any, in_instance: bool, path: Path | None) -> Structure:
+        """The `path` counts from the outermost module, and is None outside of one."""
+        chosen = is_array(obj) or (self.is_leaf is not None and self.is_leaf(obj))
         kind = None if chosen else kind_of(obj)
         if kind is None:
             if not chosen and (obj is None or in_instance):
                 return Structure(0, extra=obj)
-            leaves.append(obj)
+            self.leaves.append(obj)
             return LEAF
-        if id(obj) in enclosing:
+        if id(obj) in self.enclosing:
             raise InvalidValueError(f"a {type(obj).__name__} contains itself, so it is not a tree")
-        enclosing.add(id(obj))
-        entries = kind.entries(obj)
-        children = tuple([visit(child, in_instance or kind is INSTANCES) for child in entries.values()])
-        enclosing.remove(id(obj))
-        return Structure(
-            sum(child.count for child in children), kind, type(obj), kind.extra(obj), tuple(entries), children
-        )
+        if is_outermost := path is None and _ties_arrays(obj):
+            path, self.firsts, self.ties = (), {}, []
+        self.enclosing.add(id(obj))
+        entries, in_instance = kind.entries(obj), in_instance or kind is INSTANCES
+        if path is None:
+            children = tuple([self.visit(child, in_instance, None) for child in entries.values()])
+        else:
+            children = tuple([self.visit_once(child, (*path, key), kind) for key, child in entries.items()])
+        self.enclosing.remove(id(obj))
+        count, ties = sum(child.count for child in children), tuple(self.ties) if is_outermost else ()
+        return Structure(count, kind, type(obj), kind.extra(obj), tuple(entries), children, ties)
 
-    return leaves, visit(tree, False)
+    def visit_once(self, obj: Any, path: Path, holder: Kind) -> Structure:
+        can_tie = (isinstance(obj, np.ndarray) or _ties_arrays(obj)) and id(obj) not in self.enclosing
+        if not can_tie or self.firsts.setdefault(id(obj), path) is path:
+            return self.visit(obj, True, path)
+        if not holder.is_mutable:
+            place = ".".join(map(str, path))
+            raise InvalidValueError(f"`{place}` is tied to another entry, and so must be in a list, not a tuple")
+        self.ties.append((path, self.firsts[id(obj)]))
+        return TIED
+
+
+def _ties_arrays(obj: object) -> bool:
+    return hasattr(type(obj), "_ties_arrays")
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -130,7 +170,7 @@ def flatten_like(structure: Structure, tree: Any, what: str, lenient: bool = Fal
     if structure is LEAF or (lenient and tree is None):
         return [tree] * structure.count
     if structure.kind is None:
-        if not lenient and static_key(tree) != static_key(structure.extra):
+        if not (lenient or structure is TIED) and static_key(tree) != static_key(structure.extra):
             raise InvalidValueError(f"{what} should be {structure}, but is {tree!r}", user_source())
         return []
     parts = zip(structure.keys, structure.children, match_entries(structure, tree, what, lenient))

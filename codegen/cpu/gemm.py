@@ -231,7 +231,7 @@ class _Tiling:
         def copy(panel: Size, count: Size) -> Body:
             n, at = columns.start + panel * width + lane.size, (panel, k - terms.start, lane.size)
             load = self.read(self.of.right, n=n, k=k)
-            body = [*self.ahead(self.of.right, n=n, k=k), load, Store(panels, at, load.result)]
+            body: list[Statement] = [*self.ahead(self.of.right, n=n, k=k), load, Store(panels, at, load.result)]
             return enclose([Loop(lane, count, ())], body)
 
         panel_loop = panel_loop._replace(extent=whole)

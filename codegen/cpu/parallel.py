@@ -8,6 +8,7 @@ from fusetrace.codegen.loops import (
     Body,
     Buffer,
     Check,
+    Counter,
     Derived,
     Load,
     Loop,
@@ -21,7 +22,7 @@ from fusetrace.codegen.loops import (
     walk,
     whole_loop,
 )
-from fusetrace.ir.sizes import Size, bounds_of, ceil_div, flat_index, maximum, minimum, product
+from fusetrace.ir.sizes import Size, bounds_of, ceil_div, flat_index, maximum, minimum, product, symbols_of
 from fusetrace.ir.types import ArrayType
 
 _USUAL_TASKS = 64
@@ -47,7 +48,8 @@ def parallelize(body: Body) -> tuple[Body, Body]:
         if headers and not isinstance(wanted, int) and (len(headers) > 1 or work([loop]) < PARALLEL_WORK):
             break  # each further cut of sizes that are not known costs every task some divisions
         chunk = _chunk(loop, _most_tasks(loop, total, wanted))
-        if loop.role != "serial" and bounds_of(chunk - loop.extent)[0] < 0:
+        is_rectangular = not any(isinstance(symbol, Counter) for symbol in symbols_of(loop.extent))
+        if loop.role != "serial" and is_rectangular and bounds_of(chunk - loop.extent)[0] < 0:
             header, inner = strip(loop, chunk)
             headers.append(header._replace(mode="parallel"))
             body = enclose(loops[:depth], [inner])

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusetrace.ir.builder import are_floats, cut, pick
+from fusetrace.ir.builder import Builder, are_floats, build, cut, pick, types_of
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.graph import Flags, Graph, Operand, Operands
 from fusetrace.ir.ops import elementwise, indexing, movement
@@ -34,6 +34,25 @@ def _in_instance(structure: Structure, inside: bool = False) -> list[bool]:
         if structure is LEAF
         else [flag for child in structure.children for flag in _in_instance(child, inside)]
     )
+
+
+def _frozen(tree: Any) -> set[int]:
+    """The ids of the arrays that the modules in `tree` do not train."""
+
+    def is_module(obj: object) -> bool:
+        return hasattr(type(obj), "_frozen_leaves")
+
+    return {id(leaf) for part in flatten(tree, is_module)[0] if is_module(part) for leaf in part._frozen_leaves()}
+
+
+def _holding_still(graph: Graph, frozen: Flags) -> Graph:
+    """`graph`, with no derivative by these of its first parameters."""
+
+    def body(b: Builder, xs: list[Operand]) -> list[Operand]:
+        flags = _padded(frozen, len(xs))
+        return b.inline(graph, [b.emit(elementwise.stop_gradient, x) if flag else x for x, flag in zip(xs, flags)])
+
+    return build(graph.name, types_of(graph.params), body)
 
 
 def matching(model: Packed, tree: Any, what: str) -> list[Operand]:
@@ -81,6 +100,8 @@ class Differentiated:
         self.outputs: Packed
         self.outputs, self._aux = call.run(fun, [replaced.get(n, x) for n, x in enumerate(args)], kwargs, pack)
         self.graph, self.operands = call.whole(self.outputs.values + self._aux.values)
+        if frozen := _frozen(chosen):
+            self.graph = _holding_still(self.graph, [id(leaf) in frozen for leaf in leaves])
         self.active = _padded(are_floats(self.inputs.values), len(self.graph.params))
         self.given = _padded(are_floats(self.outputs.values), len(self.graph.outputs))
         self.aux = None

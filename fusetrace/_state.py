@@ -1,0 +1,39 @@
+"""How models and optimizers keep arrays that outlive a trace."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fusetrace.ir.types import Array
+from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.function import CallTrace, captured
+from fusetrace.tracer.trace import active
+from fusetrace.tracer.tree import flatten
+
+T = TypeVar("T")
+
+
+def live(obj: T) -> T:
+    """`obj`, but inside a trace, its stand-in, whose arrays are hidden arguments however the trace came by it."""
+    trace = active()
+    if trace is None:
+        return obj
+    root = trace.root
+    assert isinstance(root, CallTrace)
+    if held := root.captures.held.get(id(obj)):
+        return held.seen  # type: ignore[no-any-return]
+    if id(obj) in root.own or any(isinstance(leaf, Tracer) for leaf in flatten(obj)[0]):
+        return made_here(obj)
+    return captured(obj)  # type: ignore[no-any-return]
+
+
+def made_here(obj: T) -> T:
+    """Note that the current trace, if there is one, made `obj`, which is therefore not to be captured."""
+    if (trace := active()) and isinstance(trace.root, CallTrace):
+        trace.root.own[id(obj)] = obj
+    return obj
+
+
+def lasting(shape: Any, dtype: Any, fill: float = 0) -> Array:
+    """A plain array even inside a trace, for state that is first needed there. Reach it through `live`."""
+    return np.full(tuple(map(int, shape)), fill, dtype)

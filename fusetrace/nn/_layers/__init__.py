@@ -1,0 +1,3 @@
+"""The layers."""
+
+__all__: list[str] = []

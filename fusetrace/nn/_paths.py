@@ -1,0 +1,160 @@
+"""Finds the arrays and submodules of a Module by their dotted paths."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fusetrace._custom import custom_function
+from fusetrace._jit import Jitted
+from fusetrace._state import live
+from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
+from fusetrace.random import Generator
+from fusetrace.tracer.containers import INSTANCES, LISTS, TUPLES, Kind, kind_of
+from fusetrace.tracer.sources import user_source
+
+if TYPE_CHECKING:
+    from fusetrace.nn._module import Module
+
+Matcher = str | Iterable[str] | re.Pattern[str] | Callable[[str], object]
+Keys = tuple[Any, ...]
+
+
+class Place(NamedTuple):
+    """Where a model holds something: by `keys` from the root, and by `name` from the nearest module."""
+
+    keys: Keys
+    owner: "Module"
+    name: str
+    value: Any
+
+    @property
+    def path(self) -> str:
+        """The keys, dotted."""
+        return dotted(self.keys)
+
+
+class Parameter(NamedTuple):
+    """One array of a model. A tied one has several places, and goes by the first."""
+
+    array: Any
+    places: list[Place]
+
+    @property
+    def path(self) -> str:
+        """Its name."""
+        return self.places[0].path
+
+    @property
+    def paths(self) -> list[str]:
+        """All of its names."""
+        return [place.path for place in self.places]
+
+    @property
+    def is_trainable(self) -> bool:
+        """Whether it is a float that is neither frozen nor a buffer, in any of its places."""
+        is_held = any(place.name in place.owner._frozen + place.owner._buffers for place in self.places)
+        return self.array.dtype.kind == "f" and not is_held
+
+
+def dotted(keys: Keys) -> str:
+    """A path from its keys."""
+    return ".".join(map(str, keys))
+
+
+def is_module(obj: object) -> bool:
+    """Whether `obj` is an `nn.Module`."""
+    return hasattr(type(obj), "_frozen_leaves")
+
+
+def children(obj: Any) -> tuple[Kind | None, dict[Any, Any]]:
+    """What to look into. As in MLX, an attribute whose name starts with an underscore is private."""
+    if isinstance(obj, Jitted) and is_module(obj.__wrapped__):  # type: ignore[attr-defined]
+        advice = "Apply ft.jit to the whole model, or to the function that uses it."
+        raise InvalidTypeError(f"a jitted submodule hides its parameters. {advice}", user_source())
+    kind = None if isinstance(obj, Generator | np.ndarray) else kind_of(obj)
+    entries = kind.entries(obj) if kind else {}
+    if kind is INSTANCES:
+        entries = {key: x for key, x in entries.items() if key == "__wrapped__" or not key.startswith("_")}
+    return kind, entries
+
+
+def places(model: "Module") -> Iterator[Place]:
+    """Every array and module in `model`, itself included, in the order of their making."""
+
+    def visit(obj: Any, keys: Keys, owner: "Module", start: int, enclosing: tuple[int, ...]) -> Iterator[Place]:
+        if id(obj) in enclosing:
+            raise InvalidValueError(f"{type(model).__name__} contains itself at {dotted(keys)!r}", user_source())
+        if is_module(obj) or isinstance(obj, np.ndarray):
+            yield Place(keys, owner, dotted(keys[start:]), obj)
+        owner, start = (obj, len(keys)) if is_module(obj) else (owner, start)
+        for key, child in children(obj)[1].items():
+            is_wrapper = isinstance(obj, custom_function)  # so that a checkpoint changes no path
+            yield from visit(child, keys if is_wrapper else (*keys, key), owner, start, (*enclosing, id(obj)))
+
+    return visit(model := live(model), (), model, 0, ())
+
+
+def parameters_of(model: "Module") -> list[Parameter]:
+    """Each array once, buffers included."""
+    found: dict[int, Parameter] = {}
+    for place in places(model):
+        if not is_module(place.value):
+            found.setdefault(id(place.value), Parameter(place.value, [])).places.append(place)
+    return list(found.values())
+
+
+def nested(parameters: Iterable[Parameter]) -> dict[str, Any]:
+    """The arrays as dicts within dicts. The position in a list is a key like any other."""
+    tree: dict[str, Any] = {}
+    for parameter in parameters:
+        *outer, last = map(str, parameter.places[0].keys)
+        branch = tree
+        for key in outer:
+            branch = branch.setdefault(key, {})
+        branch[last] = parameter.array
+    return tree
+
+
+def by_path(tree: Any, prefix: Keys = ()) -> dict[str, Any]:
+    """The leaves of nested dicts and lists, whose keys may be dotted already, or the arrays of a Module."""
+    if is_module(tree):
+        return {dotted(prefix + p.places[0].keys): p.array for p in parameters_of(tree)}
+    kind = kind_of(tree)
+    is_numbers = kind in (LISTS, TUPLES) and len(tree) and not any(map(_is_tree_or_array, tree))
+    if kind is None or is_numbers:
+        return {} if tree is None else {dotted(prefix): tree}
+    return {path: x for key, part in kind.entries(tree).items() for path, x in by_path(part, (*prefix, key)).items()}
+
+
+def _is_tree_or_array(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return not x or any(map(_is_tree_or_array, x))
+    return not isinstance(x, int | float)
+
+
+def replace_arrays(obj: Any, new: dict[int, Any]) -> Any:
+    """Put other arrays in place of those with these ids. What cannot change is made again."""
+    kind, entries = children(obj)
+    changed = {key: x for key, old in entries.items() if (x := replace_arrays(old, new)) is not old}
+    if kind and changed and not kind.is_mutable:
+        return kind.make(type(obj), kind.extra(obj), entries | changed)
+    for key, x in changed.items() if kind else ():
+        kind.put(obj, key, x)  # type: ignore[union-attr]
+    return new.get(id(obj), obj)
+
+
+def predicate(matcher: Matcher | None) -> Callable[[str], object]:
+    """A test of paths, from an exact path, a list of them, a compiled regex or a function. None matches all."""
+    if matcher is None:
+        return lambda _: True
+    if isinstance(matcher, re.Pattern):
+        return matcher.search
+    if callable(matcher):
+        return matcher
+    paths = [matcher] if isinstance(matcher, str) or not isinstance(matcher, Iterable) else list(matcher)
+    if not all(isinstance(path, str) for path in paths):
+        kinds = "a path, a list of paths, a compiled regex or a function of a path"
+        raise InvalidTypeError(f"a matcher is {kinds}, not {matcher!r}", user_source())
+    return frozenset(paths).__contains__

@@ -1,0 +1,3 @@
+"""Training loops."""
+
+__all__: list[str] = []
