@@ -1,0 +1,205 @@
+"""The optimizers. Their state has the names that PyTorch gives it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.errors import InvalidValueError
+from fusetrace.optim._checks import number
+from fusetrace.optim._optimizer import Optimizer
+from fusetrace.optim._schedules import Schedule
+from fusetrace.optim._store import Arrays
+from fusetrace.tracer.sources import user_source
+
+
+class SGD(Optimizer):
+    """Gradient descent, with classical or Nesterov momentum.
+
+    >>> model = {"w": np.ones(2)}
+    >>> SGD(lr=0.25).update(model, {"w": np.array([1.0, 2.0])})
+    >>> model
+    {'w': array([0.75, 0.5 ])}
+    """
+
+    def __init__(
+        self,
+        lr: float | Schedule = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(lr)
+        self.momentum, self.dampening = number("momentum", momentum), number("dampening", dampening)
+        self.weight_decay, self.nesterov, self.maximize = number("weight_decay", weight_decay), nesterov, maximize
+        if nesterov and (dampening or not momentum):
+            raise InvalidValueError("nesterov needs a momentum above 0, and no dampening", user_source())
+
+    def initial_state(self, shape: tuple[int, ...]) -> Mapping[str, Any]:
+        return {"momentum_buffer": 0} if self.momentum else {}
+
+    def apply(self, parameter: Any, grad: Any, state: Arrays, lr: Any) -> Any:
+        grad = _of_objective(parameter, grad, self.weight_decay, self.maximize)
+        if self.momentum:
+            added = np.where(state["step"] == 1, grad, (1 - self.dampening) * grad) if self.dampening else grad
+            velocity = state["momentum_buffer"] = self.momentum * state["momentum_buffer"] + added
+            grad = grad + self.momentum * velocity if self.nesterov else velocity
+        return parameter - lr * grad
+
+
+class Adam(Optimizer):
+    """Steps by the running mean of the gradient over its running root mean square, both corrected for their bias."""
+
+    def __init__(
+        self,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        super().__init__(lr)
+        self.betas, self.eps = _betas(betas), number("eps", eps)
+        self.weight_decay, self.amsgrad, self.maximize = number("weight_decay", weight_decay), amsgrad, maximize
+        self.decoupled_weight_decay = decoupled_weight_decay
+
+    def initial_state(self, shape: tuple[int, ...]) -> Mapping[str, Any]:
+        return {"exp_avg": 0, "exp_avg_sq": 0} | ({"max_exp_avg_sq": 0} if self.amsgrad else {})
+
+    def apply(self, parameter: Any, grad: Any, state: Arrays, lr: Any) -> Any:
+        grad = _of_objective(parameter, grad, 0 if self.decoupled_weight_decay else self.weight_decay, self.maximize)
+        if self.decoupled_weight_decay and self.weight_decay:
+            parameter = parameter * (1 - lr * self.weight_decay)
+        mean = state["exp_avg"] = _average(state["exp_avg"], grad, self.betas[0])
+        square = state["exp_avg_sq"] = _average(state["exp_avg_sq"], grad * grad, self.betas[1])
+        if self.amsgrad:
+            square = state["max_exp_avg_sq"] = np.maximum(state["max_exp_avg_sq"], square)
+        # In float64, since a power of a beta is close to 1 at first.
+        first, second = ((1 - beta ** state["step"]).astype(grad.dtype) for beta in self.betas)
+        return parameter - lr / first * mean / (np.sqrt(square) / np.sqrt(second) + self.eps)
+
+
+class AdamW(Adam):
+    """Adam, with a weight decay that shrinks the parameter directly instead of adding to its gradient."""
+
+    def __init__(
+        self,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
+
+
+class RMSprop(Optimizer):
+    """Divides the gradient by its running root mean square, or if `centered`, by its running standard deviation."""
+
+    def __init__(
+        self,
+        lr: float | Schedule = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(lr)
+        self.alpha, self.eps = number("alpha", alpha), number("eps", eps)
+        self.weight_decay, self.momentum = number("weight_decay", weight_decay), number("momentum", momentum)
+        self.centered, self.maximize = centered, maximize
+
+    def initial_state(self, shape: tuple[int, ...]) -> Mapping[str, Any]:
+        needed = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum}
+        return {name: 0 for name, is_needed in needed.items() if is_needed}
+
+    def apply(self, parameter: Any, grad: Any, state: Arrays, lr: Any) -> Any:
+        grad = _of_objective(parameter, grad, self.weight_decay, self.maximize)
+        square = state["square_avg"] = _average(state["square_avg"], grad * grad, self.alpha)
+        if self.centered:
+            mean = state["grad_avg"] = _average(state["grad_avg"], grad, self.alpha)
+            square = square - mean * mean
+        change = grad / (np.sqrt(square) + self.eps)
+        if self.momentum:
+            change = state["momentum_buffer"] = self.momentum * state["momentum_buffer"] + change
+        return parameter - lr * change
+
+
+class Adagrad(Optimizer):
+    """Divides the gradient by the root of the sum of all its squares so far."""
+
+    def __init__(
+        self,
+        lr: float | Schedule = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(lr)
+        self.lr_decay, self.weight_decay = number("lr_decay", lr_decay), number("weight_decay", weight_decay)
+        self.initial_accumulator_value = number("initial_accumulator_value", initial_accumulator_value)
+        self.eps, self.maximize = number("eps", eps), maximize
+
+    def initial_state(self, shape: tuple[int, ...]) -> Mapping[str, Any]:
+        return {"sum": self.initial_accumulator_value}
+
+    def apply(self, parameter: Any, grad: Any, state: Arrays, lr: Any) -> Any:
+        grad = _of_objective(parameter, grad, self.weight_decay, self.maximize)
+        total = state["sum"] = state["sum"] + grad * grad
+        if self.lr_decay:
+            lr = (lr / (1 + (state["step"] - 1) * self.lr_decay)).astype(grad.dtype)
+        return parameter - lr * grad / (np.sqrt(total) + self.eps)
+
+
+class Lion(Optimizer):
+    """Steps by the sign of a blend of the gradient and its running mean. Weight decay is as in AdamW."""
+
+    def __init__(
+        self,
+        lr: float | Schedule = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(lr)
+        self.betas, self.weight_decay, self.maximize = _betas(betas), number("weight_decay", weight_decay), maximize
+
+    def initial_state(self, shape: tuple[int, ...]) -> Mapping[str, Any]:
+        return {"exp_avg": 0}
+
+    def apply(self, parameter: Any, grad: Any, state: Arrays, lr: Any) -> Any:
+        grad = _of_objective(parameter, grad, 0, self.maximize)
+        change = np.sign(_average(state["exp_avg"], grad, self.betas[0]))
+        state["exp_avg"] = _average(state["exp_avg"], grad, self.betas[1])
+        return parameter - lr * (change + self.weight_decay * parameter if self.weight_decay else change)
+
+
+def _of_objective(parameter: Any, grad: Any, weight_decay: float, maximize: bool) -> Any:
+    """The gradient of what is minimized: the loss or its negative, plus the penalty on the parameter's square."""
+    grad = -grad if maximize else grad
+    return grad + weight_decay * parameter if weight_decay else grad
+
+
+def _average(old: Any, new: Any, kept: float) -> Any:
+    return kept * old + (1 - kept) * new
+
+
+def _betas(betas: Any) -> tuple[float, float]:
+    if not np.iterable(betas) or len(betas) != 2:
+        raise InvalidValueError(f"betas must be two numbers, not {betas!r}", user_source())
+    return number("betas[0]", betas[0], below=1), number("betas[1]", betas[1], below=1)
