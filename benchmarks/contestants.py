@@ -11,7 +11,35 @@ from typing import Any
 
 import numpy as np
 import scipy.special
+from models import MODELS
 from programs import AWKWARD, HEADLINE
+
+PROGRAMS = HEADLINE | AWKWARD | MODELS
+
+
+def our_layers() -> dict[str, Any]:
+    """fusetrace's layers as functions."""
+    from fusetrace import nn
+
+    return {
+        "conv": lambda x, w, *steps: nn.conv2d(x, w, None, *steps),
+        "max_pool": lambda x, *sizes: nn.MaxPool2d(*sizes)(x),
+        "relu": nn.relu,
+    }
+
+
+def jax_layers() -> dict[str, Any]:
+    """JAX's."""
+    from jax import lax, nn
+
+    def max_pool(x: Any, size: int, stride: int, padding: int) -> Any:
+        sizes = (1, 1, size, size), (1, 1, stride, stride), [(0, 0)] * 2 + [(padding, padding)] * 2
+        return lax.reduce_window(x, -np.inf, lax.max, *sizes)
+
+    def conv(x: Any, w: Any, stride: int, padding: int) -> Any:
+        return lax.conv_general_dilated(x, w, (stride, stride), [(padding, padding)] * 2)
+
+    return {"conv": conv, "max_pool": max_pool, "relu": nn.relu}
 
 
 def contestant(library: str) -> SimpleNamespace:
@@ -20,14 +48,18 @@ def contestant(library: str) -> SimpleNamespace:
     if library == "fusetrace":
         import fusetrace as ft
 
-        return SimpleNamespace(**plain | {"jit": ft.jit, "grad": ft.grad, "vmap": ft.vmap, "scan": ft.scan})
+        return SimpleNamespace(
+            **plain | {"jit": ft.jit, "grad": ft.grad, "vmap": ft.vmap, "scan": ft.scan}, **our_layers()
+        )
     if library == "jax":
         import jax
 
         jax.config.update("jax_enable_x64", True)
         arrays = {"xp": jax.numpy, "erf": jax.scipy.special.erf, "put": jax.numpy.asarray}
         wait = lambda x: x.block_until_ready() if isinstance(x, jax.Array) else jax.block_until_ready(x)  # noqa: E731
-        return SimpleNamespace(**arrays, jit=jax.jit, grad=jax.grad, vmap=jax.vmap, scan=jax.lax.scan, wait=wait)
+        return SimpleNamespace(
+            **arrays, jit=jax.jit, grad=jax.grad, vmap=jax.vmap, scan=jax.lax.scan, wait=wait, **jax_layers()
+        )
     if library == "torch":
         import torch
 
@@ -35,6 +67,11 @@ def contestant(library: str) -> SimpleNamespace:
         xp = SimpleNamespace(**{name: getattr(torch, name) for name in names}, max=torch.amax)
         jit = functools.partial(torch.compile, fullgraph=True, dynamic=False)
         own = {"xp": xp, "erf": torch.erf, "jit": jit, "put": torch.from_numpy}
+        own |= {
+            "conv": lambda x, w, *steps: torch.conv2d(x, w, None, *steps),
+            "max_pool": torch.max_pool2d,
+            "relu": torch.relu,
+        }
         return SimpleNamespace(**plain | own, grad=torch.func.grad, vmap=torch.func.vmap)
     return SimpleNamespace(**plain)
 
@@ -62,7 +99,7 @@ def typical_seconds(call: Callable[[], object]) -> float:
 def measure(library: str, c: SimpleNamespace, name: str, folder: str) -> dict[str, float] | None:
     """The time of the first call and of later ones. The results go to `folder`, to be compared."""
     try:
-        function, args = (HEADLINE | AWKWARD)[name](c)
+        function, args = PROGRAMS[name](c)
     except AttributeError as error:
         if error.obj is not c:
             raise

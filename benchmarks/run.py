@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+from models import MODELS
 from programs import AWKWARD, HEADLINE
 
 Times = dict[str, dict[str, float]]  # by program, the seconds of the "first" call and of a "run"
@@ -98,13 +99,13 @@ def chart(ratios: dict[str, float]) -> str:
 def main() -> None:
     """Race, and report."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("programs", nargs="*", default=[*HEADLINE, *AWKWARD])
+    parser.add_argument("programs", nargs="*", default=[*HEADLINE, *AWKWARD, *MODELS])
     parser.add_argument("--peers", default="torch,numpy,numba", help="besides JAX")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="write an SVG of the headline programs here")
     options = parser.parse_args()
     best = race(["fusetrace", "jax", *filter(None, options.peers.split(","))], options.programs, options.rounds)
-    for table in (HEADLINE, AWKWARD):
+    for table in (HEADLINE, AWKWARD, MODELS):
         if chosen := [name for name in table if name in options.programs]:
             report(best, chosen)
     if options.chart:

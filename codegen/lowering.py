@@ -12,7 +12,7 @@ from fusetrace.codegen.elements import Elements, picked_index, product_term, win
 from fusetrace.codegen.inlining import can_inline, choose_stored, overwrites
 from fusetrace.codegen.loops import Buffer, Check, Counter, Index, Load, Store, Temp, counter, index_symbols
 from fusetrace.codegen.nests import Nest, arrange, span
-from fusetrace.codegen.products import Product, is_tiled
+from fusetrace.codegen.products import Product, is_tiled, last_run
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Primitive, Value
 from fusetrace.ir.ops import checks, contraction, indexing, movement, reduction
 from fusetrace.ir.regions.base import in_place_pairs
@@ -183,9 +183,10 @@ class _Lowering:
         named = dict(zip([label for label in every if sizes[label] != 1], counters))
         rows, columns = (tuple(named[n] for n in labels.out if n in named and n not in o) for o in labels[1::-1])
         summed = tuple(named[label] for label in labels.summed if label in named)
-        batch = tuple(c for c in counters if c not in rows + columns + summed)
         if counters.index(rows[-1]) > counters.index(columns[-1]):  # columns are the result's last axis
             rows, columns, left, right = columns, rows, right, left
+        columns = last_run(columns, counters.index(rows[-1]), counters)
+        batch = tuple(c for c in counters if c not in rows + columns + summed)
         result = Temp(op.result.dtype)
         epilogue = (Store(buffer, at, result),)
         self.steps.append(Product(batch, rows, columns, summed, left, right, result, epilogue, [*e.ops, op]))

@@ -55,6 +55,13 @@ class Product:
         return Footprint(self.epilogue).conflict(footprint, operator.eq) is None
 
 
+def last_run(columns: tuple[Counter, ...], last_row: int, order: Sequence[Counter]) -> tuple[Counter, ...]:
+    """The columns that are neighbours in the result, if they fill its tiles. The others then count as a batch."""
+    run = tuple(c for c in columns if order.index(c) > last_row)
+    length = estimate(product(c.limit for c in run))
+    return run if length >= 256 or length % 64 == 0 else columns
+
+
 def is_tiled(op: Op) -> bool:
     """Whether a contraction becomes a `Product`. Small, thin and integer ones are ordinary loops."""
     labels = op.params["labels"]

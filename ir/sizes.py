@@ -384,7 +384,10 @@ def _remainder(a: Size, b: Size) -> Size:
 
 
 def _rejoin(size: Size) -> Size:
-    """Turn `b*(a // b) + a % b` back into `a`, which is what makes a reshape free."""
+    """Turn `b*(a // b) + a % b` back into `a`, which is what makes a reshape free.
+
+    Likewise `b*(a // b % c) + a % b` becomes `a % (b*c)`.
+    """
     for factors, coefficient in terms_of(size).items():
         for atom in factors:
             if isinstance(atom, Binary) and atom.operator == "%":
@@ -392,6 +395,12 @@ def _rejoin(size: Size) -> Size:
                 whole = scale * atom.b * (atom.a // atom.b)
                 if terms_of(whole).items() <= terms_of(size).items():
                     return _rejoin(size - whole + scale * (atom.a - atom.size))
+                for outer in (
+                    x for term in terms_of(size) for x in term if isinstance(x, Binary) and x.operator == "%"
+                ):
+                    whole = scale * atom.b * outer.size
+                    if outer.a == (atom.a // atom.b) and terms_of(whole).items() <= terms_of(size).items():
+                        return _rejoin(size - whole + scale * (atom.a % (atom.b * outer.b) - atom.size))
     return size
 
 

@@ -132,6 +132,8 @@ def _accesses(op: Op) -> Iterator[Size]:
     elif op.primitive is windows.windows:
         last = (p["count"] - 1) * p["step"] + (p["length"] - 1) * p["dilation"]
         yield _unless_empty(minimum(p["count"], p["length"]), shape[p["axis"]] - 1 - last)
+    elif op.primitive.name == "convolve":
+        yield from (size - 1 for x in (*op.operands, op.result) for size in x.shape[3:])
     elif op.primitive in (indexing.gather, indexing.scatter):
         yield from (_unless_empty(op.operands[-1].type.size, shape[axis] - 1) for axis in p["axes"])
 

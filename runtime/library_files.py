@@ -43,6 +43,8 @@ def linker(path: Path, triple: str) -> Callable[[Sequence[Any], Path], None]:
     """A function that makes a file like `path` from the pieces of an object file, if its tool is installed."""
     kind, is_foreign = kind_of(path), not triple.startswith(platform.machine().replace("arm64", "aarch64"))
     prefix = "aarch64-linux-gnu-" if is_foreign else ""
+    if kind == ".dylib" and "linux" in triple:
+        raise InvalidValueError(f"{path} would be a Linux library: end it in .so")
     if kind == ".a":
         tool = _tool("AR", [f"{prefix}ar"], f"binutils-{prefix}".rstrip("-"))
         return functools.partial(_link, lambda code, made: [*tool, "rcs", made, code], False)

@@ -202,6 +202,10 @@ def _run(trace: CallTrace, function: Callable[..., Any], args: Sequence[Any], kw
     return result
 
 
+def _is_plain(leaf: object) -> bool:
+    return type(leaf) is np.ndarray or (isinstance(leaf, np.generic) and type(leaf) is np.dtype(leaf.dtype.str).type)
+
+
 class _Results:
     """Sorts the leaves of what a call returns and assigns into results, the caller's objects and statics."""
 
@@ -252,7 +256,7 @@ class _Results:
         for leaf in leaves:
             if held := callers(leaf):
                 self.picks.append((self.exposed, self.expose(held)))
-            elif isinstance(leaf, Tracer) or (type(leaf) is np.ndarray and leaf.dtype in DTYPE_NAMES):
+            elif isinstance(leaf, Tracer) or (_is_plain(leaf) and leaf.dtype in DTYPE_NAMES):
                 position = self.assigned.setdefault(id(leaf), len(self.tracers)) if is_assigned else len(self.tracers)
                 self.tracers += [lift(leaf)] if position == len(self.tracers) else []
                 self.picks.append((self.tracers, position))

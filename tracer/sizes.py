@@ -28,7 +28,7 @@ from fusetrace.ir.sizes import (
 from fusetrace.ir.varying import limits
 from fusetrace.tracer.sources import user_source
 
-_LARGE = 2**20  # a size with no example is taken to be past every special case
+_LARGE = 720_720 * 16  # a size with no example is taken to be past every special case, and to divide evenly
 _NEEDED = (
     "this needs the number that the varying size `{}` stands for. Write x.shape[0] for len(x), np.sqrt(n) for "
     "math.sqrt(n), and ft.scan or ft.fori_loop for a Python loop, or fix the size with ft.Spec."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -141,20 +141,37 @@ class Windowed(View):
     """Overlapping windows along an axis, which are only ever read. Each lies along a new last axis."""
 
     axis: int
+    count: Size
     length: Size
+    step: int = 1
+    dilation: int = 1
 
     def result(self, of: ArrayType) -> ArrayType:
-        return windows.infer(Value(of), **self._params(of.shape))  # type: ignore[no-any-return]
+        return windows.infer(Value(of), **self._params)  # type: ignore[no-any-return]
 
     def read(self, b: Builder, x: Operand) -> Operand:
-        return b.emit(windows, x, **self._params(x.shape))
+        return b.emit(windows, x, **self._params)
 
     def of(self, array: Array) -> Array:
-        return windows.evaluate(array, **self._params(array.shape))  # type: ignore[no-any-return]
+        return windows.evaluate(array, **self._params)  # type: ignore[no-any-return]
 
-    def _params(self, shape: Shape) -> dict[str, Size]:
-        count = shape[self.axis] - self.length + 1
-        return {"axis": self.axis, "count": count, "length": self.length, "step": 1, "dilation": 1}
+    def sliced(self, window: Window) -> tuple[Sliced, Windowed] | None:
+        """A slice of these windows, as other windows of a slice. Its derivative then visits none that were skipped."""
+        along, within = window[self.axis], window[-1]
+        if not (isinstance(along, Span) and isinstance(within, Span)):
+            return None
+        if not all(span.step > 0 and span.length > 0 for span in (along, within)):
+            return None
+        step, dilation = along.step * self.step, within.step * self.dilation
+        start = along.start * self.step + within.start * self.dilation
+        covered = Span(start, (along.length - 1) * step + (within.length - 1) * dilation + 1)
+        axis = len(indexing.window_shape(window[: self.axis]))
+        inner = Sliced((*window[: self.axis], covered, *window[self.axis + 1 : -1]))
+        return inner, Windowed(axis, along.length, within.length, step, dilation)
+
+    @property
+    def _params(self) -> dict[str, Size]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @dataclass(frozen=True)
@@ -213,6 +230,8 @@ def extend(views: Sequence[View], view: View) -> tuple[View, ...]:
         window = tuple(view.window[axis] for axis in movement.inverse_permutation(last.axes))
         kept = [axis for axis, entry in zip(last.axes, view.window) if isinstance(entry, Span)]
         return extend(extend(views[:-1], Sliced(window)), Transposed(tuple(map(sorted(kept).index, kept))))
+    if isinstance(view, Sliced) and isinstance(last, Windowed) and (turned := last.sliced(view.window)):
+        return (*extend(views[:-1], turned[0]), turned[1])
     if isinstance(view, Transposed) and isinstance(last, Transposed):
         return extend(views[:-1], Transposed(tuple(last.axes[axis] for axis in view.axes)))
     if isinstance(view, Transposed) and list(view.axes) == sorted(view.axes):

@@ -93,7 +93,9 @@ class _Tiling:
     def __init__(self, of: Product, target: Target) -> None:
         self.of, self.dtype = of, of.result.dtype
         self.m, self.n, self.k = (product(c.limit for c in side) for side in (of.rows, of.columns, of.summed))
-        self.tile = Tile.fitting(self.dtype, _side(self.m), _side(self.n), target)
+        row = estimate(of.columns[-1].limit) if self.strides(of.right)[1] is None else 0
+        self.tile = Tile.fitting(self.dtype, _side(self.m), _side(self.n), target, row)
+        self.depths: tuple[int, ...] = self.contiguous_depths() or _DEPTHS
         self.batches = math.prod(1 if is_unbounded(c.limit) else estimate(c.limit) for c in of.batch)
         self.work = self.batches * _side(self.m) * _side(self.n) * _side(self.k) * self.dtype.itemsize // 4
         self.may_be_large = self.work >= PARALLEL_WORK or is_unbounded(
@@ -118,7 +120,7 @@ class _Tiling:
         has_rows = self.strides(self.of.right)[1] == 1
 
         def blocks(columns: int, deepest: int) -> tuple[int, int, int]:
-            depth = _even(k, min(deepest, room // self.tile.columns), 4)
+            depth = _even(k, min(deepest, room // self.tile.columns), 4) if self.depths is _DEPTHS else deepest
             width = _even(n, min(room // depth, math.ceil(n / columns)), self.tile.columns)
             height = math.ceil(m / math.ceil(wanted / math.ceil(n / width)))
             # With several blocks of terms, the block's sums wait in cache too.
@@ -130,8 +132,17 @@ class _Tiling:
             return k * (packing / height + _REREAD_COST / width + _RESUME_COST / depth) + streams * _ROW_COST / width
 
         return min(
-            (blocks(2**power, depth) for power in range(wanted.bit_length() + 1) for depth in _DEPTHS), key=overhead
+            (blocks(2**power, depth) for power in range(wanted.bit_length() + 1) for depth in self.depths), key=overhead
         )
+
+    def contiguous_depths(self) -> tuple[int, ...]:
+        """If the left operand's terms are contiguous only in runs, the depths at which no block crosses their ends."""
+        if self.strides(self.of.left)[2] is not None:
+            return ()
+        limits = [c.limit for c in self.of.summed]
+        runs = (product(limits[n:]) for n in range(len(limits)))
+        run = next((run for run in runs if isinstance(run, int) and self.strides(self.of.left, run)[2] == 1), 0)
+        return tuple(depth for depth in range(_DEPTHS[-1] // 2, min(run, _DEPTHS[0]) + 1) if run % depth == 0)
 
     def at(self, m: Size = 0, n: Size = 0, k: Size = 0) -> dict[Symbol, Size]:
         """The values of the product's own counters at a row, column and term."""
@@ -149,9 +160,9 @@ class _Tiling:
         is_useful = 1 in across and term_stride is not None
         return [Prefetch(operand.buffer, self.read(operand, m, n, k + _ROWS_AHEAD).at)] if is_useful else []
 
-    def strides(self, operand: Load) -> list[Size | None]:
-        """The operand's strides along rows, columns and terms."""
-        sides = [counter("m", self.m), counter("n", self.n), counter("k_", self.k)]
+    def strides(self, operand: Load, terms: int | None = None) -> list[Size | None]:
+        """The operand's strides along rows, columns, and all terms or the first so many."""
+        sides = [counter("m", self.m), counter("n", self.n), counter("k_", terms or self.k)]
         address = flat_index(self.read(operand, *[c.size for c in sides]).at, operand.buffer.type.shape)
         return [stride_of(address, c) for c in sides]
 
@@ -165,7 +176,7 @@ class _Tiling:
         if self.parts > 1:
             share, shares = shares.cut("kp", _even(self.k, _side(self.k) // self.parts, self.depth))
         parts = share and Buffer(ArrayType(self.dtype, (*batch, share.extent, self.m, self.n)))
-        row_stride, _, term_stride = self.strides(self.of.left)
+        row_stride, _, term_stride = self.strides(self.of.left, None if self.depths is _DEPTHS else self.depth)
         packed, phases = None, []
         # With any stride, a block that is this small stays in cache from one strip to the next.
         is_compact = isinstance(term_stride, int) and abs(term_stride) * self.depth <= self.room

@@ -31,14 +31,18 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
     @classmethod
-    def fitting(cls, dtype: DType, m: int, n: int, target: Target) -> "Tile":
-        """The tile that covers an `m` by `n` result in the least time."""
+    def fitting(cls, dtype: DType, m: int, n: int, target: Target, row: int = 0) -> "Tile":
+        """The tile that covers an `m` by `n` result in the least time.
+
+        If the right operand's columns are contiguous only `row` at a time, panels in step with that pack faster.
+        """
         lanes = target.vector_bytes // dtype.itemsize
 
         def time(tile: Tile) -> float:
             # It takes about ten sums to keep two FMA units busy, and loads are not quite free.
             step = max(tile.rows * tile.vectors, 10) + tile.rows / 4 + tile.vectors / 2
-            return -(-m // tile.rows) * -(-n // tile.columns) * step
+            packing = 0 if row % tile.columns == 0 or tile.columns % row == 0 else 4 * tile.vectors
+            return (-(-m // tile.rows) * step + packing) * -(-n // tile.columns)
 
         spare = 1 if target.has_fma else 2
         widths = range(1, min(target.vector_registers // 5, _MOST_VECTORS) + 1)

@@ -24,6 +24,7 @@ from fusetrace.tracer.function import Traced, name_of
 from fusetrace.tracer.inputs import Input
 from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import active
 from fusetrace.tracer.tree import flatten
 
 STATE = ArrayType(UINT64, (2,))  # of a generator
@@ -43,6 +44,8 @@ def freeze(
     """Trace the first reading of the arguments that works."""
     if not callable(fun):
         raise InvalidTypeError(f"expected a function, not {fun!r}", user_source())
+    if active():
+        raise TracingError("a function cannot be exported from inside one that is being traced", user_source())
     calls = list(readings(args, kwargs))
     first, *unpacked = [call for call in calls if _binds(fun, *call)] or calls[:1]
     try:
@@ -68,7 +71,7 @@ class _Freezer:
     ) -> None:
         self.name, self.sizes = name_of(fun), Sizes(shapeless, may_freeze=False)
         leaves, self.structure = flatten((args, kwargs), lambda x: isinstance(x, Spec))
-        self.leaves = [self.stand_in(as_input(leaf)) for leaf in leaves]
+        self.leaves = [self.stand_in(leaf if isinstance(leaf, Spec) else as_input(leaf)) for leaf in leaves]
         args, kwargs = self.structure.build(iter(self.leaves))
         # One vmap is left open, so that draws can later be told from those of a generator that the function made.
         complete = close_rules if with_rules else None
@@ -111,6 +114,11 @@ class _Freezer:
             self.passed_sizes(),
             list(traced.conditions or ()),
         )
+        if not trees.can_build(signature.results):
+            message = (
+                f"the keys and static values that {self.name} returns must be None, bools, ints, floats or strings"
+            )
+            raise InvalidTypeError(message, user_source())
         if not signature.is_solvable:
             raise InvalidValueError(f"the sizes of {signature} cannot be told from its arguments", user_source())
         return Frozen(signature, graph)

@@ -75,6 +75,8 @@ class exporter:
             raise InvalidValueError(f"the exporter of {self._file} is closed", user_source())
         frozen = freeze(self._fun, args, kwargs, self._shapeless)
         if any(str(trace.signature) == str(frozen.signature) for trace in self._traces):
+            if frozen.signature.symbols:  # another example of the same sizes that vary
+                return
             raise InvalidValueError(f"{self._file} already has a trace for {frozen.signature}", user_source())
         self._traces.append(frozen)
 

@@ -13,12 +13,13 @@ KEYWORDS = frozenset(
     dynamic_cast else enum errno explicit export extern false float for friend goto if imaginary inline int linux long
     main mutable namespace new noexcept noreturn not not_eq nullptr operator or or_eq private protected public register
     reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast stderr stdin stdout
-    struct switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual union unix
+    std struct switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual union unix
     unsigned using virtual void volatile while xor xor_eq""".split()  # noqa: SIM905
 )
 _TYPES = {"bool": "bool", "f16": "uint16_t", "f32": "float", "f64": "double"}
 _TEMPLATE = """\
-/* Written by fusetrace. Link with -lm -lpthread if the library is static. */
+/* Written by fusetrace. Link a .a or .o with -lm -lpthread, and inside a library that may be
+ * unloaded, with -Wl,-z,nodelete: its threads last as long as the process. */
 #ifndef FUSETRACE_{name}_H
 #define FUSETRACE_{name}_H
 
@@ -92,7 +93,9 @@ def _identifier(wanted: str, taken: set[str]) -> str:
     """A name that is no keyword, type or likely macro, and is not `taken`."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")
     name = name if name[:1].isalpha() else f"in_{name}".rstrip("_")
-    name += "_arg" if name in KEYWORDS or name.endswith("_t") or name.isupper() else ""
+    name += (
+        "_arg" if name in KEYWORDS or name.endswith("_t") or (name.isupper() and (len(name) > 1 or name == "I")) else ""
+    )
     candidates = (name if n == 1 else f"{name}_{n}" for n in range(1, len(taken) + 2))
     taken.add(name := next(candidate for candidate in candidates if candidate not in taken))
     return name

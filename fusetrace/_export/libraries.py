@@ -51,7 +51,7 @@ def compile_library(
         ft.compile_library("out/libmodel.so", predict, ft.Spec(("batch", 784), np.float32))
         # int model(const float *x, float *out0, int64_t batch);
     """
-    library_files.kind_of(Path(path))
+    _check_request(Path(path), name, target)
     write_library(Path(path), freeze(fun, example_args, example_kwargs, shapeless, with_rules=False), name, target)
 
 
@@ -60,8 +60,7 @@ def write_library(path: Path, frozen: Frozen, name: str, target: str) -> None:
     from fusetrace.codegen.target import by_name  # which loads LLVM
     from fusetrace.runtime.standalone import Interface, object_file
 
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name in KEYWORDS or library_files.is_in_c_library(name):
-        raise InvalidValueError(f"name={name!r} must be a C identifier that C itself does not use", user_source())
+    _check_request(path, name, target)
     signature, graph, cpu = frozen.signature, optimize(frozen.graph), by_name(target)
     link = library_files.linker(path, cpu.triple)
     interface = Interface(
@@ -78,6 +77,15 @@ def write_library(path: Path, frozen: Frozen, name: str, target: str) -> None:
     with replacing(path.with_name(f"{name}.h")) as text, replacing(path) as binary:
         text.write_text(header(name, signature), encoding="ascii")
         link(pieces, binary)
+
+
+def _check_request(path: Path, name: str, target: str) -> None:
+    library_files.kind_of(path)
+    if not (isinstance(name, str) and isinstance(target, str)):
+        raise InvalidValueError("name= and target= are the library's: pass the function's by position", user_source())
+    is_taken = name in KEYWORDS or name.endswith("_t") or library_files.is_in_c_library(name)
+    if is_taken or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise InvalidValueError(f"name={name!r} must be a C identifier that C itself does not use", user_source())
 
 
 def _description(name: str, signature: Signature, graph: Graph) -> bytes:

@@ -98,7 +98,7 @@ class Signature:
             return False
         actual: list[Any] = [example_of(size) for x in types if x for size in x.shape]
         if None in actual:
-            return all(a in (None, size) or not isinstance(size, int) for a, size in zip(actual, self.axes))
+            return all(a == size or not isinstance(size, int) for a, size in zip(actual, self.axes))
         return fit(self.axes, actual, self.conditions) is not None
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -26,6 +26,10 @@ class Spec:
         self.dtype: np.dtype[Any] = np.dtype(np.dtype(dtype).newbyteorder("=").str)
         if self.dtype not in DTYPE_NAMES:
             raise InvalidTypeError(f"an array of dtype {self.dtype} cannot be traced", user_source())
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        advice = "It is for export_function and compile_library; give jit an array, and shapeless=True."
+        raise InvalidTypeError(f"{self} is a type, and has no data. {advice}", user_source())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spec) and (self.shape, self.dtype) == (other.shape, other.dtype)

@@ -72,6 +72,11 @@ def checked(node: Any, count: int, depth: int = 0) -> Node:
     return [kind, *rest]
 
 
+def can_build(node: Node) -> bool:
+    """Whether `build` gives back every key and static value."""
+    return all(can_build(part) for pair in node[2] for part in pair) if node[0] in _CONTAINERS else node[0] != "other"
+
+
 def positions(node: Node) -> list[int]:
     """The arrays of a tree, in order."""
     if node[0] in _CONTAINERS:
@@ -94,7 +99,7 @@ def build(node: Node, arrays: Sequence[Any]) -> Any:
 
 
 def match(node: Node, structure: Structure, leaves: Iterator[Any], found: dict[int, Any]) -> bool:
-    """Whether a tree is like `node`, whose arrays go into `found`. The order of keys does not count."""
+    """Whether a tree is like `node`, whose arrays go into `found`. Only an OrderedDict's order counts."""
     if structure.kind is None:
         leaf = next(leaves) if structure is LEAF else structure.extra
         if node[0] == "array":
@@ -107,6 +112,8 @@ def match(node: Node, structure: Structure, leaves: Iterator[Any], found: dict[i
     if _family(given) != _family(node) or len(given[2]) != len(node[2]):
         return False
     if given[2][len(structure.keys) :] != node[2][len(structure.keys) :]:  # the static data of a registered class
+        return False
+    if given[1] == "OrderedDict" and [key for key, _ in given[2]] != [key for key, _ in node[2]]:
         return False
     expected = {json.dumps(key): child for key, child in node[2]}
     return all(

@@ -18,6 +18,7 @@ from fusetrace.ir.files.fields import LARGEST, entry, expect, integer, items, ty
 from fusetrace.ir.files.sizes import decode_size
 from fusetrace.ir.graph import PRIMITIVES, Constant, Graph, Op, Operand
 from fusetrace.ir.ops.contraction import Labels
+from fusetrace.ir.ops.convolution import Sweep
 from fusetrace.ir.ops.indexing import Span
 from fusetrace.ir.passes.close_rules import missing
 from fusetrace.ir.regions import cond, custom, loop, scan  # noqa: F401 (they register their primitives)
@@ -57,6 +58,10 @@ class Reader:
 
     def _shape(self, stored: Any) -> Shape:
         return _sane(tuple(map(self.size, items(stored, MOST_AXES))))
+
+    def _sweep(self, stored: Any) -> Sweep:
+        count, before, after = map(self.size, items(stored)[:3])
+        return Sweep(count, before, after, *[integer(n, 1, 2**20) for n in stored[3:]])
 
     def _constant(self, dtype: Any, shape: Any, offset: Any) -> Constant:
         dtype, shape = _dtype(dtype), _sane(tuple(map(integer, items(shape, MOST_AXES))))
@@ -113,6 +118,7 @@ class Reader:
             "axes": axes,
             "labels": lambda stored: Labels(*map(axes, items(stored))),
             "window": lambda stored: tuple(map(part, items(stored, MOST_AXES))),
+            "sweeps": lambda stored: tuple(map(self._sweep, items(stored, MOST_AXES))),
             "dtype": _dtype,
             "reverse": lambda stored: typed(stored, bool),
             "error message name": lambda stored: typed(stored, str),

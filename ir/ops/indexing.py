@@ -99,11 +99,11 @@ class Slice(Linear):
             return inner.operands[1]
         return None
 
-    def transpose(self, b: Builder, ct: Operand, *_: object, window: Window) -> list[Addend]:
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, window: Window) -> list[Addend]:
         def add_to(total: Operand) -> Operand:
             return b.emit(update, total, b.emit(elementwise.add, b.emit(self, total, window=window), ct), window=window)
 
-        return [add_to]
+        return [ct if xs[0].shape == ct.shape and window == whole(ct.shape) else add_to]
 
     def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, window: Window) -> Operand:
         return b.emit(self, *xs, window=(Span(0, size), *window))

@@ -30,7 +30,13 @@ class Windows(movement.Linear):
         shape[axis], strides[axis] = count, x.strides[axis] * step
         return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
 
-    def transpose(self, b: Builder, ct: Operand, *_: object, **params: Any) -> list[Addend]:
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, **params: Any) -> list[Addend]:
+        axis, length, whole = params["axis"], params["length"], indexing.whole(xs[0].shape)
+        if params["dilation"] == 1 and params["step"] == length:  # they lie side by side
+            shape = (*ct.shape[:axis], params["count"] * length, *ct.shape[axis + 1 : -1])
+            joined = movement.reshape_to(b, movement.move_axis(b, ct, len(whole), axis + 1), shape)
+            window = (*whole[:axis], Span(0, shape[axis]), *whole[axis + 1 :])
+            return indexing.slice_.transpose(b, joined, xs, [True], window)
         is_short = isinstance(params["length"], int) and params["length"] <= _MOST_SLICES
         return [lambda total: (_add_slices if is_short else _add_scattered)(b, total, ct, **params)]
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Graph, Operands, Params, Primitive
-from fusetrace.ir.ops.indexing import Span
 from fusetrace.ir.regions.custom import Lazy, Rules
 from fusetrace.ir.sizes import Poly, Size, Symbol, settled, substitute
 from fusetrace.ir.types import ArrayType
@@ -43,9 +42,7 @@ class Resizer:
             return self.graph(param)
         if isinstance(param, Rules):
             return self._rules.get(param) or self._rules.setdefault(param, self.rules(param))
-        if isinstance(param, Span):
-            return Span(*map(self.param, param))
-        return tuple(map(self.param, param)) if type(param) is tuple else param
+        return tuple.__new__(type(param), map(self.param, param)) if isinstance(param, tuple) else param
 
     def rules(self, rules: Rules) -> Rules:
         """Rules that are changed when they are first needed."""

@@ -4,9 +4,8 @@ import re
 
 import numpy as np
 import pytest
-from contestants import contestant
+from contestants import PROGRAMS, contestant
 from oracle import check, normal, sample
-from programs import AWKWARD, HEADLINE
 
 import fusetrace as ft
 
@@ -116,13 +115,15 @@ KERNELS = {
     "image_filter": 1,
     "symmetrize": 1,
     "attention": 3,
+    "resnet18": 63,
+    "cnn_step": 29,
 }
 
 
-@pytest.mark.parametrize("name", HEADLINE | AWKWARD)
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_the_benchmarks_fusions_and_results(name):
     """Without `jit`, a program runs on NumPy."""
-    function, args = (HEADLINE | AWKWARD)[name](contestant("fusetrace"))
+    function, args = PROGRAMS[name](contestant("fusetrace"))
     assert ft.lower(function, *args).num_kernels == KERNELS[name]
     for got, want in zip(*map(ft.tree.leaves, (ft.jit(function)(*args), function(*args))), strict=True):
         assert np.linalg.norm(got - want) <= (1e-9 if want.dtype == float else 2e-4) * np.linalg.norm(want)

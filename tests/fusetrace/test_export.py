@@ -128,7 +128,8 @@ def test_what_cannot_be_exported_leaves_the_old_file(stored, path):
         (lambda x, f: f(x), [1.0, lambda x: x], "Bind it"),
         (lambda x: (x, len), [1.0], "returns a builtin"),
         (lambda x: x * len(x), [ft.Spec("n", float)], r"needs the number(.|\n)*len\(x\), \["),
-        (lambda x: x if x.shape[0] > 3 else -x, [ft.Spec("n", float)], "needs the number"),
+        (lambda x: x if x.shape[0] > 3 else -x, [ft.Spec("n", float)], "gives no example"),
+        (lambda x: {(0, 1): x}, [1.0], "keys and static values"),
         (lambda x: x @ W, [ft.Spec("n", float)], "only if the size `n` is 6"),
     ]:
         with pytest.raises(ft.Error, match=message):
@@ -182,6 +183,21 @@ def test_conditions_are_shown_and_checked(stored):
     for shapes in [((9, 6), (9, 6), 5), ((9, 6), (1, 1), 5), ((0, 6), (0, 1), 5), ((9, 6), (9, 1), 4)]:
         with pytest.raises(ValueError, match="fit no signature"):
             fn(*map(np.ones, shapes))
+
+
+def test_an_assert_states_a_condition(stored):
+    def f(x, y):
+        assert x.shape == y.shape
+        assert x.shape[0] <= 8
+        assert x.shape[0] != 4
+        return np.pad(x + y, (0, 8 - x.shape[0])), np.float32(0)
+
+    fn = stored(f, ft.Spec("n", float), ft.Spec("m", float))
+    for n in (0, 3, 5, 8):
+        assert_same(fn.call(np.ones(n), np.ones(n)), f(np.ones(n), np.ones(n)))
+    for n, m in [(4, 4), (9, 9), (2, 3)]:
+        with pytest.raises(ValueError, match="fit no signature"):
+            fn(np.ones(n), np.ones(m))
 
 
 def test_specs_through_a_gradient(stored):

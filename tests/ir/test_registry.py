@@ -11,6 +11,7 @@ from fusetrace._jit import trace
 from fusetrace.ir.graph import PRIMITIVES
 from fusetrace.ir.ops import elementwise
 from fusetrace.tracer.numpy.base import each
+from fusetrace.tracer.numpy.convolutions import convolve
 
 X = np.array([[0.31, 0.83, 0.47], [0.66, 0.22, 0.59]])
 NUMBERS = np.array([[5, 12, 7], [3, 2, 9]], np.uint64)
@@ -68,6 +69,14 @@ CASES = {name: [elementwise_case(p)] for name, p in PRIMITIVES.items() if isinst
     "reduce": [lambda x, f=f: f.reduce(x * x, 1) for f in (np.add, np.multiply, np.maximum, np.minimum)],
     "accumulate": [lambda x, f=f: f.accumulate(x * x, 1) for f in (np.add, np.multiply, np.maximum)],
     "contract": [lambda x: x @ x.T @ X, lambda x: np.einsum("ij,ij->j", x, x)],
+    "convolve": [
+        lambda x: convolve(
+            x.reshape(1, 1, 2, 3), (x * x).reshape(1, 1, 2, 3), [3], before=[1], strides=[2], spacings=[2]
+        ),
+        lambda x: convolve(
+            x.reshape(1, 2, 1, 3), np.sin(x[:, 1:]).reshape(2, 1, 1, 2), [2], before=[-1], dilations=[2]
+        ),
+    ],
     "scan": [lambda x: ft.scan(lambda c, row: (c * row + x[0], c * c), x[1], x, reverse=True)[1]],
     "cond": [lambda x: ft.cond(x[0, 0] > 0.5, np.sin, lambda y: y * x, x)],
     "while": [lambda x: ft.while_loop(lambda y: y[0, 0] < 2, lambda y: y * (x + 2), x, max_steps=4)],

@@ -1,5 +1,6 @@
 """What the user's code finds in `x.shape` for a size that varies."""
 
+import linecache
 import math
 import operator
 from collections.abc import Callable
@@ -7,14 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from fusetrace.ir.errors import DivisionError
-from fusetrace.ir.sizes import Size, bounds_of
+from fusetrace.ir.errors import DivisionError, TracingError
+from fusetrace.ir.sizes import Poly, Size, bounds_of, maximum
 from fusetrace.tracer.array import VaryingSize, as_number
 from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy import reductions
 from fusetrace.tracer.numpy.operators import OPERATORS
-from fusetrace.tracer.sizes import example_of, same_size, solver_of
+from fusetrace.tracer.sizes import at_least, example_of, same_size, solver_of
 from fusetrace.tracer.sources import user_source
+
+_LARGEST_FACTOR = 2**24
+_UNDECIDED = (
+    "whether this holds depends on how the sizes {} and {} compare, and ft.Spec gives no example to tell by. State "
+    "it with an `assert`, use an array as the example with shapeless=True, or compare np.asarray(n) as data."
+)
 
 
 def _size_of(x: object) -> Size | None:
@@ -30,25 +37,41 @@ def _floor_divide(a: Size, b: Size) -> Size:
 
 
 def _power(a: Size, b: Size) -> Any:
-    return math.prod([a] * b) if isinstance(b, int) and 0 <= b <= 4 else None
+    if isinstance(b, int) and b <= 4:
+        return math.prod([a] * b) if b >= 0 else None
+    return operator.index(a) ** operator.index(b)  # Python's ints have no bound, and compiled ones would wrap
+
+
+def _is_asserted() -> bool:
+    source = user_source()
+    return source is not None and linecache.getline(*source).lstrip().startswith("assert ")
 
 
 def _decided(compare: Callable[[Size, Size], bool]) -> Callable[[Size, Size], bool]:
-    """Python needs an answer. It becomes a condition of the trace, and there is none without an example."""
+    """Python needs an answer, which becomes a condition. Without an example, only an `assert` says which."""
 
     def decide(a: Size, b: Size) -> bool:
         gap, solver = a - b, solver_of(a - b)
-        if solver and example_of(gap) is None:
-            low, high = (int(np.sign(bound)) for bound in bounds_of(gap))
-            answers = {compare(sign, 0) for sign in range(low, high + 1)}
-            return answers.pop() if len(answers) == 1 else compare(solver.reveal(gap), 0)
-        return compare(a, b)
+        if solver is None or example_of(gap) is not None:
+            return compare(a, b)
+        low, high = (int(np.sign(bound)) for bound in bounds_of(gap))
+        signs = [sign for sign in range(low, high + 1) if compare(sign, 0)]
+        if len(signs) in (0, high + 1 - low):
+            return bool(signs)
+        if not _is_asserted():
+            raise TracingError(_UNDECIDED.format(a, b), user_source())
+        if signs == [0]:
+            return same_size(a, b)
+        return at_least(maximum(gap, -gap), 1) if signs == [-1, 1] else at_least(gap * sum(signs), int(0 not in signs))
 
     return decide
 
 
 def _equal(a: Size, b: Size) -> bool:
-    return same_size(a, b) if example_of(a - b) == 0 else not (a > b or a < b)
+    low, high = bounds_of(gap := a - b)
+    if example_of(gap) == 0:
+        return same_size(a, b)
+    return not at_least(gap if low >= 0 else -gap if high <= 0 else maximum(gap, -gap), 1)
 
 
 _ARITHMETIC: dict[str, Callable[[Size, Size], Any]] = {
@@ -58,6 +81,8 @@ _ARITHMETIC: dict[str, Callable[[Size, Size], Any]] = {
     "floordiv": _floor_divide,
     "mod": lambda a, b: a - b * _floor_divide(a, b) if b < 1 else a % b,
     "pow": _power,
+    "lshift": lambda a, b: a * 2 ** operator.index(b),
+    "rshift": lambda a, b: a // 2 ** operator.index(b),
 }
 _COMPARISONS: dict[str, Callable[[Size, Size], bool]] = {
     "eq": _equal,
@@ -74,6 +99,8 @@ def _method(name: str, function: Callable[[Size, Size], Any], reflected: bool = 
         result = None if size is None else function(*((size, self.count) if reflected else (self.count, size)))
         if result is None:
             return OPERATORS[name](self, other)
+        if type(result) is Poly and max(map(abs, result.terms.values())) > _LARGEST_FACTOR:
+            result = operator.index(result)
         is_strong = isinstance(self, np.generic) or isinstance(other, np.generic)
         return result if type(result) is bool else as_number(result, "scalar" if is_strong else "python")
 
@@ -86,6 +113,8 @@ for _name, _function in _ARITHMETIC.items():
 for _name, _function in _COMPARISONS.items():
     setattr(VaryingSize, f"__{_name}__", _method(f"__{_name}__", _decided(_function)))
 for _name, _member in {
+    "__pos__": lambda n: n,
+    "__abs__": lambda n: n if n >= 0 else -n,
     "__neg__": lambda n: n * -1,
     "__bool__": lambda n: n != 0,
     "__divmod__": lambda n, other: (n // other, n % other),

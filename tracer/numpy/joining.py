@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.ops import indexing
+from fusetrace.ir.sizes import Poly
 from fusetrace.ir.types import Array
 from fusetrace.tracer.dispatch import UnsupportedError, implements
 from fusetrace.tracer.numpy.base import (
@@ -149,16 +150,16 @@ def _pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any
         chosen = {axis_argument(axis, x.ndim): np.broadcast_to(width, 2) for axis, width in pad_width.items()}
         pad_width = [chosen.get(axis, (0, 0)) for axis in range(x.ndim)]
     widths = np.broadcast_to(pad_width, (x.ndim, 2))
-    if widths.dtype.kind != "i" or (widths < 0).any():
-        raise (ValueError if widths.dtype.kind == "i" else TypeError)(
-            "`pad_width` must be integers that are not negative"
-        )
+    if not all(type(n) in (int, Poly) for n in widths.ravel().tolist()):
+        raise TypeError("`pad_width` must be integers")
+    if not all(at_least(n, 0) for n in widths.ravel().tolist()):
+        raise ValueError("`pad_width` must not be negative")
     fills = _pairs(kwargs.pop("constant_values", 0) if mode == "constant" else 0, x.ndim)
     if kwargs.pop("reflect_type", "even") != "even" or kwargs:
         raise UnsupportedError(f"with mode={mode!r} and these keywords")
     for axis, width in enumerate(widths.tolist()):
         if mode in ("edge", "reflect", "symmetric", "wrap"):
-            x = _extended(x, axis, width, mode) if any(width) else x
+            x = _extended(x, axis, list(map(operator.index, width)), mode) if width != [0, 0] else x
             continue
         if mode in ("maximum", "minimum", "mean"):
             edge = getattr(x, mode.removesuffix("imum"))(axis, keepdims=True)
@@ -171,7 +172,7 @@ def _pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any
             np.broadcast_to(cast(side, x.dtype), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
             for side, n in zip(sides, width)
         )
-        x = concatenate([before, x, after], axis) if any(width) else x
+        x = concatenate([before, x, after], axis) if width != [0, 0] else x
     return x
 
 

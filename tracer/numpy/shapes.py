@@ -188,7 +188,7 @@ def _sliding_window_view(
     for n, length in zip(axes, lengths):
         if not (at_least(length, 0) and at_least(x.shape[n], length)):
             raise ValueError("window shape cannot be negative, or larger than input array shape")
-        x = x.through(Windowed(n, length), writeable=False)
+        x = x.through(Windowed(n, x.shape[n] - length + 1, length), writeable=False)
     return x.through(None, writeable=False)
 
 
