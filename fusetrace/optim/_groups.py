@@ -61,12 +61,15 @@ class MultiOptimizer(Optimizer):
 
     def update(self, model: Any, grads: Any) -> None:
         """Take one step of each group's optimizer, on its own parameters."""
-        optimizers, pairs = live(self).optimizers, pairs_of(model, grads)
-        owners = [optimizers[live(self)._group_of(pair.paths)] for pair in pairs]
-        for optimizer in {id(x): x for x in optimizers}.values():
+        groups, pairs = live(self), pairs_of(model, grads)
+        owners = [groups._owner(pair.paths) for pair in pairs]
+        for optimizer in {id(x): x for x in groups.optimizers}.values():
             share = {pair.paths[0]: pair for pair, owner in zip(pairs, owners) if owner is optimizer}
             optimizer.update({at: x.parameter for at, x in share.items()}, {at: x.grad for at, x in share.items()})
         self._store.counters()["step"][...] += 1
+
+    def _owner(self, paths: list[str]) -> Optimizer:
+        return self.optimizers[self._group_of(paths)]
 
     def _group_of(self, paths: list[str]) -> int:
         """The first that matches, or else -1."""

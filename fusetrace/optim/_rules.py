@@ -76,8 +76,8 @@ class Adam(Optimizer):
         grad = _of_objective(parameter, grad, 0 if self.decoupled_weight_decay else self.weight_decay, self.maximize)
         if self.decoupled_weight_decay and self.weight_decay:
             parameter = parameter * (1 - lr * self.weight_decay)
-        mean = state["exp_avg"] = _average(state["exp_avg"], grad, self.betas[0])
-        square = state["exp_avg_sq"] = _average(state["exp_avg_sq"], grad * grad, self.betas[1])
+        square = state["exp_avg_sq"] = _mean_square(state["exp_avg_sq"], grad, self.betas[1])
+        mean = state["exp_avg"] = _mean(state["exp_avg"], grad, self.betas[0])
         if self.amsgrad:
             square = state["max_exp_avg_sq"] = np.maximum(state["max_exp_avg_sq"], square)
         # In float64, since a power of a beta is close to 1 at first.
@@ -126,9 +126,9 @@ class RMSprop(Optimizer):
 
     def apply(self, parameter: Any, grad: Any, state: Arrays, lr: Any) -> Any:
         grad = _of_objective(parameter, grad, self.weight_decay, self.maximize)
-        square = state["square_avg"] = _average(state["square_avg"], grad * grad, self.alpha)
+        square = state["square_avg"] = _mean_square(state["square_avg"], grad, self.alpha)
         if self.centered:
-            mean = state["grad_avg"] = _average(state["grad_avg"], grad, self.alpha)
+            mean = state["grad_avg"] = _mean(state["grad_avg"], grad, self.alpha)
             square = square - mean * mean
         change = grad / (np.sqrt(square) + self.eps)
         if self.momentum:
@@ -184,8 +184,8 @@ class Lion(Optimizer):
 
     def apply(self, parameter: Any, grad: Any, state: Arrays, lr: Any) -> Any:
         grad = _of_objective(parameter, grad, 0, self.maximize)
-        change = np.sign(_average(state["exp_avg"], grad, self.betas[0]))
-        state["exp_avg"] = _average(state["exp_avg"], grad, self.betas[1])
+        change = np.sign(_mean(state["exp_avg"], grad, self.betas[0]))
+        state["exp_avg"] = _mean(state["exp_avg"], grad, self.betas[1])
         return parameter - lr * (change + self.weight_decay * parameter if self.weight_decay else change)
 
 
@@ -195,11 +195,16 @@ def _of_objective(parameter: Any, grad: Any, weight_decay: float, maximize: bool
     return grad + weight_decay * parameter if weight_decay else grad
 
 
-def _average(old: Any, new: Any, kept: float) -> Any:
-    return kept * old + (1 - kept) * new
+def _mean(old: Any, grad: Any, kept: float) -> Any:
+    return old + (1 - kept) * (grad - old)
+
+
+def _mean_square(old: Any, grad: Any, kept: float) -> Any:
+    """Without a difference, which would turn a square that overflowed into NaN."""
+    return kept * old + (1 - kept) * grad * grad
 
 
 def _betas(betas: Any) -> tuple[float, float]:
-    if not np.iterable(betas) or len(betas) != 2:
+    if np.shape(betas) != (2,):
         raise InvalidValueError(f"betas must be two numbers, not {betas!r}", user_source())
     return number("betas[0]", betas[0], below=1), number("betas[1]", betas[1], below=1)

@@ -8,6 +8,7 @@ import numpy as np
 from fusetrace._state import lasting, live
 from fusetrace.ir.errors import InvalidValueError, TracingError
 from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.function import CallTrace
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Storage, active
 
@@ -34,7 +35,10 @@ class Store:
 
     def states(self) -> dict[str, Arrays]:
         """By path, the state of each parameter that has been updated."""
-        return {path: dict(self._reach(state)) for path, state in self._states.items() if active() or state["step"]}
+        if (trace := active()) and isinstance(trace.root, CallTrace) and self._home is None:
+            guards = trace.root.guards  # nothing else would notice a parameter that gets its state later
+            guards.test(guards.root(self._states, "an optimizer"), "keys", tuple(self._states), "has more state")
+        return {path: dict(self._reach(x)) for path, x in self._states.items() if trace or x.get("step")}
 
     def state(self, path: str, shape: tuple[int, ...], dtype: Any, initial: Mapping[str, Any]) -> Arrays:
         """The state of one parameter, with all that `initial` names, and with its floats in `dtype`."""
