@@ -1,0 +1,85 @@
+"""Everything that training needs to go on, in one file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fusetrace import random
+from fusetrace.ir.errors import InvalidTypeError
+from fusetrace.ir.types import Array
+from fusetrace.nn._files import _formats, _seals
+from fusetrace.nn._files._loading import Loading
+from fusetrace.nn._files._optimizers import describe, plan_optimizer, within
+from fusetrace.nn._files._weights import plan_weights, weights_of
+from fusetrace.nn._module import File, Module
+from fusetrace.nn._paths import Keys, dotted
+from fusetrace.optim import Optimizer
+from fusetrace.tracer.containers import kind_of
+from fusetrace.tracer.sources import user_source
+
+_RANDOM, _OPTIMIZER = f"{_seals.PREFIX}random/", f"{_seals.PREFIX}optimizer/"
+
+
+def save_checkpoint(
+    model: Module,
+    path: File,
+    optimizer: Optimizer | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    *,
+    extra: Any = None,
+) -> Path:
+    """See `Module.save_checkpoint`. `extra` is JSON of our own, which is kept apart from the user's metadata."""
+    path = _formats.destination(path, format)
+    _check_type("optimizer", optimizer, Optimizer)
+    _check_type("metadata", metadata, Mapping)
+    records, arrays = ([], {}) if optimizer is None else describe(optimizer)
+    parts = {_RANDOM: _generators(model), _OPTIMIZER: arrays}
+    others = {prefix + name: _formats.storable(name, x) for prefix, part in parts.items() for name, x in part.items()}
+    facts = {"optimizers": records, "metadata": metadata or {}} | ({} if extra is None else {"extra": extra})
+    _formats.write(path, _seals.sealed(weights_of(model) | others, facts))
+    return path
+
+
+def load_checkpoint(
+    model: Module, path: File, optimizer: Optimizer | None = None, strict: bool = True, format: str | None = None
+) -> dict[str, Any]:
+    """See `Module.load_checkpoint`. The result also has "extra", if the file does."""
+    _check_type("optimizer", optimizer, Optimizer)
+    path, loading = _formats.source(path, format), Loading(strict)
+    arrays, header = _seals.unsealed(path, _formats.read(path))
+    plan_weights(loading, model, arrays)
+    loading.fill("generator", [([name], x) for name, x in _generators(model).items()], within(_RANDOM, arrays))
+    if optimizer is not None:
+        plan_optimizer(loading, model, optimizer, header["optimizers"], within(_OPTIMIZER, arrays))
+    loading.finish(path, model)
+    return {key: header[key] for key in ("metadata", "extra") if key in header}
+
+
+def read_metadata(path: File) -> dict[str, Any]:
+    """The user's metadata in a checkpoint, without reading or checking its arrays."""
+    path = _formats.source(path, None)
+    return dict(_seals.header_of(path, _formats.read(path, (_seals.HEADER, _seals.CHECKSUM)))["metadata"])
+
+
+def _generators(model: Module) -> dict[str, Array]:
+    """The state of the default generator, and of each that the model holds, in private attributes too."""
+    found, seen = {"default": random._default._state}, {id(random._default): random._default}
+
+    def visit(obj: Any, keys: Keys) -> None:
+        if id(obj) in seen or not (kind := kind_of(obj)):
+            return
+        seen[id(obj)] = obj
+        if isinstance(obj, random.Generator):
+            found[dotted(keys)] = obj._state
+        for key, child in kind.entries(obj).items():
+            visit(child, keys if key == "__wrapped__" else (*keys, key))
+
+    visit(model, ("model",))
+    return found
+
+
+def _check_type(name: str, value: object, cls: type) -> None:
+    if value is not None and not isinstance(value, cls):
+        message = f"`{name}` must be of type {cls.__name__} or None, not {type(value).__name__}"
+        raise InvalidTypeError(message, user_source())
