@@ -47,15 +47,21 @@ from fusetrace.nn._layers.activations import (
     softsign,
     tanh,
 )
+from fusetrace.nn._layers.attention import MultiheadAttention, RotaryEmbedding, scaled_dot_product_attention
 from fusetrace.nn._layers.basic import Dropout, Embedding, Flatten, Identity, Linear, dropout
 from fusetrace.nn._layers.builders import Lambda, Parallel, Repeat, Residual, Sequential
 from fusetrace.nn._layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from fusetrace.nn._layers.recurrent import GRU, LSTM, RNN
+from fusetrace.nn._layers.transformer import TransformerEncoderLayer
 
 __all__ = [
     "CELU",
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
     "BatchNorm1d",
     "BatchNorm2d",
@@ -74,6 +80,7 @@ __all__ = [
     "LogSigmoid",
     "LogSoftmax",
     "Mish",
+    "MultiheadAttention",
     "PReLU",
     "Parallel",
     "RMSNorm",
@@ -81,6 +88,7 @@ __all__ = [
     "ReLU6",
     "Repeat",
     "Residual",
+    "RotaryEmbedding",
     "Sequential",
     "SiLU",
     "Sigmoid",
@@ -88,6 +96,7 @@ __all__ = [
     "Softplus",
     "Softsign",
     "Tanh",
+    "TransformerEncoderLayer",
     "celu",
     "dropout",
     "elu",
@@ -105,6 +114,7 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "scaled_dot_product_attention",
     "selu",
     "sigmoid",
     "silu",

@@ -81,8 +81,8 @@ def gelu(input: Any, approximate: str = "none") -> Any:
     """`x` times the normal distribution function of `x`, or with "tanh", the usual approximation of that."""
     if checks.choice("gelu", "approximate", approximate, ("none", "tanh")) == "none":
         return 0.5 * input * (1 + _erf(input * math.sqrt(0.5)))
-    with np.errstate(over="ignore"):  # tanh is right for an infinite cube
-        return 0.5 * input * (1 + np.tanh(math.sqrt(2 / math.pi) * (input + 0.044715 * input * input * input)))
+    x = hardtanh(input, -10, 10)  # the tanh is exactly 1 from there on, and the cube cannot overflow
+    return 0.5 * input * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
 def _erf(x: Any) -> Any:

@@ -80,8 +80,8 @@ class RMSNorm(Module):
         self.normalized_shape, self.eps = _trailing_shape(self, normalized_shape), None if eps is None else float(eps)
         self.weight = param(self.normalized_shape, 1, dtype) if elementwise_affine else None
 
-    def __call__(self, input: Any) -> Any:
-        x = checks.shaped(self, "input", input, (..., *self.normalized_shape))
+    def __call__(self, x: Any) -> Any:
+        x = checks.shaped(self, "input", x, (..., *self.normalized_shape))
         power = np.square(widened(x)).mean(tuple(range(-len(self.normalized_shape), 0)), keepdims=True)
         eps = float(np.finfo(power.dtype).eps) if self.eps is None else self.eps
         return _rescaled(x * (1 / np.sqrt(power + eps)), self.weight, None, x)
@@ -141,7 +141,8 @@ class _BatchNorm(Module):
         self.num_batches_tracked: Any = buffer((), 0, np.int64) if track_running_stats else None
 
     def __call__(self, input: Any) -> Any:
-        x = checks.shaped(self, "input", input, *[("batch", self.num_features, *rest) for rest in self._layouts])
+        leading: checks.Pattern = ("batch", self.num_features)
+        x = checks.shaped(self, "input", input, *[leading + rest for rest in self._layouts])
         if self.training or self.running_mean is None:
             mean, variance = self._measure(x)
         else:
