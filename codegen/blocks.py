@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from fusetrace.codegen.inlining import overwrites
+from fusetrace.codegen.inlining import IN_PLACE, overwrites
 from fusetrace.codegen.loops import Buffer, Counter
 from fusetrace.ir.builder import cut
 from fusetrace.ir.graph import Graph, Op, Operand, Primitive, Value, is_literal
@@ -16,8 +16,10 @@ from fusetrace.ir.regions.base import in_place_pairs
 T = TypeVar("T")
 
 
-class Fence:
+class Fence(NamedTuple):
     """A step that does nothing, but that nothing is moved across."""
+
+    reason: str
 
 
 @dataclass(eq=False)
@@ -96,7 +98,7 @@ class Block:
                 after.setdefault(max(last_seen.get(param, -1), defined.get(value, -1)), []).append(write)
                 end = write.result
             kept.add(end)
-        ops = after.get(-1, []) + [new for n, op in enumerate(ops) for new in (op, *after.get(n, ()))]
+        ops = _with_writes(ops, after)
         used = kept | {x for op in ops for x in op.operands}
         return [op for op in ops if op.primitive is not movement.reshape or op.result in used], results, kept
 
@@ -145,6 +147,20 @@ def of_branch(op: Op, graph: Graph, buffers: Mapping[Operand, Buffer]) -> Block:
     for n, (result, output) in enumerate(zip(op.results, graph.outputs)):
         block.carry(graph.params[pairs[n] - 1] if n in pairs else Value(result.type), output, buffers[result])
     return block
+
+
+def _with_writes(ops: Sequence[Op], after: Mapping[int, Sequence[Op]]) -> list[Op]:
+    """`ops` with writes after some. What follows reads a value where it was written, and so needs no old inputs."""
+    result: list[Op] = []
+    written: dict[Operand, Operand] = {}
+    for position in range(-1, len(ops)):
+        for op in ops[position : position + 1] if position >= 0 else ():
+            is_reader = not (written.keys().isdisjoint(op.operands) or op.regions or op.primitive in IN_PLACE)
+            result.append(replace(op, operands=tuple(written.get(x, x) for x in op.operands)) if is_reader else op)
+        for write in after.get(position, ()):
+            result.append(write)
+            written |= {write.operands[1]: write.result} if write.result.shape else {}
+    return result
 
 
 def _without_barrier(op: Op) -> list[Op]:

@@ -1,5 +1,6 @@
 """Which accesses can touch the same element. Every answer errs on the side of a conflict."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from fusetrace.codegen.loops import Buffer, Check, Counter, Index, Statement, accesses, walk
@@ -59,9 +60,10 @@ def disjoint(a: Index, b: Index) -> bool:
 
 def same_iteration(a: Index, b: Index, loops: Sequence[Counter]) -> bool:
     """Whether, within one iteration of the other `loops`, the accesses meet only in one of the last."""
-    return any(p == q and _identifies(p, loops) for p, q in zip(a, b))
+    return any(p == q and _identifies(p, tuple(loops)) for p, q in zip(a, b))
 
 
+@functools.lru_cache(maxsize=4096)
 def _identifies(position: Size, loops: Sequence[Counter]) -> bool:
     stride = stride_of(position, loops[-1])
     if not isinstance(stride, int) or stride == 0:

@@ -97,6 +97,7 @@ class Elements:
         return result
 
 
+@functools.lru_cache(maxsize=4096)  # the steps of an unrolled loop take the same windows again and again
 def window_index(window: Window, index: Index) -> Index:
     """Where element `index` of a window lies in the whole array."""
     positions = iter(index)

@@ -97,11 +97,11 @@ def fuse(steps: Sequence[Step], arguments: set[Buffer]) -> list[Fused]:
 def _nodes(steps: Sequence[Step], arguments: set[Buffer]) -> list[_Node]:
     closed: list[_Node] = []
     items: list[_Node] = []
-    fences = []
+    fences: dict[int, str] = {}
     for step in steps:
         if isinstance(step, Fence):
             closed, items = closed + items, []
-            fences.append(len(closed))
+            fences[len(closed)] = step.reason
         elif isinstance(step, Control):
             items.append(_control(step, arguments))
         elif isinstance(step, Product):
@@ -111,7 +111,7 @@ def _nodes(steps: Sequence[Step], arguments: set[Buffer]) -> list[_Node]:
             _place(items, step, _leaf(step, arguments), 0)
     nodes = closed + items
     for position in (position for position in fences if position < len(nodes)):
-        nodes[position].reason = "a checkpoint's replay starts here"
+        nodes[position].reason = fences[position]
     return nodes
 
 
@@ -158,15 +158,18 @@ def _place(items: list[_Node], nest: Nest, leaf: _Node, depth: int) -> None:
         items.append(leaf)
         return
     reason = ""
+    needed: list[Footprint] = []  # the nearest that must run first, which rule out most hosts cheaply
     for position in range(len(items) - 1, max(len(items) - _LOOK_BACK, 0) - 1, -1):
         host = items[position]
-        if not host.footprint.shares_with(leaf.footprint):
-            continue
-        refusal = _obstacle(host, nest, leaf, depth) or _drawback(host, nest, leaf, depth)
-        if not (refusal := refusal or _make_adjacent(items, position, leaf)):
-            _join(host, nest, leaf, depth)
-            return
-        reason = reason or refusal
+        cannot_pass = any(host.footprint.depends_on(later) for later in needed)
+        if not (reason and cannot_pass) and host.footprint.shares_with(leaf.footprint):
+            refusal = _obstacle(host, nest, leaf, depth) or _drawback(host, nest, leaf, depth)
+            if not (refusal := refusal or _make_adjacent(items, position, leaf)):
+                _join(host, nest, leaf, depth)
+                return
+            reason = reason or refusal
+        if len(needed) < 2 and host.footprint.depends_on(leaf.footprint):
+            needed.append(host.footprint)
     reason = reason or "it shares no array with a recent kernel"
     items.append(_Node(Footprint(), 0, 0, [], counter=nest.counters[depth], reason=reason))
     _join(items[-1], nest, leaf, depth)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fusetrace.codegen.costs import KERNEL_LIMIT, NARROW_PIECE, cost_of, estimate, is_short
 from fusetrace.codegen.products import is_tiled
+from fusetrace.codegen.routines import ROUTINES
 from fusetrace.ir.graph import Constant, Op, Operand, is_literal
 from fusetrace.ir.ops.contraction import contract
 from fusetrace.ir.ops.elementwise import Elementwise
@@ -97,7 +98,7 @@ class _Chooser:
     def __init__(self, ops: Sequence[Op], outputs: set[Operand], overwritten: dict[Operand, Overwrite]) -> None:
         self.ops, self.overwritten = ops, overwritten
         self.forced = outputs | {op.operands[0] for op in ops if op.primitive in IN_PLACE}
-        self.forced |= {x for op in ops if op.regions for x in op.operands}
+        self.forced |= {x for op in ops if op.regions or op.primitive in ROUTINES for x in op.operands}
         self.producers: dict[Operand, Op] = {x: op for op in ops for x in op.results}
         self.products: dict[Operand, int] = {
             op.result: n for n, op in enumerate(ops) if op.primitive is contract and is_tiled(op)
@@ -183,7 +184,7 @@ def _operand_readers(
     if op.primitive is contract and is_tiled(op):
         yield from ((x, Reader(reader.nest, n, True), elements) for n, x in enumerate(op.operands))
         return
-    for n, x in enumerate(() if op.regions else op.operands):
+    for n, x in enumerate(() if op.regions or op.primitive in ROUTINES else op.operands):
         if n > 0 or op.primitive not in IN_PLACE:
             route = hash((reader.route, op.primitive, n, *op.params.values()))
             yield x, reader._replace(route=route), elements * _reads_per_element(op, n, is_stored)

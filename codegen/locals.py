@@ -1,6 +1,7 @@
 """Shrinks the buffers that only one kernel uses to the part that is live at once."""
 
 import collections
+import functools
 from collections.abc import Container, Sequence
 
 from fusetrace.codegen.loops import (
@@ -21,6 +22,7 @@ from fusetrace.ir.sizes import Size, Symbol, atoms_of, bounds_of, flat_index, su
 from fusetrace.ir.types import ArrayType
 
 Use = tuple[Simple, Index, Path]
+_flat = functools.lru_cache(maxsize=4096)(flat_index)
 
 
 def localize(body: Body, shared: Container[Buffer]) -> Body:
@@ -39,7 +41,7 @@ def localize(body: Body, shared: Container[Buffer]) -> Body:
 
     def move(buffer: Buffer, at: Index) -> tuple[Buffer, Index]:
         buffer, at = moves.get((buffer, at), (buffer, at))
-        return buffer, (flat_index(at, buffer.type.shape),)
+        return buffer, (_flat(at, buffer.type.shape),)
 
     return readdress(body, move)
 

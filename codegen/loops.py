@@ -7,9 +7,9 @@ by later statements of the body that sets it, or of loops within that body.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from fusetrace.ir.graph import Constant, Primitive
 from fusetrace.ir.sizes import (
@@ -162,13 +162,21 @@ class Prefetch(NamedTuple):
     at: Index
 
 
-class Call(NamedTuple):
-    """A routine of the target, which writes through its first pointer and reads through the rest."""
+class Routine(Protocol):
+    """Code that the loop IR cannot express. Equal routines are the same code, and `str` gives its name."""
 
-    routine: Hashable
+    def define(self, module: Any) -> str:
+        """Add a function of the pointers and then the sizes to an LLVM module, unless it is there. Returns its name."""
+
+
+class Call(NamedTuple):
+    """A routine of the target, which writes through its first `writes` pointers and reads through the rest."""
+
+    routine: Routine
     pointers: tuple[Address, ...]
     sizes: Shape
     work: int
+    writes: int = 1
 
 
 Role: TypeAlias = Literal["free", "reduce", "serial"]
@@ -207,10 +215,10 @@ def walk(body: Iterable[Statement], path: Path = ()) -> Iterator[tuple[Simple, P
 
 def accesses(statement: Simple) -> Sequence[tuple[Buffer, Index, bool]]:
     """Where `statement` touches memory, and whether it writes there."""
-    if isinstance(statement, Load | Store | Prefetch):
+    if isinstance(statement, (Load, Store, Prefetch)):  # a union would be built anew on each of many calls
         return [(statement.buffer, statement.at, isinstance(statement, Store))]
     if isinstance(statement, Call):
-        return [(*pointer, n == 0) for n, pointer in enumerate(statement.pointers)]
+        return [(*pointer, n < statement.writes) for n, pointer in enumerate(statement.pointers)]
     return ()
 
 

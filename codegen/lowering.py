@@ -10,9 +10,22 @@ from fusetrace.codegen.blocks import Block, Control, Fence
 from fusetrace.codegen.dependence import Footprint
 from fusetrace.codegen.elements import Elements, picked_index, product_term, window_index
 from fusetrace.codegen.inlining import can_inline, choose_stored, overwrites
-from fusetrace.codegen.loops import Buffer, Check, Counter, Index, Load, Store, Temp, counter, index_symbols
+from fusetrace.codegen.loops import (
+    Address,
+    Buffer,
+    Call,
+    Check,
+    Counter,
+    Index,
+    Load,
+    Store,
+    Temp,
+    counter,
+    index_symbols,
+)
 from fusetrace.codegen.nests import Nest, arrange, span
 from fusetrace.codegen.products import Product, is_tiled, last_run
+from fusetrace.codegen.routines import ROUTINES
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Primitive, Value
 from fusetrace.ir.ops import checks, contraction, indexing, movement, reduction
 from fusetrace.ir.regions.base import in_place_pairs
@@ -71,7 +84,9 @@ class _Lowering:
                     self.buffers[result] = (
                         self.buffers[x] if x in overwritten and overwritten[x].successor is result else self.copy(x)
                     )
-            if op.regions or not any(0 in x.shape for x in op.results):
+            if op.primitive in ROUTINES:
+                self.routine(op)
+            elif op.regions or not any(0 in x.shape for x in op.results):
                 is_map = can_inline(op) and op.primitive is not indexing.concatenate
                 (_Lowering.map if is_map else _RULES[op.primitive])(self, op)
         return results
@@ -191,6 +206,26 @@ class _Lowering:
         epilogue = (Store(buffer, at, result),)
         self.steps.append(Product(batch, rows, columns, summed, left, right, result, epilogue, [*e.ops, op]))
 
+    def routine(self, op: Op) -> None:
+        """A routine touches more than its pointers say, so it stands between fences."""
+        plan = ROUTINES[op.primitive](op)
+        inputs = [self.buffers.get(x) or self.copy(x) for x in op.operands]
+        outputs = [self.buffers[x] for x in op.results]
+        e, counters, index = self.begin(plan.lead)
+
+        def start(buffer: Buffer, lead: Index) -> Address:
+            return Address(buffer, (*lead, *[0] * (buffer.type.ndim - len(lead))))
+
+        written = [*[start(b, index) for b in outputs], *[start(Buffer(type), ()) for type in plan.scratch]]
+        e.body.append(
+            Call(plan.routine, (*written, *[start(b, index) for b in inputs]), plan.sizes, plan.work, len(written))
+        )
+        self.steps += [
+            Fence(f"it calls {op.primitive}"),
+            Nest(counters, tuple(e.body), [op]),
+            Fence("it follows a routine"),
+        ]
+
     def control(
         self, op: Op, steps: Sequence[Block], over: Counter | None = None, predicate: Buffer | None = None
     ) -> None:
@@ -235,7 +270,7 @@ _RULES: dict[Primitive, Callable[[_Lowering, Op], None]] = {
     reduction.accumulate: _Lowering.accumulate,
     contraction.contract: _Lowering.contract,
     checks.check: _Lowering.check,
-    movement.barrier: lambda lowering, _: lowering.steps.append(Fence()),
+    movement.barrier: lambda lowering, _: lowering.steps.append(Fence("a checkpoint's replay starts here")),
     scan: _Lowering.scan,
     while_: _Lowering.while_,
     cond: _Lowering.cond,

@@ -91,7 +91,7 @@ class _Outline:
     def body(self, body: Body) -> tuple[Any, ...]:
         return tuple([(type(s), *self.fields(s)) for s in body])
 
-    def fields(self, s: Statement) -> Sequence[Hashable]:
+    def fields(self, s: Statement) -> Sequence[object]:
         match s:
             case Load():
                 return self.scalar(s.result), self.buffer(s.buffer), self.size(s.at[0])
@@ -111,7 +111,7 @@ class _Outline:
                 return self.buffer(s.buffer), self.size(s.at[0])
             case Call():
                 pointers = tuple((self.buffer(p.buffer), self.size(p.at[0])) for p in s.pointers)
-                return s.routine, pointers, tuple(map(self.size, s.sizes)), s.work
+                return s.routine, pointers, tuple(map(self.size, s.sizes)), s.work, s.writes
             case Proceed():
                 return (self.scalar(s.ok),)
 
@@ -214,7 +214,7 @@ class _Assembly:
             return Prefetch(self.buffer(f[0]), (self.size(f[1]),))
         if kind is Call:
             pointers = tuple(Address(self.buffer(buffer), (self.size(at),)) for buffer, at in f[1])
-            return Call(f[0], pointers, tuple(map(self.size, f[2])), f[3])
+            return Call(f[0], pointers, tuple(map(self.size, f[2])), *f[3:])
         assert kind is Proceed
         return Proceed(self.scalar(f[0]))
 

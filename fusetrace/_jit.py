@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import operator
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
@@ -124,6 +125,18 @@ def _static_arguments(
     return frozenset(static)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A long trace makes millions of lasting objects, which the collector would go through again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Jitted(Generic[P, R_co]):
     """What `jit` returns. From the second call on, it goes straight to native code."""
 
@@ -186,8 +199,9 @@ class Jitted(Generic[P, R_co]):
 
         self._plans = self._plans or Plans(self._miss)
         reason = self._plans.why_none_fits()
-        traced = self._trace(args, kwargs)
-        plan, self._call = self._plans.compile(traced), self._plans.call
+        with _without_collection():
+            traced = self._trace(args, kwargs)
+            plan, self._call = self._plans.compile(traced), self._plans.call
         self._traces, self._last_retrace = self._traces + 1, reason
         if self._traces == _TRACES_BEFORE_WARNING:
             message = f"{name_of(self._fun)} has been compiled {self._traces} times, most recently because {reason}."

@@ -155,7 +155,7 @@ class Op:
     @property
     def regions(self) -> list[Graph]:
         """The graphs nested in this operation."""
-        return [param for param in self.params.values() if isinstance(param, Graph)]
+        return [] if self.primitive.single_result else [p for p in self.params.values() if isinstance(p, Graph)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,12 @@
 """The types of IR values."""
 
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from fusetrace.ir.sizes import Shape, Size, product
+from fusetrace.ir.sizes import Shape, Size
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = npt.NDArray[Any]
@@ -40,12 +41,12 @@ class ArrayType(NamedTuple):
     @property
     def size(self) -> Size:
         """The number of elements."""
-        return product(self.shape)
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> Size:
         """The bytes that the elements take."""
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape, start=self.dtype.itemsize)
 
     def __str__(self) -> str:
         return f"{DTYPE_NAMES[self.dtype]}[{','.join(map(str, self.shape))}]"

@@ -18,7 +18,12 @@ def package_of(module: object) -> str:
 
 def is_machinery(frame: FrameType) -> bool:
     """Whether `frame` runs our code or NumPy's."""
-    return package_of(frame.f_globals.get("__name__")) in _MACHINERY
+    return _is_machinery(str(frame.f_globals.get("__name__")))
+
+
+@functools.cache
+def _is_machinery(module: str) -> bool:
+    return package_of(module) in _MACHINERY
 
 
 def is_model_code(module: object) -> bool:

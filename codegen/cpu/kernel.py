@@ -5,8 +5,6 @@ from fusetrace.codegen.cpu.addressing import Addressing, Lanes
 from fusetrace.codegen.cpu.arithmetic import compute
 from fusetrace.codegen.cpu.carries import holdable
 from fusetrace.codegen.cpu.conversions import register_type
-from fusetrace.codegen.cpu.microkernel import Tile
-from fusetrace.codegen.cpu.transposing import TransposingPack
 from fusetrace.codegen.llvm import I32, I64, PTR, VOID, Module, Val, Variable
 from fusetrace.codegen.loops import (
     Body,
@@ -159,10 +157,9 @@ class _Writer:
             self.f.ret(self.memory.value(s.number + Status.FIRST_CHECK.value).resize(I32))
 
     def call(self, s: Call) -> None:
-        assert isinstance(s.routine, Tile | TransposingPack)
         pointers = [self.memory.pointer(p.buffer, p.at[0]) for p in s.pointers]
         self.f.call(s.routine.define(self.f.module), VOID, *pointers, *map(self.memory.value, s.sizes))
-        self.memory.touch(s.pointers[0].buffer)
+        self.memory.touch(*[p.buffer for p in s.pointers[: s.writes]])
 
     def loop(self, loop: Loop) -> None:
         if loop.mode == "unrolled":

@@ -97,6 +97,8 @@ class Elementwise(Primitive):
         return self.function(*arrays, **params)
 
     def simplify(self, b: Builder, *operands: Operand, **params: Any) -> Operand | None:
+        if not any(b.made_by(x, movement.broadcast) for x in operands):
+            return self.shortcut(b, *operands, **params)
         bare = [uniform_value(b, x) or x for x in operands]
         if any(new is not old for new, old in zip(bare, operands)):
             shape = self.infer(*operands, **params).shape

@@ -40,9 +40,13 @@ def whole(shape: Shape) -> Window:
     return tuple(Span(0, size) for size in shape)
 
 
+def _is_whole(window: Window, shape: Shape) -> bool:
+    return int not in map(type, window) and window == whole(shape)
+
+
 def window_shape(window: Window) -> Shape:
     """The shape of what `window` takes."""
-    return tuple(entry.length for entry in window if isinstance(entry, Span))
+    return tuple([entry.length for entry in window if type(entry) is Span])
 
 
 def compose(outer: Window, inner: Window) -> Window:
@@ -59,7 +63,9 @@ def compose(outer: Window, inner: Window) -> Window:
 
 
 def _may_fit(entry: Span | Size, size: Size) -> bool:
-    start, length, step = entry if isinstance(entry, Span) else Span(entry, 1)
+    start, length, step = entry if isinstance(entry, Span) else (entry, 1, 1)
+    if type(start) is type(length) is type(step) is type(size) is int and length > 0:
+        return 0 <= start < size and 0 <= start + (length - 1) * step < size and step != 0
     ends = () if length == 0 else (start, start + (length - 1) * step)
     inside = all(bounds_of(end)[1] >= 0 and bounds_of(size - end)[1] > 0 for end in ends)
     return inside and step != 0 and bounds_of(length)[1] >= 0
@@ -89,7 +95,7 @@ class Slice(Linear):
         return x[_numpy_index(window)]  # type: ignore[index]
 
     def simplify(self, b: Builder, x: Operand, window: Window) -> Operand | None:
-        if window == whole(x.shape):
+        if _is_whole(window, x.shape):
             return x
         if inner := b.made_by(x, self):
             return b.emit(self, inner.operands[0], window=compose(inner.params["window"], window))
@@ -103,7 +109,7 @@ class Slice(Linear):
         def add_to(total: Operand) -> Operand:
             return b.emit(update, total, b.emit(elementwise.add, b.emit(self, total, window=window), ct), window=window)
 
-        return [ct if xs[0].shape == ct.shape and window == whole(ct.shape) else add_to]
+        return [ct if _is_whole(window, xs[0].shape) else add_to]
 
     def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, window: Window) -> Operand:
         return b.emit(self, *xs, window=(Span(0, size), *window))
@@ -125,7 +131,7 @@ class Update(Linear):
         return x
 
     def simplify(self, b: Builder, x: Operand, new: Operand, window: Window) -> Operand | None:
-        if window == whole(x.shape):
+        if _is_whole(window, x.shape):
             return new
         if (old := b.made_by(new, slice_)) and old.operands[0] is x and old.params["window"] == window:
             return x

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Constant, Graph, Operand, Params, Primitive
+from fusetrace.ir.graph import Constant, Graph, Operand, Params, Primitive, Value
 from fusetrace.ir.interpreter import evaluate
 from fusetrace.ir.ops import indexing, movement
 from fusetrace.ir.passes.dead_code import remove_dead_code
@@ -29,9 +29,9 @@ class Simplifier(Builder):
 
     def apply(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Sequence[Operand]:
         key = (primitive, *[x.key for x in operands], *params.items())
-        if key not in self.seen:
-            self.seen[key] = self._cheapest(primitive, operands, params)
-        return self.seen[key]
+        if (results := self.seen.get(key)) is None:
+            results = self.seen[key] = self._cheapest(primitive, operands, params)
+        return results
 
     def _cheapest(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Sequence[Operand]:
         if isinstance(primitive, Region):
@@ -46,9 +46,9 @@ class Simplifier(Builder):
 
 def _fold(primitive: Primitive, operands: Sequence[Operand], params: Params) -> Constant | None:
     """The result, if the operands are constants and it takes no more memory than they do."""
-    arrays = [x.array for x in operands if isinstance(x, Constant)]
-    if len(arrays) < len(operands) or not primitive.single_result or primitive is movement.broadcast:
+    if Value in map(type, operands) or not primitive.single_result or primitive is movement.broadcast:
         return None
+    arrays = [x.array for x in operands if isinstance(x, Constant)]
     if any(True for _ in sizes_in(tuple(params.values()))):
         return None
     if primitive in _VIEWS and arrays[0].size > _LARGE:  # weights, which would then be kept twice

@@ -37,6 +37,12 @@ def momentum(w, v, g):
     w -= 0.1 * v
 
 
+def adam(w, m, v, g):
+    m[...] = 0.9 * m + 0.1 * g
+    v[...] = 0.99 * v * v + 0.01 * (g * g)
+    w -= m / (np.sqrt(v) + 1e-8)
+
+
 ROWS, ROW = (500, 300), (300,)
 CASES = {  # a function, its arguments' shapes, its kernels, and the arrays of the first shape that it stores
     "elementwise": (lambda x: 0.5 * x * (1 + np.tanh(0.8 * (x + 0.04 * x**3))), [ROWS], 1, 0),
@@ -56,6 +62,7 @@ CASES = {  # a function, its arguments' shapes, its kernels, and the arrays of t
     "pairs": (gravity, [(700, 3), (700,)], 1, 0),
     "stencil": (smooth_twice, [(700, 700)], 1, 0),
     "in place": (momentum, [ROWS] * 3, 1, 0),
+    "written and read again": (adam, [ROWS] * 4, 1, 0),
     "stack": (lambda x: np.stack([np.sin(x), np.cos(x)], -1), [ROWS], 1, 0),
     "dense layer": (lambda x, w, b: np.maximum(x @ w.T + b, 0), [ROWS, (300, 300), ROW], 1, 0),
     "two layers": (lambda x, w: np.tanh(np.tanh(x @ w) @ w), [ROWS, (300, 300)], 2, 1),

@@ -11,7 +11,7 @@ from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.types import BOOL, Array
 from fusetrace.tracer.array import UNKNOWN_TEXT, SizedTracer, Tracer, new
 from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError, call
-from fusetrace.tracer.numpy import indexing, making, shapes
+from fusetrace.tracer.numpy import indexing, making, shapes, shortcuts
 from fusetrace.tracer.numpy.base import ArrayLike, only, supported
 from fusetrace.tracer.numpy.operators import OPERATORS
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
@@ -78,9 +78,16 @@ def _flatten(x: ArrayLike, order: Any = "C") -> Any:
 
 
 def _getitem(x: Tracer, index: Any) -> Any:
+    if (result := shortcuts.getitem(x, index)) is not None:
+        return result
     if x.is_real and not _is_basic(index):
         return call(operator.getitem, Rule(indexing.getitem), (x, index), {})
     return _subscript(x, index)
+
+
+def _setitem(x: Tracer, index: Any, value: Any) -> None:
+    if not shortcuts.setitem(x, index, value):
+        _assign(x, index, value)
 
 
 def _is_basic(index: Any) -> bool:
@@ -89,6 +96,7 @@ def _is_basic(index: Any) -> bool:
 
 
 _subscript = _own("__getitem__", indexing.getitem, aliases=True)
+_assign = _own("__setitem__", indexing.setitem)
 
 
 def _length(x: Tracer) -> int:
@@ -184,7 +192,7 @@ _MEMBERS: dict[str, Any] = {
     "itemsize": property(lambda x: x.dtype.itemsize),
     "device": "cpu",
     "__getitem__": _getitem,
-    "__setitem__": _own("__setitem__", indexing.setitem),
+    "__setitem__": _setitem,
     "__iter__": None,
     "__contains__": lambda x, value: bool(x.size and (x == value).any()),
     "__bool__": _conversion(bool, "`if`, `while`, `and`, `or` or `not`", _BRANCH_ADVICE),

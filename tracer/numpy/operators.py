@@ -9,6 +9,7 @@ import numpy as np
 from fusetrace.ir.types import BOOL, FLOAT64, INT64
 from fusetrace.tracer.array import Tracer, as_number, new
 from fusetrace.tracer.dispatch import Rule, call
+from fusetrace.tracer.numpy import shortcuts
 from fusetrace.tracer.numpy.base import ArrayLike, cast, check, is_python_number, lift, result_type
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
 
@@ -84,12 +85,14 @@ def _defers(other: object) -> bool:
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     python = divmod if name == "divmod" else getattr(operator, f"__{name}__")
-    rule = Rule(lambda *args: _evaluate(ufunc, *args))
+    rule, quick = Rule(lambda *args: _evaluate(ufunc, *args)), shortcuts.ARITHMETIC.get(name)
 
     def plain(*args: Any) -> Any:
         return python(*args)
 
     def method(self: Tracer, *others: Any) -> Any:
+        if quick and (result := shortcuts.arithmetic(quick, self, others[0], reflected)) is not None:
+            return result
         others = tuple(map(as_number, others))
         if others and _defers(others[0]):
             return NotImplemented

@@ -8,6 +8,7 @@ import numpy as np
 
 from fusetrace.tracer.array import new
 from fusetrace.tracer.dispatch import implements
+from fusetrace.tracer.numpy import shortcuts
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     as_array,
@@ -80,6 +81,8 @@ def _over_last(a: ArrayLike, b: ArrayLike, axis: int) -> Any:
 @implements(np.dot)
 def _dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
     a, b = lift(a), lift(b)
+    if out is None and (result := shortcuts.arithmetic(shortcuts.ARITHMETIC["matmul"], a, b, False)) is not None:
+        return result
     return deliver(_over_last(a, b, max(b.ndim - 2, 0)), out, "no")
 
 

@@ -1,0 +1,9 @@
+"""The primitives that are lowered to a call of a routine, on operands that are whole in memory."""
+
+from collections.abc import Callable
+
+from fusetrace.codegen.routines import foreign, sorting
+from fusetrace.codegen.routines.plan import RoutinePlan
+from fusetrace.ir.graph import Op, Primitive
+
+ROUTINES: dict[Primitive, Callable[[Op], RoutinePlan]] = foreign.PLANS | sorting.PLANS

@@ -1,0 +1,22 @@
+"""How an operation calls its routine."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusetrace.codegen.loops import Routine
+from fusetrace.ir.sizes import Shape
+from fusetrace.ir.types import ArrayType
+
+
+class RoutinePlan(NamedTuple):
+    """`routine(*results, *scratch, *operands, *sizes)`, with a pointer for each array.
+
+    It is called for each index of `lead`, the first axes of all operands and results, on any thread. With no
+    such axes it is called once, on the caller's thread. `work` is the cost of one call.
+    """
+
+    routine: Routine
+    sizes: Shape
+    work: int
+    lead: Shape = ()
+    scratch: Sequence[ArrayType] = ()

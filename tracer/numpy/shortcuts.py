@@ -1,0 +1,96 @@
+"""Quick ways to record what the inner loops of scalar code do, for which the general ways take most of a long trace.
+
+Each gives None, having recorded nothing, unless its case is the plainest. The general way then decides.
+"""
+
+from typing import Any
+
+from fusetrace.ir.graph import Constant, Operand, Primitive
+from fusetrace.ir.ops import contraction, elementwise, indexing
+from fusetrace.ir.ops.indexing import Span, Window
+from fusetrace.ir.types import FLOAT32, FLOAT64
+from fusetrace.tracer.array import SizedTracer, Tracer
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import Storage, Trace, active
+from fusetrace.tracer.views import Sliced, extend
+
+ARITHMETIC = {
+    "add": elementwise.add,
+    "sub": elementwise.subtract,
+    "mul": elementwise.multiply,
+    "truediv": elementwise.divide,
+    "matmul": contraction.contract,
+}
+_DOT = {"labels": contraction.Labels((0,), (0,), ())}
+
+
+def _trace_for(x: Tracer) -> Trace | None:
+    """The current trace, at the user's line, if `x` is one of its values and no size varies."""
+    trace = active()
+    if trace is not x.storage.trace or trace is None or trace.sizes or x.storage.value is None:
+        return None
+    if not trace.in_numpy:
+        trace.source = user_source()
+    return trace
+
+
+def _window(x: Tracer, index: Any) -> Window | None:
+    """What an index of ints in range, and of slices by ints, takes of `x`."""
+    shape: Any = x.array_type.shape
+    parts = index if type(index) is tuple else (index,)
+    if type(x) is not SizedTracer or not 0 < len(parts) <= len(shape):
+        return None
+    window: list[Any] = []
+    for part, size in zip(parts, shape):
+        if type(part) is int and -size <= part < size:
+            window.append(part % size)
+        elif type(part) is slice and part.step is None and {type(part.start), type(part.stop)} <= _BOUNDS:
+            start, stop, _ = part.indices(size)
+            window.append(Span(start, stop - start) if stop > start else Span(0, 0))
+        else:
+            return None
+    return (*window, *[Span(0, size) for size in shape[len(parts) :]])
+
+
+_BOUNDS = {int, type(None)}
+
+
+def getitem(x: Tracer, index: Any) -> Any:
+    """`x[index]`."""
+    if (trace := _trace_for(x)) is None or (window := _window(x, index)) is None:
+        return None
+    if Span in map(type, window):
+        return x.through(None if window == indexing.whole(x.array_type.shape) else Sliced(window))
+    value = x.through(Sliced(window)).read() if x.views else trace.emit(indexing.slice_, x.read(), window=window)
+    return Tracer(Storage(trace, value), "scalar")
+
+
+def setitem(x: Tracer, index: Any, value: Any) -> bool:
+    """`x[index] = value`, where `value` has just the type of that part. Returns whether it was recorded."""
+    if type(value) not in (Tracer, SizedTracer) or value.form == "python" or not x.writeable:
+        return False
+    if (trace := _trace_for(x)) is None or (window := _window(x, index)) is None:
+        return False
+    if value.array_type != (x.array_type.dtype, indexing.window_shape(window)):
+        return False
+    views = extend(x.views, Sliced(window))
+    if len(views) > 1 or (value.storage is x.storage and value.views == views):  # as ends `x[i] += y`
+        return False
+    trace.write(x.storage, views[0].write(trace, x.storage.type, lambda: trace.read(x.storage), value.read()))
+    return True
+
+
+def arithmetic(primitive: Primitive, x: Tracer, other: Any, reflected: bool) -> Any:
+    """An operator between floats of one type, or with a Python float or a small int."""
+    dtype, shape = x.array_type
+    if x.form == "python" or dtype not in (FLOAT64, FLOAT32):
+        return None
+    is_product = primitive is contraction.contract
+    is_number = type(other) in (float, int) and abs(other) < 2**24 and not is_product
+    is_alike = type(other) is type(x) and other.array_type == x.array_type and (len(shape) == 1 or not is_product)
+    if not (is_number or is_alike) or (trace := _trace_for(x)) is None:
+        return None
+    operands: list[Operand] = [x.read(), Constant(other, dtype) if is_number else other.read()]
+    (value,) = trace.apply(primitive, operands[::-1] if reflected else operands, _DOT if is_product else {})
+    is_ordered = len(shape) < 2 or (x.is_ordered and (is_number or other.is_ordered))
+    return Tracer(Storage(trace, value, is_ordered), "array" if value.shape else "scalar")
