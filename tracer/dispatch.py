@@ -1,7 +1,7 @@
 """Routes each NumPy call on traced arrays: to NumPy itself, to our version of it, or to an error."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,18 @@ RULES: dict[object, Rule] = {}
 
 class UnsupportedError(Exception):
     """A rule does not cover this form of its function. The argument says which form."""
+
+
+class Overriding:
+    """An argument that is no array, and that takes over the calls that it is given to."""
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`function(*args, **kwargs)`."""
+        raise NotImplementedError
+
+    def refuse(self, what: str) -> NoReturn:
+        """Raise the error for a use that it does not have."""
+        raise NotImplementedError
 
 
 def implements(*functions: object, aliases: bool = False) -> Callable[[F], F]:
@@ -60,6 +72,9 @@ def call(function: Any, rule: Rule | None, args: Sequence[Any], kwargs: Mapping[
     trace = active()
     if trace and trace.in_numpy and rule:
         return rule.function(*args, **kwargs)
+    for x in (*args, *kwargs.values()):
+        if isinstance(x, Overriding):
+            return x.call(function, args, kwargs)
     tracers = list(tracers_in((*args, *kwargs.values())))
     keeps_view = trace and rule and rule.aliases and args and isinstance(args[0], Tracer)
     if all(x.is_real for x in tracers) and not keeps_view:

@@ -21,6 +21,7 @@ from fusetrace.tracer.callables import FUNCTIONS
 from fusetrace.tracer.captures import Captures, Held, Role
 from fusetrace.tracer.containers import INSTANCES, Kind
 from fusetrace.tracer.creation import FROZEN_RANDOM, watching_numpy
+from fusetrace.tracer.dispatch import Overriding
 from fusetrace.tracer.inputs import Guards, Input, Inputs, Place
 from fusetrace.tracer.numpy.base import lift
 from fusetrace.tracer.rebinding import Rebinding, collect_rebindings
@@ -260,6 +261,8 @@ class _Results:
                 position = self.assigned.setdefault(id(leaf), len(self.tracers)) if is_assigned else len(self.tracers)
                 self.tracers += [lift(leaf)] if position == len(self.tracers) else []
                 self.picks.append((self.tracers, position))
+            elif isinstance(leaf, Overriding):
+                leaf.refuse("returning it")
             elif isinstance(leaf, str) and UNKNOWN_TEXT in leaf:
                 raise TracingError(
                     f"the result {leaf!r} is the text of a traced array. Return the array, and format it outside.",

@@ -50,8 +50,12 @@ def _required_parameters(function: Any) -> int:
 
 def _resolved(value: Any, module: Any) -> Any:
     """`value`, unless it is a plain function of one argument, which is given the instance."""
-    is_users = inspect.isfunction(value) and package_of(value.__module__) not in ("fusetrace", "numpy", "scipy")
-    return value(module) if is_users and _required_parameters(value) == 1 else value
+    if not inspect.isfunction(value) or _required_parameters(value) != 1:
+        return value
+    is_named_by_a_library = (
+        package_of(value.__module__) in ("fusetrace", "numpy", "scipy") and "<" not in value.__name__
+    )
+    return value if is_named_by_a_library else value(module)
 
 
 class Option(Declaration):

@@ -27,7 +27,8 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 def test_docstrings():
-    modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(ft.__path__, "fusetrace.")]
+    names = [m.name for m in pkgutil.walk_packages(ft.__path__, "fusetrace.")]
+    modules = [importlib.import_module(name) for name in names if ".tracer" not in name]  # it borrows NumPy's
     results = [doctest.testmod(module, extraglobs={"np": np}) for module in modules]
     assert sum(result.attempted for result in results) > 0
     assert not any(result.failed for result in results)

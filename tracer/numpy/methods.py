@@ -11,7 +11,7 @@ from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.types import BOOL, Array
 from fusetrace.tracer.array import UNKNOWN_TEXT, SizedTracer, Tracer, new
 from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError, call
-from fusetrace.tracer.numpy import indexing, making, shapes, shortcuts
+from fusetrace.tracer.numpy import indexing, making, masks, shapes, shortcuts
 from fusetrace.tracer.numpy.base import ArrayLike, only, supported
 from fusetrace.tracer.numpy.operators import OPERATORS
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
@@ -78,15 +78,17 @@ def _flatten(x: ArrayLike, order: Any = "C") -> Any:
 
 
 def _getitem(x: Tracer, index: Any) -> Any:
-    if (result := shortcuts.getitem(x, index)) is not None:
-        return result
+    for special in (shortcuts.getitem, masks.getitem):
+        if (result := special(x, index)) is not None:
+            return result
     if x.is_real and not _is_basic(index):
         return call(operator.getitem, Rule(indexing.getitem), (x, index), {})
     return _subscript(x, index)
 
 
 def _setitem(x: Tracer, index: Any, value: Any) -> None:
-    if not shortcuts.setitem(x, index, value):
+    is_fill = isinstance(index, Tracer) and not isinstance(value, masks.Masked) and np.ndim(value) == 0
+    if not (shortcuts.setitem(x, index, value) or (not is_fill and masks.setitem(x, index, value))):
         _assign(x, index, value)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusetrace.ir.types import BOOL, FLOAT64, INT64
 from fusetrace.tracer.array import Tracer, as_number, new
-from fusetrace.tracer.dispatch import Rule, call
+from fusetrace.tracer.dispatch import Overriding, Rule, call
 from fusetrace.tracer.numpy import shortcuts
 from fusetrace.tracer.numpy.base import ArrayLike, cast, check, is_python_number, lift, result_type
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
@@ -75,6 +75,8 @@ def _evaluate(ufunc: np.ufunc, *args: ArrayLike) -> Any:
 
 def _defers(other: object) -> bool:
     """Whether the other operand's own method must get its turn."""
+    if isinstance(other, Overriding):
+        return True
     if (
         isinstance(other, Tracer | np.ndarray | np.generic | int | float | complex | list | tuple | range | str)
         or other is None

@@ -1,0 +1,71 @@
+"""Boolean masks that depend on data."""
+
+import numpy as np
+import pytest
+from oracle import assert_same, check, sample
+
+import fusetrace as ft
+
+# x, y: (7, 5), v: (5,), c: (3, 7, 5), m: x > 0, rows: (7,), columns: (5,)
+STATEMENTS = """
+x[m] = 9; y[rows] = v; y[:, columns] = 3; c[:, m] = x[0, 0]; c[..., columns] = x[:, :1]
+x[m] = np.abs(y[m]) * 2 + x[m]
+x[x > 0] = x[x > 0] ** 2 - y[x > 0]; y[~m] = -y[~m]
+x[m] += 1; y[m] *= x[m]; x[rows] -= v; c[1, rows, 2] += x[rows, 0]; y[m] //= 2
+x[m] = np.where(y[m] > 1, np.clip(x[m], 0, 2), np.maximum(v[0], y[m])); c[0, :, columns] = c[1, :, columns]
+x[rows] = x[rows][:, ::-1] + y[rows].sum(1)[:, None]; y[rows, 1] = x[rows].max(axis=1); x[x > 0] = 2 ** x[x > 0]
+x[m] = v[x[m].astype(int) - 1]; y[rows] = x[rows] @ c[0, :5]
+t = x[m]; x[...] = 0; t += 1; y[m] = t; m[...] = False; out = t.sum()
+out = x[m].sum(), np.mean(x[m]), x[m].max(), np.min(y[~m]), x[m].std(), np.var(y[m], ddof=1), (x[m] > 2).any()
+out = x[rows].sum(0), x[:, columns].mean(1, keepdims=True), c[:, m].min(1), np.ptp(y[m]), y[rows, 0].prod()
+out = x[m].size, x[rows].shape[0], np.count_nonzero(y[m]), x[m] @ y[m], x[rows].T @ y[rows], np.linalg.norm(x[m])
+out = x[x > 99].sum(), x[x > 99].mean(), x[x > 99].max(initial=3), (x[m] - x[m].mean()).max(), (v * x[rows]).sum()
+x[m] = y[np.flip(np.flip(m)) | (x > 0)]
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int32"])
+@pytest.mark.parametrize("statement", STATEMENTS, ids=lambda text: text[:24])
+def test_statement(statement, dtype):
+    scope = {"np": np, "__name__": __name__}
+    masks = "m, rows, columns, out = x > 0, x[:, 0] >= 0, v > 0, None"
+    exec(f"def f(x, y, v, c):\n    {masks}\n    {statement}\n    return out", scope)
+    arrays = [sample(*shape, dtype=dtype, seed=n) for n, shape in enumerate([(7, 5), (7, 5), (5,), (3, 7, 5)])]
+    check(scope["f"], *arrays, rtol=1e-6 if dtype == "float32" else 1e-14)
+
+
+def test_what_is_not_selected_adds_no_nan_to_a_gradient():
+    def f(x):
+        y = np.zeros_like(x)
+        y[x > 0] = np.sqrt(x[x > 0])
+        return y.sum() + np.log(x[x > 1]).mean()
+
+    xs = np.array([[-1.0, 0, 4], [4, 4, -2]])
+    assert_same(ft.jit(ft.vmap(ft.grad(f)))(xs), np.array([[0, 0, 0.5], [0.375, 0.375, 0]]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x > 0],
+        lambda x: len(x[x > 0]),
+        lambda x: x[x > 0][0],
+        lambda x: x[x > 0].cumsum().sum(),
+        lambda x: np.concatenate([x[x > 0], x]),
+        lambda x: (x[x > 0] + x).sum(),
+        lambda x: x.__setitem__(x > 0, x[:2]),
+        lambda x: x.__setitem__(slice(2), x[x > 0]),
+        lambda x: np.add(x[x > 0], 1, out=x),
+        lambda x: sum(x[x > 0]),
+    ],
+)
+def test_other_uses_show_the_way_out(function):
+    with pytest.raises(ft.TracingError, match=r"np\.where\(mask, x, 0\)(.|\n)*test_masks.py"):
+        ft.jit(function)(np.array([1.0, -1, 2]))
+
+
+def test_errors_at_run_time():
+    with pytest.raises(ValueError, match="zero-size array"):
+        ft.jit(lambda x: x[x > 9].max())(np.ones(3))
+    with pytest.raises(ValueError, match="two different masks"):
+        ft.jit(lambda x: (x[x > 0] * x[x < 0]).sum())(np.array([1.0, -1]))
