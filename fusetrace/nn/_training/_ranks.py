@@ -1,0 +1,183 @@
+"""The processes that train one model together: those that `mpiexec` started, or this one alone."""
+
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fusetrace import tree
+from fusetrace.ir.errors import InvalidValueError, ToolError
+from fusetrace.ir.types import Array
+from fusetrace.nn._module import Module
+from fusetrace.nn._paths import parameters_of
+from fusetrace.tracer.sources import user_source
+
+T = TypeVar("T")
+
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # of MPICH and its kin, and of Open MPI
+_EXITING = "exiting"
+_KEY_SPACING = 0x9E3779B97F4A7C15  # so that no rank draws what rank 0 would with a nearby seed
+
+
+class Ranks:
+    """Every exchange begins with `gather`, so ranks that fall out of step get an error instead of waiting."""
+
+    def __init__(self, communicator: Any = None) -> None:
+        self._communicator = communicator
+        self.rank: int = communicator.rank if communicator else 0
+        self.size: int = communicator.size if communicator else 1
+
+    def gather(self, activity: str, value: T) -> list[T]:
+        """Each rank's `value`. All must be at the same `activity`."""
+        if self.size == 1:
+            return [value]
+        activities, values = zip(*self._communicator.allgather((activity, value)))
+        for rank, other in enumerate(activities):
+            if other != activity:
+                advice = "Every rank must make the same calls with the same batches."
+                raise ToolError(f"rank {self.rank} is {activity}, but rank {rank} is {other}. {advice}", user_source())
+        return list(values)
+
+    def share(self, size: int) -> range:
+        """This rank's part of `size` examples. The first ranks take those left over, so rank 0 always has some."""
+        each, extra = divmod(size, self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return range(start, start + each + (self.rank < extra))
+
+    def mean(self, arrays: Any, weight: float) -> Any:
+        """The weighted mean over the ranks of a tree of float arrays, by one all-reduce."""
+        if self.size == 1:
+            return arrays
+        leaves, structure = tree.flatten(arrays)
+        total = sum(self.gather(f"averaging {sum(x.size for x in leaves)} gradients", weight))
+        dtype = np.result_type(np.float32, *{x.dtype for x in leaves})  # MPI cannot add float16
+        flat = np.concatenate([np.ravel(x) for x in leaves], dtype=dtype)
+        flat *= weight / total
+        self._communicator.Allreduce(_mpi().IN_PLACE, flat)
+        parts = np.split(flat, np.cumsum([x.size for x in leaves])[:-1])
+        return tree.unflatten(
+            structure, [p.reshape(x.shape).astype(x.dtype, copy=False) for p, x in zip(parts, leaves)]
+        )
+
+    def follow_first(self, model: Module) -> None:
+        """Give every rank the weights, buffers and random state of rank 0."""
+        if self.size == 1:
+            return
+        parameters = parameters_of(model)
+        layouts = self.gather("starting", [(p.path, p.array.shape, p.array.dtype, p.is_trainable) for p in parameters])
+        for rank, layout in enumerate(layouts):
+            if odd := sorted(row[0] for row in {*layout} ^ {*layouts[0]}):
+                raise InvalidValueError(f"the models of ranks 0 and {rank} differ in {odd[0]!r}", user_source())
+        arrays = {p.path: p.array for p in parameters}
+        for array in [*(arrays[row[0]] for row in layouts[0]), *_random_states(model)]:
+            first = np.array(array, order="C")
+            self._communicator.Bcast(first.reshape(-1).view(np.uint8))
+            if first.tobytes() != array.tobytes():  # a constant may be read-only
+                array[...] = first
+
+    @contextlib.contextmanager
+    def drawing_apart(self, model: Module) -> Iterator[None]:
+        """A block in which each rank draws its own random numbers.
+
+        Afterwards all have rank 0's generators, so they shuffle alike, and its checkpoint restores them all.
+        """
+        states = _random_states(model) if self.size > 1 else []
+        offset = np.uint64(self.rank * _KEY_SPACING % 2**64)
+        for state in states:
+            state[0] ^= offset
+        try:
+            yield
+        finally:
+            for state in states:
+                state[0] ^= offset
+        for state, draws in zip(states, self.gather("finishing a batch", [state[1] for state in states])[0]):
+            state[1] = draws
+
+    def _leave(self, process: int) -> None:
+        """Tell any rank that waits for this one that it has gone."""
+        if process == os.getpid() and not _mpi().Is_finalized():
+            while any(activity != _EXITING for activity, _ in self._communicator.allgather((_EXITING, None))):
+                pass
+
+
+def _random_states(model: Module) -> list[Array]:
+    """The key and the count of draws of each generator that a checkpoint holds."""
+    from fusetrace.nn._files._checkpoints import _generators
+
+    return list(_generators(model).values())
+
+
+def _launched() -> int:
+    """How many processes the launcher started."""
+    sizes = [os.environ.get(name, "") for name in _SIZE_VARIABLES]
+    return max((int(size) for size in sizes if size.isdecimal()), default=1)
+
+
+def _mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        message = f"this is one of {_launched()} processes under MPI, and mpi4py cannot be loaded ({error})."
+        advice = "Install 'fusetrace[mpi]' and an MPI library that it can find, or run without mpiexec."
+        raise ToolError(f"{message} {advice}", user_source()) from error
+    return MPI
+
+
+@functools.cache
+def join() -> Ranks:
+    """The ranks of this job. The first call starts MPI, if a launcher started several processes."""
+    if _launched() <= 1:
+        return Ranks()
+    world = _mpi().COMM_WORLD
+    if world.size != _launched():
+        message = f"the launcher started {_launched()} processes, but mpi4py sees {world.size}."
+        raise ToolError(f"{message} Use the mpiexec of the MPI library that mpi4py loads.", user_source())
+    ranks = Ranks(world.Dup())  # so that our messages never meet the user's
+    atexit.register(ranks._leave, os.getpid())
+    _share_cores(world)
+    return ranks
+
+
+def _share_cores(world: Any) -> None:
+    """Divide this rank's CPUs among the ranks that may run on them."""
+    from fusetrace.runtime import support
+    from fusetrace.runtime.entry import State
+
+    node = world.Split_type(_mpi().COMM_TYPE_SHARED)
+    mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    sharers = sum(bool(mine & theirs) for theirs in node.allgather(mine))
+    place = node.rank % sharers
+    node.Free()
+    if not os.environ.get("FUSETRACE_NUM_THREADS", "").strip():
+        share = len(range(place, support._default_threads(), sharers)) or 1
+        support.set_num_threads(min(share, support.support().state[State.THREADS]))
+
+
+def _end_job_on_error() -> None:
+    """Make an uncaught exception end all ranks, which would otherwise wait for this one for ever."""
+    report = sys.excepthook
+
+    def report_and_abort(*exception: Any) -> None:
+        try:
+            report(*exception)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            time.sleep(0.2)  # the launcher drops any output that it has not passed on by the time of an abort
+        finally:
+            mpi = sys.modules.get("mpi4py.MPI")
+            if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+                mpi.COMM_WORLD.Abort(1)
+            os.kill(os.getpid(), signal.SIGKILL)  # without MPI, only a signal makes the launcher stop the others
+
+    sys.excepthook = report_and_abort
+
+
+if _launched() > 1:  # on import, since a rank may well fail while it loads its data
+    _end_job_on_error()
