@@ -10,7 +10,9 @@ demo: .venv-demo/ready
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest -q -n auto --maxprocesses 4
 
+# mpi4py's wheel looks for MPICH's library under a name that Debian does not give it.
 oracles: .venv-oracles/ready
+	for library in /usr/lib/*/libmpich.so.12; do [ ! -e $$library ] || ln -sf $$library .venv-oracles/lib/libmpi.so.12; done
 	.venv-oracles/bin/python -m pytest -q -n auto --maxprocesses 4 tests/oracles
 
 lint: .venv-lint/ready
