@@ -13,7 +13,8 @@ test: .venv-test/ready
 # mpi4py's wheel looks for MPICH's library under a name that Debian does not give it.
 oracles: .venv-oracles/ready
 	for library in /usr/lib/*/libmpich.so.12; do [ ! -e $$library ] || ln -sf $$library .venv-oracles/lib/libmpi.so.12; done
-	.venv-oracles/bin/python -m pytest -q -n auto --maxprocesses 4 tests/oracles
+	LD_LIBRARY_PATH=$(CURDIR)/.venv-oracles/lib:$$LD_LIBRARY_PATH \
+		.venv-oracles/bin/python -m pytest -q -n auto --maxprocesses 4 tests/oracles
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .

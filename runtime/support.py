@@ -50,7 +50,7 @@ class Support:
         self.state[State.MEMORY_HANDLER] = id(self._handler)
         self.state[State.NDARRAY] = id(np.ndarray)
         self.state[State.NO_FIT] = id(NO_FIT)
-        self.state[State.THREADS] = _default_threads()
+        self.state[State.THREADS] = default_threads()
         activity.listen(functools.partial(self.state.__setitem__, State.TRACES))
         self._start()
         os.register_at_fork(after_in_child=self._start)
@@ -76,7 +76,8 @@ def set_num_threads(count: int) -> None:
     support().state[State.THREADS] = min(count, MOST_THREADS)
 
 
-def _default_threads() -> int:
+def default_threads() -> int:
+    """The threads to use unless the program says otherwise."""
     text = os.environ.get("FUSETRACE_NUM_THREADS", "").strip()
     if text.isdecimal() and int(text) > 0:
         return min(int(text), MOST_THREADS)

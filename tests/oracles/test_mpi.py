@@ -98,7 +98,7 @@ def test_what_ranks_share_and_what_they_do_not(tmp_path):
     assert (first["drawn"] != second["drawn"]).any(axis=1).all()
     assert_close([first["mean"], second["mean"]], [0.1 * X.mean(0)] * 2, rtol=1e-5)
     assert (first["epochs"], second["epochs"], [path.name for path in tmp_path.glob("of*")]) == (1, 1, ["of0"])
-    assert first["threads"] + second["threads"] == max(2, support._default_threads())
+    assert first["threads"] + second["threads"] == max(2, support.default_threads())
     shutil.rmtree(tmp_path / "of0")
     assert [result["threads"] for result in results(tmp_path, 2, "apart", FUSETRACE_NUM_THREADS="3")] == [3, 3]
 

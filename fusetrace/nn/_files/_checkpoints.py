@@ -34,7 +34,7 @@ def save_checkpoint(
     _check_type("optimizer", optimizer, Optimizer)
     _check_type("metadata", metadata, Mapping)
     records, arrays = ([], {}) if optimizer is None else describe(optimizer)
-    parts = {_RANDOM: _generators(model), _OPTIMIZER: arrays}
+    parts = {_RANDOM: generator_states(model), _OPTIMIZER: arrays}
     others = {prefix + name: _formats.storable(name, x) for prefix, part in parts.items() for name, x in part.items()}
     facts = {"optimizers": records, "metadata": metadata or {}} | ({} if extra is None else {"extra": extra})
     _formats.write(path, _seals.sealed(weights_of(model) | others, facts))
@@ -49,7 +49,7 @@ def load_checkpoint(
     path, loading = _formats.source(path, format), Loading(strict)
     arrays, header = _seals.unsealed(path, _formats.read(path))
     plan_weights(loading, model, arrays)
-    loading.fill("generator", [([name], x) for name, x in _generators(model).items()], within(_RANDOM, arrays))
+    loading.fill("generator", [([name], x) for name, x in generator_states(model).items()], within(_RANDOM, arrays))
     if optimizer is not None:
         plan_optimizer(loading, model, optimizer, header["optimizers"], within(_OPTIMIZER, arrays))
     loading.finish(path, model)
@@ -62,7 +62,7 @@ def read_metadata(path: File) -> dict[str, Any]:
     return dict(_seals.header_of(path, _formats.read(path, (_seals.HEADER, _seals.CHECKSUM)))["metadata"])
 
 
-def _generators(model: Module) -> dict[str, Array]:
+def generator_states(model: Module) -> dict[str, Array]:
     """The state of the default generator, and of each that the model holds, in private attributes too."""
     found, seen = {"default": random._default._state}, {id(random._default): random._default}
 

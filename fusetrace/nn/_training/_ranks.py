@@ -109,9 +109,9 @@ class Ranks:
 
 def _random_states(model: Module) -> list[Array]:
     """The key and the count of draws of each generator that a checkpoint holds."""
-    from fusetrace.nn._files._checkpoints import _generators
+    from fusetrace.nn._files._checkpoints import generator_states
 
-    return list(_generators(model).values())
+    return list(generator_states(model).values())
 
 
 def _launched() -> int:
@@ -156,7 +156,7 @@ def _share_cores(world: Any) -> None:
     place = node.rank % sharers
     node.Free()
     if not os.environ.get("FUSETRACE_NUM_THREADS", "").strip():
-        share = len(range(place, support._default_threads(), sharers)) or 1
+        share = len(range(place, support.default_threads(), sharers)) or 1
         support.set_num_threads(min(share, support.support().state[State.THREADS]))
 
 
