@@ -150,7 +150,7 @@ def test_a_hook_may_unfreeze_and_parts_stay_in_eval_mode():
 
 def test_early_stopping_and_the_files_that_are_kept(tmp_path):
     (tmp_path / "epoch-0000.safetensors").write_text("not a checkpoint")
-    linear().save_checkpoint(tmp_path / "epoch-00001.safetensors")
+    linear().save_checkpoint(tmp_path / "epoch-00001.safetensors", metadata={"epoch": 1, "step": 3})
     options = {"monitor": "score", "mode": "max", "patience": 3, "min_delta": 0.5, "checkpoint_dir": tmp_path}
     options |= {"keep_last": 2, "hooks": scripted(1, 0, 2, 2.4, np.nan, 1, 9), "metadata": {"run": "a"}}
     trainer().fit(DATA, 5, **options)
@@ -162,8 +162,30 @@ def test_early_stopping_and_the_files_that_are_kept(tmp_path):
     assert linear().load_checkpoint(tmp_path / "best")["metadata"] == {"run": "a", "epoch": 3, "step": 9}
     with pytest.raises(ValueError, match="holds an earlier run"):
         trainer().fit(DATA, **options)
+
+
+@pytest.mark.parametrize("metadata", [None, {"epoch": 1, "step": 3}])
+def test_a_plain_checkpoint_is_refused_and_changes_nothing(tmp_path, metadata):
+    (other := trainer(compile=False)).fit(DATA, hooks=None)
+    path, t = other.model.save_checkpoint(tmp_path / "plain", other.optimizer, metadata), trainer()
     with pytest.raises(ValueError, match="not written by a Trainer"):
-        trainer().fit(DATA, resume_from=tmp_path / "epoch-00001.safetensors")
+        t.fit(DATA, 2, resume_from=path)
+    assert_same((t.model, t.optimizer.state), (linear(), {}))
+
+
+def test_the_best_file_follows_the_resumed_history(tmp_path):
+    def best(folder, epochs, *scores, **options):
+        options |= {"monitor": "score", "mode": "max", "checkpoint_dir": tmp_path / folder, "hooks": scripted(*scores)}
+        trainer(compile=False).fit(DATA, epochs, **options)
+        return linear().load_checkpoint(tmp_path / folder / "best")["metadata"]["epoch"]
+
+    assert best("a", 4, 2, 1, 3, 0, keep_last=4) == 3
+    assert best("b", 5, 2, 1, 3, 0, 0, resume_from=tmp_path / "a") == 3
+    assert best("a", 3, 2, 1, 0, resume_from=tmp_path / "a" / "epoch-0002") == 1
+    os.remove(tmp_path / "b" / "best.safetensors")
+    with pytest.warns(UserWarning, match="best epoch, 3, is left") as caught:
+        assert best("b", 7, 2, 1, 3, 0, 0, 0, 4, resume_from=True) == 7
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ class Checkpoints:
     def __init__(self, folder: File, keep_last: int, metadata: Mapping[str, Any]) -> None:
         self.folder, self._keep_last, self._metadata = Path(folder), keep_last, metadata
         self._staging = self.folder / ".fusetrace-saving"
+        self._resumed: Path | None = None  # until the first save
 
     def prepare(self, resumed: Path | None) -> None:
         """Make sure that no other run's checkpoints would be overwritten, and clear up after a killed save."""
@@ -32,21 +34,22 @@ class Checkpoints:
         require(is_ours or not (self.folder / LATEST).exists(), f"{self.folder} holds an earlier run. {advice}")
         self._staging.mkdir(parents=True, exist_ok=True)  # which fails now if the folder cannot be written
         shutil.rmtree(self._staging)
+        self._resumed = resumed
 
     def save(self, state: FitState) -> None:
         """Record the epoch that has just ended."""
         from fusetrace.nn._files import save_checkpoint
 
-        copies = [BEST] if state.best is state.history[-1] else []
-        copies += [f"epoch-{state.epoch:04}.safetensors"] if self._keep_last else []
-        metadata = {**self._metadata, "epoch": state.epoch, "step": state.step}
-        extra = {"history": [{name: repr(x) for name, x in record.items()} for record in state.history]}
         trainer, staged = state.trainer, self._staging / LATEST
+        copies = {BEST: staged} if state.best is state.history[-1] else self._inherited_best(state)
+        copies |= {_numbered(state.epoch): staged} if self._keep_last else {}
+        metadata = {**self._metadata, "epoch": state.epoch, "step": state.step}
+        extra, self._resumed = {"history": _as_text(state.history)}, None
         try:
             save_checkpoint(trainer.model, staged, trainer.optimizer, metadata, None, extra=extra)
-            for name in copies:
+            for name, source in copies.items():
                 with replacing(self._staging / name) as temporary:
-                    shutil.copyfile(staged, temporary)
+                    shutil.copyfile(source, temporary)
             for name in [*copies, LATEST]:  # until the last has moved, resuming repeats the epoch and its files
                 os.replace(self._staging / name, self.folder / name)
         finally:
@@ -57,18 +60,43 @@ class Checkpoints:
         """Delete the numbered checkpoints that are too old to keep after `epoch`."""
         for path in list(self.folder.iterdir()) if self._keep_last else ():
             match = _NUMBERED.fullmatch(path.name)
-            if match and int(match[1]) <= epoch - self._keep_last and _epoch_in(path) == int(match[1]):
+            if match and 0 < int(match[1]) <= epoch - self._keep_last and len(_history_if_any(path)) == int(match[1]):
                 path.unlink()
 
+    def _inherited_best(self, state: FitState) -> dict[str, Path]:
+        """Where to copy the best epoch from, after resuming from another folder, an earlier epoch or another monitor."""
+        if self._resumed is None or state.best is None:
+            return {}
+        epoch, ours, theirs = int(state.best["epoch"]), self.folder / BEST, self._resumed.parent
+        for path in (ours, self._resumed, theirs / BEST, theirs / _numbered(epoch)):
+            if _history_if_any(path) == _as_text(state.history[:epoch]):
+                return {} if path is ours else {BEST: path}
+        warnings.warn(f"no checkpoint of the best epoch, {epoch}, is left, so {ours} does not hold it", stacklevel=6)
+        return {}
 
-def _epoch_in(path: Path) -> int | None:
-    """The epoch after which a trainer wrote this file, if one did."""
-    from fusetrace.nn._files import read_metadata
 
+def _numbered(epoch: int) -> str:
+    return f"epoch-{epoch:04}.safetensors"
+
+
+def _as_text(history: list[dict[str, float]]) -> list[dict[str, str]]:
+    """Scores are stored as text, since JSON has no NaN."""
+    return [{name: repr(x) for name, x in record.items()} for record in history]
+
+
+def _history_in(path: Path) -> list[dict[str, str]]:
+    """The epochs that led to a checkpoint, as text. Only a trainer writes any: metadata could be anyone's."""
+    from fusetrace.nn._files import _formats, _seals
+
+    path = _formats.source(path, None)
+    header = _seals.header_of(path, _formats.read(path, (_seals.HEADER, _seals.CHECKSUM)))
+    return list(header.get("extra", {}).get("history", ()))
+
+
+def _history_if_any(path: Path) -> list[dict[str, str]]:
     with contextlib.suppress(Error, OSError):
-        metadata = read_metadata(path)
-        return metadata.get("epoch") if "step" in metadata else None
-    return None
+        return _history_in(path)
+    return []
 
 
 def find(resume_from: File | bool | None, checkpoints: Checkpoints | None) -> Path | None:
@@ -83,13 +111,10 @@ def find(resume_from: File | bool | None, checkpoints: Checkpoints | None) -> Pa
 
 def restore(path: Path, state: FitState) -> None:
     """Put the model, the optimizer, the random state and `state` back as they were saved."""
-    from fusetrace.nn._files import load_checkpoint, read_metadata
+    from fusetrace.nn._files import load_checkpoint
 
-    advice = "To start from its weights, use model.load_checkpoint."
-    require({"epoch", "step"} <= read_metadata(path).keys(), f"{path} was not written by a Trainer. {advice}")
-    loaded = load_checkpoint(state.trainer.model, path, state.trainer.optimizer, True, None)
-    require("history" in (loaded.get("extra", {})), f"{path} was not written by a Trainer. {advice}")
-    state.epoch, state.step = loaded["metadata"]["epoch"], loaded["metadata"]["step"]
-    # Scores are stored as text, since JSON has no NaN.
-    records = loaded["extra"]["history"]
+    records = _history_in(path)
+    require(records, f"{path} was not written by a Trainer. To start from its weights, use model.load_checkpoint.")
+    metadata = load_checkpoint(state.trainer.model, path, state.trainer.optimizer, True, None)["metadata"]
+    state.epoch, state.step = metadata["epoch"], metadata["step"]
     state.history = [{name: (int if name == "epoch" else float)(x) for name, x in r.items()} for r in records]

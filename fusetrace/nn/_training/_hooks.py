@@ -33,7 +33,7 @@ Hooks = dict[str, list[Callable[[FitState], object]]]
 def hooks_by_event(hooks: Any) -> Hooks:
     """From a dict of functions, an object with such methods, or a list of those."""
     found: Hooks = {event: [] for event in EVENTS}
-    for group in hooks if isinstance(hooks, list | tuple) else [hooks]:
+    for group in hooks if isinstance(hooks, list | tuple) else [] if hooks is None else [hooks]:
         named = group if isinstance(group, Mapping) else _methods(group)
         for event, hook in named.items():
             require(event in found, f"there is no hook {event!r}{_suggestion(event, EVENTS)}. {_known()}")
