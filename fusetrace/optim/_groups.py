@@ -1,7 +1,7 @@
 """Different optimizers for different parameters of one model."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusetrace._state import live
@@ -61,12 +61,21 @@ class MultiOptimizer(Optimizer):
 
     def update(self, model: Any, grads: Any) -> None:
         """Take one step of each group's optimizer, on its own parameters."""
+        for optimizer, *share in self._shares(model, grads):
+            optimizer.update(*share)
+        self._store.counters()["step"][...] += 1
+
+    def _written(self, model: Any, grads: Any) -> list[Any]:
+        arrays = [array for optimizer, *share in self._shares(model, grads) for array in optimizer._written(*share)]
+        return [*arrays, self._store.counters()["step"]]
+
+    def _shares(self, model: Any, grads: Any) -> Iterator[tuple[Optimizer, Arrays, Arrays]]:
+        """Each optimizer once, with its parameters and their gradients."""
         groups, pairs = live(self), pairs_of(model, grads)
         owners = [groups._owner(pair.paths) for pair in pairs]
         for optimizer in {id(x): x for x in groups.optimizers}.values():
             share = {pair.paths[0]: pair for pair, owner in zip(pairs, owners) if owner is optimizer}
-            optimizer.update({at: x.parameter for at, x in share.items()}, {at: x.grad for at, x in share.items()})
-        self._store.counters()["step"][...] += 1
+            yield optimizer, {at: x.parameter for at, x in share.items()}, {at: x.grad for at, x in share.items()}
 
     def _owner(self, paths: list[str]) -> Optimizer:
         return self.optimizers[self._group_of(paths)]

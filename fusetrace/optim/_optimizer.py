@@ -101,6 +101,16 @@ class Optimizer:
             optimizer._update_one(pair, state, lr)
         self._store.counters()["step"][...] += 1
 
+    def _written(self, model: Any, grads: Any) -> list[Any]:
+        """Every array that `update` would write, if `_is_ours`."""
+        optimizer, pairs = live(self), pairs_of(model, grads)
+        arrays = [array for pair in pairs for array in (pair.parameter, *optimizer._state_for(pair).values())]
+        return [*arrays, self._store.counters()["step"]]
+
+    def _is_ours(self) -> bool:
+        """Whether no user's subclass takes part in an update. One could write anywhere."""
+        return all(type(member).__module__.startswith("fusetrace.optim.") for member in self._members())
+
     def _state_for(self, pair: Pair) -> Arrays:
         shape = tuple(map(int, pair.parameter.shape))
         return self._store.state(pair.paths[0], shape, _working_dtype(pair.parameter), self.initial_state(shape))

@@ -241,6 +241,42 @@ def test_a_batch_that_is_not_finite_spoils_nothing(tmp_path, bad, cause):
     assert_same(t.model, before[1][0])
 
 
+class Counting(optim.SGD):
+    """Writes where the trainer cannot know."""
+
+    def __init__(self):
+        super().__init__(0.1)
+        self.calls = np.zeros(())
+
+    def update(self, model, grads):
+        self.calls[...] += 1
+        super().update(model, grads)
+
+
+@pytest.mark.parametrize(("last", "is_one_call"), [(optim.Adagrad, True), (Counting, False)])
+def test_a_checked_step_is_one_call_and_bad_batches_leave_no_trace(last, is_one_call):
+    def make():
+        model = nn.Sequential(linear(), nn.BatchNorm1d(2))
+        return model.trainer(model.optimizer_groups(("0.weight", optim.Adam(0.1)), (None, last())), loss, 0.5)
+
+    t, clean = make(), make()
+    for _ in range(2):  # before the optimizer has state, and after
+        with pytest.raises(ValueError, match="the loss is nan"):
+            t.fit([(X * np.nan, Y)])
+        assert t.fit([(X, Y)]) == clean.fit([(X, Y)])
+    assert_same((t.model, t.optimizer.state), (clean.model, clean.optimizer.state))
+    assert [x.step for x in (t.optimizer, *t.optimizer.optimizers)] == [2] * 3
+    assert getattr(t.optimizer.optimizers[1], "calls", 2) == 2
+    calls = [f.cache_info()[:2] for f in (t._learner._step, t._learner.measure)]
+    assert calls == [(3, 1), (0, 0)] if is_one_call else calls == [(0, 0), (3, 1)]
+
+
+def test_a_checked_step_copies_no_weights_or_state():
+    model, x = nn.Linear(300, 300), np.ones((2, 300), np.float32)
+    step = model.trainer(optim.Adam(), loss)._learner._step
+    assert ft.lower(step, x, x).peak_bytes < 1.5 * model.weight.nbytes  # the gradient
+
+
 def test_an_update_that_overflows_is_not_saved(tmp_path):
     t = trainer()
     explode = lambda state: setattr(t.optimizer, "lr", 1e300)

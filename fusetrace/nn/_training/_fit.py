@@ -61,7 +61,8 @@ class Fit:
                     break
             _finish(self.learner, state.batch, f"epoch {state.epoch}, batch 1")
             if state.batch % self.accumulate:
-                self._apply()
+                self.learner.apply()
+                state.step += 1
             state.scores = mean.scores()
             self._validate()
             bar.set_postfix(state.scores, refresh=False)
@@ -70,22 +71,18 @@ class Fit:
         state, place = self.state, f"epoch {self.state.epoch}, batch {self.state.batch}"
         state.scores = {}
         self._call("before_batch")
+        is_last = state.batch % self.accumulate == 0
         with _noting(place):
-            outcome = self.learner.accumulate(Batch.of(item))
+            outcome = self.learner.learn(Batch.of(item), is_last)
         advice = "This batch has not changed the model. Look for NaN in the data, or lower the learning rate."
         _require_finite(outcome, place, advice)
         if state.batch == 1 and not (self.hooks["after_validation"] or self.hooks["after_epoch"]):  # which add scores
             prefixes = ("",) if self.validation is None else ("", VALIDATION)
             self.monitor.check([prefix + name for prefix in prefixes for name in outcome.scores], place)
-        if state.batch % self.accumulate == 0:
-            self._apply()
+        state.step += is_last
         state.scores = dict(outcome.scores)
         self._call("after_batch")
         return outcome
-
-    def _apply(self) -> None:
-        self.learner.apply()
-        self.state.step += 1
 
     def _validate(self) -> None:
         if self.validation is not None:

@@ -1,4 +1,4 @@
-"""A step in two halves, so that gradients can be checked, accumulated and averaged before they are applied."""
+"""A step that checks its gradients: in one call, or in two halves so that they can be accumulated and averaged."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -90,14 +90,13 @@ class Learner:
         self.model, self.ranks = objective.model, join()
         self._mean: Any = None  # of this rank's gradients since the last step
         self._examples = 0  # behind that mean
+        self._can_fuse = compile and self.ranks.size == 1 and objective.optimizer._is_ours()
 
         def measure(*args: Any, **kwargs: Any) -> Any:
-            before = {path: array.copy() for path, array in _buffers(objective.model).items()}
-            measured = _measured(objective.model, metrics, args, kwargs)
-            value, gradients = gradients_of(objective, args, kwargs)
-            scores = _scores(value, measured)
-            checks = [np.isfinite(x).all() for x in (scores["loss"], *tree.leaves(gradients))]
-            return scores, functools.reduce(np.logical_and, checks), gradients, before
+            return _checked_gradients(objective, metrics, args, kwargs)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return _checked_step(objective, metrics, args, kwargs)
 
         def judge(*args: Any, **kwargs: Any) -> Any:
             measured = _measured(objective.model, metrics, args, kwargs)
@@ -110,8 +109,21 @@ class Learner:
             for old, new in zip(tree.leaves(mean), tree.leaves(gradients)):
                 old += weight * (new - old)
 
-        halves = (compiled(f, objective.loss, compile) for f in (measure, judge, update, blend))
-        self.measure, self._judge, self._update, self._blend = halves
+        parts = (compiled(f, objective.loss, compile) for f in (measure, step, judge, update, blend))
+        self.measure, self._step, self._judge, self._update, self._blend = parts
+
+    def learn(self, batch: Batch, is_last: bool) -> Outcome:
+        """Take in a batch, and if it is finite and the last of its group, update the weights."""
+        if is_last and self._can_fuse and not self._examples:
+            size = batch.size()
+            scores, is_finite, before = self._step(*batch.args, **batch.kwargs)
+            if not is_finite:
+                self._put(before)
+            return Outcome(size, _floats(scores), bool(is_finite))
+        outcome = self.accumulate(batch)
+        if is_last and outcome.is_finite:
+            self.apply()
+        return outcome
 
     def accumulate(self, batch: Batch) -> Outcome:
         """Take in the gradient of a batch. One that is not finite leaves the buffers as they were."""
@@ -169,6 +181,29 @@ class Learner:
         for path, array in _buffers(self.model).items():
             if path in values and array.flags.writeable:
                 array[...] = values[path]
+
+
+def _checked_gradients(objective: Objective, metrics: Metrics, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """The scores, whether the loss and the gradients are finite, the gradients, and the buffers as they were."""
+    before = {path: array.copy() for path, array in _buffers(objective.model).items()}
+    measured = _measured(objective.model, metrics, args, kwargs)
+    value, gradients = gradients_of(objective, args, kwargs)
+    scores = _scores(value, measured)
+    checks = [np.isfinite(x).all() for x in (scores["loss"], *tree.leaves(gradients))]
+    return scores, functools.reduce(np.logical_and, checks), gradients, before
+
+
+def _checked_step(objective: Objective, metrics: Metrics, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """A whole step: its scores, whether it was finite, and the buffers as they were. If not, it changes only those.
+
+    Each array gets its new value or its old one in the update's own pass, where `cond` would copy them all.
+    """
+    scores, is_finite, gradients, before = _checked_gradients(objective, metrics, args, kwargs)
+    olds = [(array, array.copy()) for array in objective.optimizer._written(objective.model, gradients)]
+    descend(objective, gradients)
+    for array, old in olds:
+        array[...] = np.where(is_finite, array, old)
+    return scores, is_finite, before
 
 
 def _buffers(model: Module) -> dict[str, Array]:
