@@ -103,6 +103,17 @@ def test_what_ranks_share_and_what_they_do_not(tmp_path):
     assert [result["threads"] for result in results(tmp_path, 2, "apart", FUSETRACE_NUM_THREADS="3")] == [3, 3]
 
 
+def recovering():
+    try:
+        sys.exit(3)
+    except SystemExit as error:
+        return error.code
+
+
+def test_an_exit_that_is_caught_ends_nothing(tmp_path):
+    assert results(tmp_path, 2, "recovering") == [3, 3]
+
+
 def failing(how):
     def fail(when):
         if RANK == 1 and how == when:
@@ -114,6 +125,8 @@ def failing(how):
             sys.exit(0)
 
     fail("early")
+    if RANK == 1 and how == "early exit":
+        sys.exit("no data here")
     x = np.where(np.arange(11)[:, None] == 10, np.nan, X) if how == "nan" else X
     model = nn.Linear(3, 3, bias=how != "model" or RANK == 0)
     data = [(x, Y)] * (1 if how == "data" and RANK == 1 else 2)
@@ -124,6 +137,7 @@ def failing(how):
     ("how", "message"),
     [
         ("early", "KeyError: 'early'"),
+        ("early exit", "no data here"),
         ("raise", "KeyError: 'raise'"),
         ("exit", "but rank 1 is exiting"),
         ("data", "at the end of its data, after 1 batches"),

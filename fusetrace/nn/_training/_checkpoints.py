@@ -64,7 +64,7 @@ class Checkpoints:
                 path.unlink()
 
     def _inherited_best(self, state: FitState) -> dict[str, Path]:
-        """Where to copy the best epoch from, after resuming from another folder, an earlier epoch or another monitor."""
+        """Where to copy the best epoch from, after a resume that changed the folder, the epoch or the monitor."""
         if self._resumed is None or state.best is None:
             return {}
         epoch, ours, theirs = int(state.best["epoch"]), self.folder / BEST, self._resumed.parent

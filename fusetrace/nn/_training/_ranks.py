@@ -6,9 +6,10 @@ import functools
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -160,23 +161,45 @@ def _share_cores(world: Any) -> None:
         support.set_num_threads(min(share, support.support().state[State.THREADS]))
 
 
+def _end_job() -> None:
+    """End all ranks, which would otherwise wait for this one for ever."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.2)  # the launcher drops any output that it has not passed on by the time of an abort
+    finally:
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+            mpi.COMM_WORLD.Abort(1)
+        os.kill(os.getpid(), signal.SIGKILL)  # without MPI, only a signal makes the launcher stop the others
+
+
+class _Failure(SystemExit):
+    """An exit that ends the job, unless it is caught. Python has no hook for that, but it does read the code."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "code" and sys._getframe().f_back is None:  # no Python code is left to ask
+            atexit.register(_end_job)
+        return super().__getattribute__(name)
+
+
 def _end_job_on_error() -> None:
-    """Make an uncaught exception end all ranks, which would otherwise wait for this one for ever."""
-    report = sys.excepthook
+    """Make an uncaught exception end the job, and a failing `sys.exit` too until `Ranks._leave` can tell of it."""
+    report, leave = sys.excepthook, sys.exit
 
     def report_and_abort(*exception: Any) -> None:
         try:
             report(*exception)
-            sys.stdout.flush()
-            sys.stderr.flush()
-            time.sleep(0.2)  # the launcher drops any output that it has not passed on by the time of an abort
         finally:
-            mpi = sys.modules.get("mpi4py.MPI")
-            if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
-                mpi.COMM_WORLD.Abort(1)
-            os.kill(os.getpid(), signal.SIGKILL)  # without MPI, only a signal makes the launcher stop the others
+            _end_job()
 
-    sys.excepthook = report_and_abort
+    def exit(status: Any = None, /) -> NoReturn:
+        is_main = threading.current_thread() is threading.main_thread()
+        if status not in (None, 0) and is_main and not join.cache_info().currsize:
+            raise _Failure(status)
+        leave(status)
+
+    sys.excepthook, sys.exit = report_and_abort, exit
 
 
 if _launched() > 1:  # on import, since a rank may well fail while it loads its data
