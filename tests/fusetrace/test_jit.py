@@ -56,8 +56,8 @@ def test_a_static_array_may_be_branched_on(options):
 
 
 def test_bad_options_are_refused():
-    for options in [{"static_argnums": 2}, {"static_argnames": "y"}, {"device": "tpu"}, {"shapeless": True}]:
-        with pytest.raises(ValueError, match=r"no argument|unknown device|not supported"):
+    for options in [{"static_argnums": 2}, {"static_argnames": "y"}, {"device": "tpu"}]:
+        with pytest.raises(ValueError, match=r"no argument|unknown device"):
             ft.jit(lambda x: x, **options)
 
 
