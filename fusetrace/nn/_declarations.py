@@ -1,6 +1,7 @@
 """What the body of a Module's class can declare: options, layers, parameters and buffers."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from fusetrace import random
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
+from fusetrace.nn._paths import is_module, parameters_of, reachable
 from fusetrace.tracer.sources import package_of, user_source
 
 _REQUIRED: Any = object()
@@ -58,6 +60,35 @@ def _resolved(value: Any, module: Any) -> Any:
     return value if is_named_by_a_library else value(module)
 
 
+def holds_modules(what: str, value: Any) -> bool:
+    """Whether a value in a class's body has modules, of which each instance needs copies. Weights are refused.
+
+    Shared weights would train together, and copies of them would start out equal.
+    """
+    modules = [x for _, x in reachable(value) if is_module(x)]
+    if weighted := [type(x).__name__ for x in modules if parameters_of(x)]:
+        advice = "Every instance would share it, so make it in a function: nn.layer(lambda self: ...)."
+        raise InvalidTypeError(f"{what} holds a {weighted[0]} that is already made. {advice}", user_source())
+    return bool(modules)
+
+
+def declared(name: str, value: Any) -> Any:
+    """A public attribute of a class. A module there would be outside every instance's tree, so it becomes a layer."""
+    if isinstance(value, Declaration):
+        return value
+    if any(isinstance(x, Declaration) for _, x in reachable(value)):
+        advice = "Declare each under its own name, or write nn.layer(lambda self: [...])."
+        raise InvalidTypeError(f"{name!r} has declarations inside a {type(value).__name__}. {advice}", user_source())
+    if holds_modules(f"the class attribute {name!r}", value):
+        (value := Layer(functools.partial(copy.deepcopy, value), (), {})).name = name
+    return value
+
+
+def _own(value: Any, module: Any) -> Any:
+    """An argument or a default, as one instance gets it."""
+    return copy.deepcopy(value) if holds_modules("a declaration", value) else _resolved(value, module)
+
+
 class Option(Declaration):
     """See `option`."""
 
@@ -68,7 +99,7 @@ class Option(Declaration):
         if self.default is _REQUIRED:
             raise InvalidTypeError(f"{type(module).__name__} needs the option {name!r}", user_source())
         is_mutable = isinstance(self.default, list | dict | set | np.ndarray)
-        return copy.copy(self.default) if is_mutable else _resolved(self.default, module)
+        return _own(copy.copy(self.default) if is_mutable else self.default, module)
 
 
 class Layer(Declaration):
@@ -78,8 +109,8 @@ class Layer(Declaration):
         self.factory, self.args, self.kwargs = factory, args, kwargs
 
     def make(self, module: Any, name: str) -> Any:
-        args = [_resolved(arg, module) for arg in self.args]
-        kwargs = {key: _resolved(arg, module) for key, arg in self.kwargs.items()}
+        args = [_own(arg, module) for arg in self.args]
+        kwargs = {key: _own(arg, module) for key, arg in self.kwargs.items()}
         takes_instance = (
             inspect.isfunction(self.factory) and not (args or kwargs) and _required_parameters(self.factory)
         )

@@ -14,8 +14,9 @@ import numpy as np
 from fusetrace._state import live, made_here
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, MissingKeyError
 from fusetrace.nn import _paths
-from fusetrace.nn._declarations import Declaration, Option, State
+from fusetrace.nn._declarations import Declaration, Option, State, declared
 from fusetrace.nn._paths import Matcher, Parameter, parameters_of
+from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.tree import flatten
 
@@ -65,6 +66,12 @@ class Module(metaclass=_Completing):
     _frozen: tuple[str, ...]  # by their paths from here, for the arrays that no submodule holds
     _buffers: tuple[str, ...]
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, value in list(vars(cls).items()):
+            if not name.startswith("_") and (new := declared(name, value)) is not value:
+                setattr(cls, name, new)
+
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         module = made_here(super().__new__(cls))
         vars(module).update(training=True, _frozen=(), _buffers=())
@@ -83,10 +90,11 @@ class Module(metaclass=_Completing):
         return object.__getattribute__(self if name.startswith("__") else live(self), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, State) and value.is_buffer:
-            self.register_buffer(name, value.make(self, name))
-        else:
-            object.__setattr__(live(self), name, value.make(self, name) if isinstance(value, Declaration) else value)
+        old = vars(live(self)).get(name)
+        if isinstance(old, np.ndarray) and not old.ndim and isinstance(value, int | float | np.number | np.bool_):
+            # Arithmetic on a 0-d array gives a scalar, which would no longer be trained or saved.
+            value = np.array(value, None if isinstance(value, np.generic) else np.result_type(old.dtype, value))
+        object.__setattr__(live(self), name, self._made(name, value))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """What the module computes. A subclass defines this."""
@@ -101,7 +109,7 @@ class Module(metaclass=_Completing):
 
     def register_buffer(self, name: str, array: Any) -> None:
         """Hold an array that is saved and never trained."""
-        self._buffers = tuple(sorted({*self._buffers, name}))
+        self._buffers = _toggled(self._buffers, name, True)
         setattr(self, name, array if array is None else np.asarray(array))
 
     def parameters(self) -> dict[str, Any]:
@@ -118,9 +126,9 @@ class Module(metaclass=_Completing):
         `tree` may leave parameters out. With `strict`, a path that the module lacks is an error.
         """
         arrays = {path: p.array for p in parameters_of(self) for path in p.paths}
-        given = {path: np.array(x) for path, x in _paths.by_path(tree).items() if strict or path in arrays}
-        faults = [fault for path, x in given.items() if (fault := misfit(path, x, arrays))]
-        if faults:
+        given = {path: np.asarray(x).copy() for path, x in _paths.by_path(tree).items() if strict or path in arrays}
+        faults = [fault for path, x in given.items() if (fault := _misfit(path, x, arrays))]
+        if faults := faults or _disagreements(given, arrays):
             raise InvalidValueError(f"cannot update {type(self).__name__}: {'; '.join(faults)}", user_source())
         for path, x in given.items():
             arrays[path][...] = x
@@ -193,7 +201,9 @@ class Module(metaclass=_Completing):
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every submodule."""
-        for _, module in self.named_modules():
+        if isinstance(mode, str):
+            raise InvalidTypeError(f"train takes True or False, not {mode!r}", user_source())
+        for module in _paths.modules_below(self):
             module.training = bool(mode)
         return self
 
@@ -269,6 +279,20 @@ class Module(metaclass=_Completing):
 
         return Trainer(self, optimizer, loss, *args, **kwargs)
 
+    def _made(self, name: str, value: Any) -> Any:
+        """`value`, with each declaration in it, in lists and dicts too, replaced by what it makes."""
+        if isinstance(value, State):
+            self._buffers = _toggled(self._buffers, name, value.is_buffer)
+        if isinstance(value, Declaration):
+            return value.make(self, name)
+        if type(value) not in (list, tuple, dict):
+            return value
+        entries = _paths.contents(value)[1]
+        made = {key: self._made(f"{name}.{key}", x) for key, x in entries.items()}
+        if all(made[key] is x for key, x in entries.items()):
+            return value
+        return made if type(value) is dict else type(value)(made.values())
+
     def _frozen_leaves(self) -> list[Any]:
         """The arrays that derivatives treat as constants."""
         trainable = {id(p.array) for p in parameters_of(self) if p.is_trainable}
@@ -288,13 +312,12 @@ class Module(metaclass=_Completing):
 
     def _set_frozen(self, parameters: Iterable[Parameter], is_frozen: bool) -> Self:
         for place in (place for p in parameters for place in p.places):
-            others = set(place.owner._frozen) - {place.name}
-            place.owner._frozen = tuple(sorted(others | {place.name} if is_frozen else others))
+            place.owner._frozen = _toggled(place.owner._frozen, place.name, is_frozen)
         return self
 
     @contextlib.contextmanager
     def _mode(self, training: bool) -> Iterator[Self]:
-        before = [(module, module.training) for _, module in self.named_modules()]
+        before = [(module, module.training) for module in _paths.modules_below(self)]
         try:
             yield self.train(training)
         finally:
@@ -302,7 +325,29 @@ class Module(metaclass=_Completing):
                 module.training = mode
 
 
-def misfit(path: str, value: Any, arrays: Mapping[str, Any]) -> str:
+def _toggled(names: tuple[str, ...], name: str, is_in: bool) -> tuple[str, ...]:
+    return tuple(sorted({*names, name} if is_in else {*names} - {name}))
+
+
+def overflows(value: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether `dtype` is too small for some element. That is not known of a traced value."""
+    if isinstance(value, Tracer) or np.can_cast(value.dtype, dtype):
+        return False
+    with np.errstate(all="ignore"):
+        cast = value.astype(dtype)
+        return bool((cast != value if dtype.kind in "iu" else np.isinf(cast) & ~np.isinf(value)).any())
+
+
+def _disagreements(given: Mapping[str, Any], arrays: Mapping[str, Any]) -> list[str]:
+    """A fault for each tied array that is given two values."""
+    firsts: dict[int, str] = {}
+    known = [path for path, x in given.items() if not isinstance(x, Tracer)]
+    pairs = [(firsts.setdefault(id(arrays[path]), path), path) for path in known]
+    differing = [(a, b) for a, b in pairs if a != b and not np.array_equal(given[a], given[b], equal_nan=True)]
+    return [f"{a!r} and {b!r} are tied, but their values differ" for a, b in differing]
+
+
+def _misfit(path: str, value: Any, arrays: Mapping[str, Any]) -> str:
     """Why `value` cannot be copied into the array at `path`, or ""."""
     if path not in arrays:
         return f"it has no parameter {path!r}{_suggestion(path, arrays)}"
@@ -311,6 +356,8 @@ def misfit(path: str, value: Any, arrays: Mapping[str, Any]) -> str:
         return f"{path!r} has the shape {array.shape}, not {value.shape}"
     if not np.can_cast(value.dtype, array.dtype, "same_kind"):
         return f"{path!r} is {array.dtype}, and cannot take {value.dtype}"
+    if overflows(value, array.dtype):
+        return f"{path!r} is {array.dtype}, which is too small for its values"
     return f"{path!r} is read-only" if type(array) is np.ndarray and not array.flags.writeable else ""
 
 

@@ -1,7 +1,7 @@
 """Finds the arrays and submodules of a Module by their dotted paths."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -68,16 +68,46 @@ def is_module(obj: object) -> bool:
     return hasattr(type(obj), "_frozen_leaves")
 
 
-def children(obj: Any) -> tuple[Kind | None, dict[Any, Any]]:
-    """What to look into. As in MLX, an attribute whose name starts with an underscore is private."""
+def contents(obj: Any) -> tuple[Kind | None, dict[Any, Any]]:
+    """All that `obj` holds, private or not."""
+    kind = None if isinstance(obj, Generator | np.ndarray) else kind_of(obj)
+    return kind, kind.entries(obj) if kind else {}
+
+
+def _public(obj: Any) -> dict[Any, Any]:
+    """Where parameters may be. As in MLX, an attribute whose name starts with an underscore is private."""
     if isinstance(obj, Jitted) and is_module(obj.__wrapped__):  # type: ignore[attr-defined]
         advice = "Apply ft.jit to the whole model, or to the function that uses it."
         raise InvalidTypeError(f"a jitted submodule hides its parameters. {advice}", user_source())
-    kind = None if isinstance(obj, Generator | np.ndarray) else kind_of(obj)
-    entries = kind.entries(obj) if kind else {}
+    kind, entries = contents(obj)
     if kind is INSTANCES:
         entries = {key: x for key, x in entries.items() if key == "__wrapped__" or not key.startswith("_")}
-    return kind, entries
+    return entries
+
+
+def reachable(root: Any, is_followed: Callable[[Any], bool] = lambda _: True) -> Iterator[tuple[Keys, Any]]:
+    """Everything in `root` once, with its keys, through private attributes too."""
+    seen: dict[int, Any] = {}
+
+    def visit(obj: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
+        if id(obj) not in seen and is_followed(obj):
+            seen[id(obj)] = obj
+            yield keys, obj
+            for key, child in contents(obj)[1].items():
+                yield from visit(child, keys if key == "__wrapped__" else (*keys, key))
+
+    return visit(root, ())
+
+
+def modules_below(model: "Module") -> list["Module"]:
+    """`model` and its submodules, private ones too. A private reference back to a parent is not followed."""
+    model = live(model)
+    public = {id(place.value) for place in places(model)}
+
+    def is_below(obj: Any) -> bool:
+        return id(obj) in public or not is_module(obj) or all(place.value is not model for place in places(obj))
+
+    return [obj for _, obj in reachable(model, is_below) if is_module(obj)]
 
 
 def places(model: "Module") -> Iterator[Place]:
@@ -89,7 +119,7 @@ def places(model: "Module") -> Iterator[Place]:
         if is_module(obj) or isinstance(obj, np.ndarray):
             yield Place(keys, owner, dotted(keys[start:]), obj)
         owner, start = (obj, len(keys)) if is_module(obj) else (owner, start)
-        for key, child in children(obj)[1].items():
+        for key, child in _public(obj).items():
             is_wrapper = isinstance(obj, custom_function)  # so that a checkpoint changes no path
             yield from visit(child, keys if is_wrapper else (*keys, key), owner, start, (*enclosing, id(obj)))
 
@@ -121,7 +151,7 @@ def by_path(tree: Any, prefix: Keys = ()) -> dict[str, Any]:
     """The leaves of nested dicts and lists, whose keys may be dotted already, or the arrays of a Module."""
     if is_module(tree):
         return {dotted(prefix + p.places[0].keys): p.array for p in parameters_of(tree)}
-    kind = kind_of(tree)
+    kind = kind_of(tree := dict(tree) if isinstance(tree, Mapping) else tree)  # PyTorch's state dict has attributes
     is_numbers = kind in (LISTS, TUPLES) and len(tree) and not any(map(_is_tree_or_array, tree))
     if kind is None or is_numbers:
         return {} if tree is None else {dotted(prefix): tree}
@@ -135,14 +165,21 @@ def _is_tree_or_array(x: Any) -> bool:
 
 
 def replace_arrays(obj: Any, new: dict[int, Any]) -> Any:
-    """Put other arrays in place of those with these ids. What cannot change is made again."""
-    kind, entries = children(obj)
+    """Put other arrays in place of those with these ids, under private names too. What cannot change is made again.
+
+    `new` also gains the containers that were visited, which ends cycles.
+    """
+    kind, entries = contents(obj)
+    if id(obj) in new or not kind:
+        return new.get(id(obj), obj)
+    if kind.is_mutable:
+        new[id(obj)] = obj
     changed = {key: x for key, old in entries.items() if (x := replace_arrays(old, new)) is not old}
-    if kind and changed and not kind.is_mutable:
+    if changed and not kind.is_mutable:
         return kind.make(type(obj), kind.extra(obj), entries | changed)
-    for key, x in changed.items() if kind else ():
-        kind.put(obj, key, x)  # type: ignore[union-attr]
-    return new.get(id(obj), obj)
+    for key, x in changed.items():
+        kind.put(obj, key, x)
+    return obj
 
 
 def predicate(matcher: Matcher | None) -> Callable[[str], object]:

@@ -12,8 +12,7 @@ import numpy as np
 
 from fusetrace._custom import custom_function
 from fusetrace.nn._layers import checks
-from fusetrace.nn._layers.activations import log_softmax, logsigmoid
-from fusetrace.nn._layers.normalization import widened
+from fusetrace.nn._layers.activations import log_softmax, logsigmoid, widened
 from fusetrace.nn._module import Module
 
 __all__ = [

@@ -351,3 +351,11 @@ def test_a_compiled_model_draws_anew_until_eval():
     assert (run() != run()).any()
     model.eval()
     assert_same(run(), run())
+
+
+def test_an_older_file_of_that_very_name_does_not_hide_a_save():
+    model = nn.Linear(1, 1)
+    model.save_weights("model").rename("model.bin")
+    model.load_weights("model.bin").save_weights("model.bin")
+    with pytest.raises(ValueError, match=r"both model\.bin and model\.bin\.safetensors"):
+        model.load_weights("model.bin")

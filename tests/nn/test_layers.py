@@ -250,3 +250,31 @@ def test_dropout_with_one_recurrent_layer_warns(kind):
     with pytest.warns(UserWarning, match="only between layers") as caught:
         kind(2, 2, dropout=0.5)
     assert caught[0].filename == __file__
+
+
+@both_ways
+def test_sums_of_float16_do_not_overflow(wrap):
+    logits, large = np.zeros((1, 2**16), "f2"), np.full((1, 64, 64), 100, "f2")
+    for result, right in [
+        (wrap(nn.softmax)(logits), 2.0**-16),
+        (wrap(nn.losses.cross_entropy)(logits, np.array([0])), 16 * math.log(2)),
+        (wrap(nn.scaled_dot_product_attention)(large, large, large), 100),
+        (wrap(nn.AvgPool2d(64))(large), 100),
+    ]:
+        assert result.dtype == np.float16 and (result == np.float16(right)).all()
+
+
+@both_ways
+def test_a_numpy_scale_keeps_attention_in_float32(wrap):
+    result = wrap(nn.scaled_dot_product_attention)(X, X, X, scale=1 / np.sqrt(4))
+    assert_same(result, wrap(nn.scaled_dot_product_attention)(X, X, X, scale=0.5))
+
+
+def test_calls_as_in_pytorch():
+    conv = nn.Conv1d(4, 2, 3, padding=1, padding_mode="reflect")
+    conv.padding = (0,)
+    assert nn.Identity(54, unused=1)(nn.MaxPool1d(2)(input=conv(input=X))).shape == (3, 2, 2)
+    with pytest.raises(TypeError, match="Conv1d takes an array as input, not a tuple"):
+        conv((X, X))
+    with pytest.raises(ValueError, match=r"Conv1d takes bias of shape \(2,\), not \(3,\)"):
+        nn.conv1d(X, conv.weight, np.ones(3))

@@ -1,5 +1,6 @@
 """Modules: declarations, paths, ties, freezing, modes and gradients."""
 
+import collections
 import copy
 import functools
 import pickle
@@ -174,3 +175,78 @@ def test_a_module_is_live_however_the_trace_finds_it():
     hidden().bias += 1
     assert_same(f(X), f.__wrapped__(X), rtol=1e-5, atol=1e-6)
     assert (f.cache_info().traces, hidden().calls) == (1, 3)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ft.jit], ids=["eager", "jit"])
+def test_a_0d_buffer_that_is_assigned_is_still_saved(wrap, tmp_path):
+    class Average(nn.Module):
+        level = nn.buffer(())
+
+        def __call__(self, x):
+            self.level = 0.5 * self.level + x.mean()
+
+    call = wrap(model := Average())
+    for _ in range(2):
+        call(np.ones(3, "f4"))
+    assert Average().load_weights(model.save_weights(tmp_path / "w")).level == 1.5
+    model.level = 0
+    assert (model.parameters()["level"].dtype, model.trainable_parameter_count()) == (np.float32, 0)
+
+
+def test_modules_in_the_body_of_a_class_are_never_shared():
+    for make in (
+        lambda: nn.Linear(2, 2),
+        lambda: [ft.checkpoint(nn.Linear(2, 2))],
+        lambda: nn.layer(nn.Residual, nn.Linear(2, 2)),
+        lambda: nn.option(default=nn.Linear(2, 2)),
+    ):
+        with pytest.raises(TypeError, match="holds a Linear that is already made"):
+            type("Shared", (nn.Module,), {"part": make()})()
+    with pytest.raises(TypeError, match="'parts' has declarations inside a list"):
+        type("Listed", (nn.Module,), {"parts": [nn.param(2)]})
+
+    class Noisy(nn.Module):
+        plain, given = nn.Dropout(), nn.option(default=nn.Dropout())
+        inner = nn.layer(nn.Sequential, nn.Dropout())
+
+    one, other = Noisy(), Noisy().eval()
+    assert [[x.training for x in (m.plain, m.given, m.inner[0])] for m in (one, other)] == [[True] * 3, [False] * 3]
+
+
+def test_declarations_assigned_in_lists_and_dicts():
+    model = nn.Module()
+    model.parts, model.kind = [nn.param(2), {"mean": nn.buffer(3)}], nn.buffer(5)
+    model.kind = nn.param(5)
+    assert (model.parameter_paths(), model.trainable_parameter_count()) == (["kind", "parts.0", "parts.1.mean"], 7)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ft.jit], ids=["eager", "jit"])
+def test_a_private_name_for_a_parameter_stays_tied(wrap):
+    model = nn.Module()
+    model.weight = model._alias = np.ones(2, "f4")
+    _, gradients = wrap(nn.value_and_grad(model, lambda: (model.weight + 2 * model._alias).sum()))()
+    assert list(gradients["weight"]) == [3, 3]
+    assert model.astype(np.float64)._alias is model.weight
+
+
+def test_modes_reach_private_modules_but_not_parents():
+    model = nn.Sequential(nn.Linear(2, 2))
+    model[0]._drop, model[0]._parent = nn.Dropout(), model
+    with model[0].eval_mode():
+        assert (model.training, model[0]._drop.training) == (True, False)
+    assert model[0]._drop.training and not model.astype(np.float64).eval()[:1].training
+    with pytest.raises(TypeError, match="True or False, not 'eval'"):
+        model.train("eval")
+
+
+def test_update_loses_no_value():
+    model = Tied().astype(np.float16)
+    before, ones = model.first.weight.copy(), np.ones((4, 4))
+    with pytest.raises(ValueError, match=r"'first.weight' and 'second.weight' are tied, but their values differ"):
+        model.update({"first.weight": ones, "second.weight": 2 * ones})
+    with pytest.raises(ValueError, match="float16, which is too small"):
+        model.update({"first.weight": 1e9 * ones})
+    assert (model.first.weight == before).all()
+    state = collections.OrderedDict({"first.weight": ones, "second.weight": ones})
+    state._metadata = {"": {"version": 1}}  # as PyTorch's has
+    assert (model.update(state).first.weight == 1).all()

@@ -12,9 +12,8 @@ from fusetrace.nn._files._loading import Loading
 from fusetrace.nn._files._optimizers import describe, plan_optimizer, within
 from fusetrace.nn._files._weights import plan_weights, weights_of
 from fusetrace.nn._module import File, Module
-from fusetrace.nn._paths import Keys, dotted
+from fusetrace.nn._paths import dotted, reachable
 from fusetrace.optim import Optimizer
-from fusetrace.tracer.containers import kind_of
 from fusetrace.tracer.sources import user_source
 
 _RANDOM, _OPTIMIZER = f"{_seals.PREFIX}random/", f"{_seals.PREFIX}optimizer/"
@@ -64,19 +63,8 @@ def read_metadata(path: File) -> dict[str, Any]:
 
 def generator_states(model: Module) -> dict[str, Array]:
     """The state of the default generator, and of each that the model holds, in private attributes too."""
-    found, seen = {"default": random._default._state}, {id(random._default): random._default}
-
-    def visit(obj: Any, keys: Keys) -> None:
-        if id(obj) in seen or not (kind := kind_of(obj)):
-            return
-        seen[id(obj)] = obj
-        if isinstance(obj, random.Generator):
-            found[dotted(keys)] = obj._state
-        for key, child in kind.entries(obj).items():
-            visit(child, keys if key == "__wrapped__" else (*keys, key))
-
-    visit(model, ("model",))
-    return found
+    own = [(keys, x) for keys, x in reachable(model) if isinstance(x, random.Generator) and x is not random._default]
+    return {"default": random._default._state} | {dotted(("model", *keys)): x._state for keys, x in own}
 
 
 def _check_type(name: str, value: object, cls: type) -> None:

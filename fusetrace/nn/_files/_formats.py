@@ -43,8 +43,9 @@ def source(path: File, format: str | None) -> Path:
     """The file that `path` means: itself, or itself with a suffix."""
     candidates = list(dict.fromkeys([Path(path), *_candidates(path, format)]))
     found = [candidate for candidate in candidates if candidate.is_file()]
-    if len(found) > 1 and found[0] != candidates[0]:
-        raise unreadable(path, f"there are both {found[0].name} and {found[1].name}. Give the suffix")
+    if len(found) > 1:  # even if one has that very name, since saving to `path` wrote the other
+        advice = "Give the suffix, or rename one"
+        raise unreadable(path, f"there are both {found[0].name} and {found[1].name}. {advice}")
     if not found:
         problem = errno.EISDIR if Path(path).is_dir() else errno.ENOENT
         raise OSError(

@@ -10,6 +10,7 @@ import numpy as np
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.types import Array
 from fusetrace.nn._files._formats import BFLOAT16
+from fusetrace.nn._module import overflows
 from fusetrace.tracer.sources import user_source
 
 _MOST_HINTS = 8  # each compares one name with all the others
@@ -70,7 +71,6 @@ def _converted(array: Array, target: Array) -> Array | str:
     given, wanted = (np.dtype(np.float32) if x.dtype == BFLOAT16 else x.dtype for x in (array, target))
     if given.kind not in "biufc" or not np.can_cast(given, wanted, "same_kind"):
         return f"is {target.dtype}, but {array.dtype} in the file"
-    with np.errstate(all="ignore"):
-        value = (array := array.astype(given, copy=False)).astype(target.dtype, copy=False)
-        is_lost = value != array if wanted.kind in "iu" else np.isinf(value) & ~np.isinf(array)
-    return f"is {target.dtype}, which is too small for its values in the file" if is_lost.any() else value
+    if overflows(array := array.astype(given, copy=False), target.dtype):
+        return f"is {target.dtype}, which is too small for its values in the file"
+    return array.astype(target.dtype, copy=False)

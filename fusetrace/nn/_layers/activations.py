@@ -25,6 +25,16 @@ def stored(result: Any, input: Any, inplace: bool) -> Any:
     return input
 
 
+def widened(x: Any) -> Any:
+    """float16 as float32, since its squares and sums overflow early."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def narrowed(result: Any, input: Any) -> Any:
+    """What was computed from `widened(input)`, back in float16 if that was."""
+    return result.astype(np.float16) if input.dtype == np.float16 else result
+
+
 def relu(input: Any, inplace: bool = False) -> Any:
     """`max(x, 0)`, whose gradient at 0 is 0.
 
@@ -156,17 +166,17 @@ def _below_peak(user: str, x: Any, dim: int | None) -> tuple[Any, int]:
     if dim is None and x.ndim > 2:
         raise checks.refuse(user, f"needs `dim` for an input with {x.ndim} axes")
     axis = -1 if dim is None else dim
-    return x - stop_gradient(x).max(axis, keepdims=True), axis
+    return widened(x) - stop_gradient(x).max(axis, keepdims=True), axis
 
 
 def softmax(input: Any, dim: int | None = None) -> Any:
     """`exp(x)` over its sum along `dim`, which for a vector or a matrix is by default the last axis."""
     x, axis = _below_peak("softmax", input, dim)
     powers = np.exp(x)
-    return powers / powers.sum(axis, keepdims=True)
+    return narrowed(powers / powers.sum(axis, keepdims=True), input)
 
 
 def log_softmax(input: Any, dim: int | None = None) -> Any:
     """`log(softmax(x, dim))`, which stays finite where the softmax is too small for a float."""
     x, axis = _below_peak("log_softmax", input, dim)
-    return x - np.log(np.exp(x).sum(axis, keepdims=True))
+    return narrowed(x - np.log(np.exp(x).sum(axis, keepdims=True)), input)

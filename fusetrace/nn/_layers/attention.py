@@ -8,6 +8,7 @@ from fusetrace._transforms import stop_gradient
 from fusetrace.nn import init
 from fusetrace.nn._declarations import param
 from fusetrace.nn._layers import checks
+from fusetrace.nn._layers.activations import narrowed, widened
 from fusetrace.nn._layers.basic import Linear, affine, dropout
 from fusetrace.nn._module import Module
 
@@ -21,16 +22,18 @@ def _future(queries: int, keys: int) -> Any:
     return np.arange(keys) > np.arange(queries)[:, None]
 
 
-def _weights(query: Any, key: Any, scale: float, masks: list[Any]) -> Any:
+def _weights(query: Any, key: Any, scale: Any, masks: list[Any]) -> Any:
     """The softmax of the scores. A float mask is added to them, and a bool one hides those where it is True."""
-    scores = (query * scale) @ np.swapaxes(key, -1, -2)
+    if isinstance(scale, np.generic):  # as `1 / np.sqrt(n)` is, which would make all that follows float64
+        scale = scale.astype(np.result_type(widened(query).dtype, 1.0))
+    scores = (widened(query) * scale) @ np.swapaxes(key, -1, -2)
     for mask in masks:
         scores = np.where(mask, -np.inf, scores) if mask.dtype == bool else scores + mask.astype(scores.dtype)
     # A query that may see no key gets zeros, since one NaN would reach every gradient.
     peak = stop_gradient(scores).max(-1, keepdims=True)
     is_blind = peak == -np.inf
     powers = np.exp(scores - np.where(is_blind, 0, peak))
-    return powers / np.where(is_blind, 1, powers.sum(-1, keepdims=True))
+    return narrowed(powers / np.where(is_blind, 1, powers.sum(-1, keepdims=True)), query)
 
 
 def scaled_dot_product_attention(

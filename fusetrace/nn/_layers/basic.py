@@ -104,7 +104,10 @@ class Flatten(Module):
 
 
 class Identity(Module):
-    """Returns its input. It stands in for a layer that is left out."""
+    """Returns its input. It stands in for a layer that is left out, and so takes any arguments."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
     def __call__(self, input: Any) -> Any:
         return input

@@ -92,7 +92,9 @@ class Sequential(_Blocks):
 
     def __getitem__(self, key: int | str | slice) -> Any:
         if isinstance(key, slice):
-            return Sequential({name: getattr(self, name) for name in self._names[key]})
+            part = Sequential({name: getattr(self, name) for name in self._names[key]})
+            part.training = self.training
+            return part
         return super().__getitem__(key)
 
     def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,12 +9,8 @@ import numpy as np
 from fusetrace._transforms import stop_gradient
 from fusetrace.nn._declarations import buffer, param
 from fusetrace.nn._layers import checks
+from fusetrace.nn._layers.activations import widened
 from fusetrace.nn._module import Module
-
-
-def widened(x: Any) -> Any:
-    """float16 as float32, since its squares and sums overflow early."""
-    return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
 def _moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:

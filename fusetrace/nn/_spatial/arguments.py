@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.errors import InvalidValueError
+from fusetrace.nn._layers import checks
 from fusetrace.tracer.sources import user_source
 
 Sizes = int | Sequence[int]
@@ -21,13 +22,15 @@ def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...
     return tuple(map(operator.index, values))
 
 
-def check_input(layer: str, x: Any, axes: int, channels: int | None = None) -> None:
-    """Refuse what is not `(channels, *spatial)`, with or without a batch axis in front."""
+def check_input(layer: str, x: Any, axes: int, channels: int | None = None) -> Any:
+    """`x` as an array, which must be `(channels, *spatial)`, with or without a batch axis in front."""
+    x = checks.shaped(layer, "input", x, (...,))
     if x.ndim not in (axes + 1, axes + 2) or (channels is not None and x.shape[-axes - 1] != channels):
         wanted = (
             f"([batch,] {'channels' if channels is None else channels}, {'length' if axes == 1 else 'height, width'})"
         )
         raise InvalidValueError(f"{layer} takes the shape {wanted}, not {x.shape}", user_source())
+    return x
 
 
 def check_counts(layer: str, x: Any, counts: Sequence[Any]) -> None:

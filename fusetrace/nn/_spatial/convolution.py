@@ -9,6 +9,7 @@ import numpy as np
 from fusetrace import random
 from fusetrace._calls import in_trace
 from fusetrace.ir.errors import InvalidValueError
+from fusetrace.nn._layers import checks
 from fusetrace.nn._module import Module
 from fusetrace.nn._spatial.arguments import Sizes, check_counts, check_input, per_axis
 from fusetrace.tracer.numpy.convolutions import convolve
@@ -53,7 +54,8 @@ def _conv(axes: int, x: Any, w: Any, bias: Any, stride: Sizes, padding: Any, dil
     name, strides, dilations = f"Conv{axes}d", per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
     if w.ndim != axes + 2 or groups < 1 or w.shape[0] % groups:
         raise InvalidValueError(f"{name} with groups={groups} cannot take a weight of shape {w.shape}", user_source())
-    check_input(name, x, axes, w.shape[1] * groups)
+    x = check_input(name, x, axes, w.shape[1] * groups)
+    bias = None if bias is None else checks.shaped(name, "bias", bias, (w.shape[0],))
     reaches = [(size - 1) * step for size, step in zip(w.shape[2:], dilations)]
     widths = _widths(padding, reaches, strides)
     sizes = zip(x.shape[-axes:], widths, reaches, strides)
@@ -127,15 +129,17 @@ class _Conv(_Convolution):
             raise InvalidValueError(
                 f"padding_mode is one of {list(_PADDING_MODES)}, not {padding_mode!r}", user_source()
             )
-        self._widths = tuple(_widths(padding, self._reaches, self.stride))
-        self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in self._widths)
+        widths = _widths(padding, self._reaches, self.stride)
+        self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in widths)
 
-    def __call__(self, x: Any) -> Any:
-        """`x` is `([batch,] in_channels, *spatial)`."""
-        padding = self.padding
+    def __call__(self, input: Any) -> Any:
+        """`input` is `([batch,] in_channels, *spatial)`."""
+        x, padding = (
+            check_input(f"Conv{self._axes}d", input, self._axes, self.weight.shape[1] * self.groups),
+            self.padding,
+        )
         if self.padding_mode != "zeros":
-            check_input(f"Conv{self._axes}d", x, self._axes)
-            widths = [(0, 0)] * (x.ndim - self._axes) + list(self._widths)
+            widths = [(0, 0)] * (x.ndim - self._axes) + _widths(padding, self._reaches, self.stride)
             x, padding = np.pad(x, widths, _PADDING_MODES[self.padding_mode]), "valid"
         return _conv(self._axes, x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
@@ -180,9 +184,9 @@ class _ConvTranspose(_Convolution):
         if any(extra >= max(steps) for extra, *steps in zip(self.output_padding, self.stride, self.dilation)):
             raise InvalidValueError("output_padding must be less than the stride or the dilation", user_source())
 
-    def __call__(self, x: Any) -> Any:
-        """`x` is `([batch,] in_channels, *spatial)`."""
-        check_input(name := f"ConvTranspose{self._axes}d", x, self._axes, self.in_channels)
+    def __call__(self, input: Any) -> Any:
+        """`input` is `([batch,] in_channels, *spatial)`."""
+        x = check_input(name := f"ConvTranspose{self._axes}d", input, self._axes, self.in_channels)
         before = [reach - n for reach, n in zip(self._reaches, self.padding)]
         sizes = zip(x.shape[-self._axes :], self.stride, before, self.padding, self.output_padding)
         counts = [(size - 1) * stride + reach - n + extra + 1 for size, stride, reach, n, extra in sizes]

@@ -1,6 +1,6 @@
 """Pooling layers. Each reduces a view of windows, which is never stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fusetrace._custom import custom_function
 from fusetrace.ir.errors import InvalidValueError
+from fusetrace.nn._layers.activations import narrowed, widened
 from fusetrace.nn._module import Module
 from fusetrace.nn._spatial.arguments import Sizes, check_counts, check_input, per_axis
 from fusetrace.tracer.sources import user_source
@@ -72,9 +73,9 @@ class _MaxPool(_Pool):
     ) -> None:
         self._make(kernel_size, stride, padding, dilation, ceil_mode)
 
-    def __call__(self, x: Any) -> Any:
-        """`x` is `([batch,] channels, *spatial)`."""
-        check_input(type(self).__name__, x, self._axes)
+    def __call__(self, input: Any) -> Any:
+        """`input` is `([batch,] channels, *spatial)`."""
+        x = check_input(type(self).__name__, input, self._axes)
         lowest = -np.inf if x.dtype.kind == "f" else 0 if x.dtype.kind == "b" else np.iinfo(x.dtype).min
         return _greatest(self._windows(x, lowest), axes=self._axes)
 
@@ -107,16 +108,16 @@ class _AvgPool(_Pool):
         self._make(kernel_size, stride, padding, 1, ceil_mode)
         self.count_include_pad = count_include_pad
 
-    def __call__(self, x: Any) -> Any:
-        """`x` is `([batch,] channels, *spatial)`."""
-        check_input(type(self).__name__, x, self._axes)
-        total, divisor = self._windows(x, 0).sum(tuple(range(-self._axes, 0))), np.ones((), np.int64)
+    def __call__(self, input: Any) -> Any:
+        """`input` is `([batch,] channels, *spatial)`."""
+        x = check_input(type(self).__name__, input, self._axes)
+        total, divisor = self._windows(widened(x), 0).sum(tuple(range(-self._axes, 0))), np.ones((), np.int64)
         for (count, span, _), size, stride, n in zip(
             self._geometry(x), x.shape[-self._axes :], self.stride, self.padding
         ):
             starts, margin = np.arange(count) * stride - n, n * self.count_include_pad
             divisor = divisor[..., None] * (np.minimum(starts + span, size + margin) - np.maximum(starts, -margin))
-        return total / divisor.astype(total.dtype)
+        return narrowed(total / divisor.astype(total.dtype), x)
 
 
 class AvgPool1d(_AvgPool):
@@ -135,13 +136,13 @@ class _AdaptivePool(Module):
     _axes: ClassVar[int]
 
     def __init__(self, output_size: int | Sequence[int | None] | None) -> None:
-        sizes = tuple(output_size) if isinstance(output_size, Sequence) else (output_size,) * self._axes
+        sizes = tuple(output_size) if isinstance(output_size, Iterable) else (output_size,) * self._axes
         per_axis("output_size", [1 if n is None else n for n in sizes], self._axes)
         self.output_size = sizes
 
-    def __call__(self, x: Any) -> Any:
-        """`x` is `([batch,] channels, *spatial)`. An output size of None keeps that of the input."""
-        check_input(type(self).__name__, x, self._axes)
+    def __call__(self, input: Any) -> Any:
+        """`input` is `([batch,] channels, *spatial)`. An output size of None keeps that of the input."""
+        x = check_input(type(self).__name__, input, self._axes)
         check_counts(type(self).__name__, x, [1] * self._axes)
         # From the last axis, so that the first maximum of all is the first in C order.
         for axis, count in zip(range(-1, -self._axes - 1, -1), reversed(self.output_size)):
