@@ -49,6 +49,11 @@ class Optimizer:
         settings = {"lr": self._schedule or self.lr, **self._attributes()}
         return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in settings.items())})"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learning_rate" and self._is_ours():  # MLX's and Keras's name, which nothing would read
+            raise InvalidTypeError(f"{type(self).__name__} has no `learning_rate`. Assign to `lr`.", user_source())
+        super().__setattr__(name, value)
+
     @property
     def lr(self) -> Any:
         """The rate of the next update. Assign a number, or a schedule: any function of `step`."""

@@ -203,6 +203,8 @@ def test_the_best_file_follows_the_resumed_history(tmp_path):
         ({"keep_last": 1}, "needs a checkpoint_dir"),
         ({"checkpoint_dir": "unused", "metadata": {"x": X}}, "must be JSON"),
         ({"data": X}, "use nn.batches"),
+        ({"validation": (X, Y)}, "validation is a tuple of arrays"),
+        ({"hooks": scripted("good")}, "set the score 'score' to 'good'"),
         ({"data": [(X[:0], Y[:0])]}, "no examples(?s:.*)at epoch 1, batch 1"),
         ({"epochs": 1.5}, "epochs must be an int"),
     ],
@@ -216,6 +218,7 @@ def test_other_mistakes():
     for mistake, message in [
         (lambda: linear().train_step(loss, optim.SGD()), "expected an optimizer"),
         (lambda: linear().freeze().train_step(optim.SGD(), loss)(X, Y), "no parameter to train"),
+        (lambda: setattr(optim.SGD(), "learning_rate", 0.1), "Assign to `lr`"),
         (lambda: trainer(accumulate=0), "accumulate must be at least 1"),
         (lambda: trainer(metrics={"loss": loss}).fit(DATA), "'loss' is taken"),
         (lambda: trainer(metrics={"all": lambda m, x, y: y}).fit(DATA), "'all' must be one number"),

@@ -100,6 +100,10 @@ def check_data(name: str, data: Any) -> None:
         f"{name} must be an iterable of batches or a function that makes one, not a {type(data).__name__}. "
         "To cut arrays into batches, use nn.batches.",
     )
+    require_type(
+        not (isinstance(data, tuple) and data and all(map(_has_rows, data))),
+        f"{name} is a tuple of arrays, which looks like one batch. Put it in a list, or use nn.batches.",
+    )
 
 
 def epoch_of(data: Any, epoch: int) -> tuple[Iterable[Any], int | None]:

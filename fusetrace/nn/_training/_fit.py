@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.nn._paths import parameters_of
 from fusetrace.nn._training._arguments import require
 from fusetrace.nn._training._checkpoints import Checkpoints
@@ -93,7 +93,7 @@ class Fit:
 
     def _record(self) -> None:
         state, ranks = self.state, self.learner.ranks
-        scores = ranks.gather("ending an epoch", {name: float(x) for name, x in state.scores.items()})[0]
+        scores = ranks.gather("ending an epoch", {name: _number(name, x) for name, x in state.scores.items()})[0]
         state.history.append(scores | {"epoch": state.epoch})
         state.best = self.monitor.best(state.history)
         if self.checkpoints and ranks.rank == 0:
@@ -126,6 +126,14 @@ def evaluate(learner: Learner, data: Data, epoch: int, prefix: str) -> Scores:
             mean.add(outcome.scores, outcome.size)
     _finish(learner, number, f"{prefix}batch 1")
     return mean.scores()
+
+
+def _number(name: str, score: Any) -> float:
+    try:
+        return float(score)
+    except (TypeError, ValueError):
+        message = f"a hook set the score {name!r} to {score!r}, but a score is one number"
+        raise InvalidTypeError(message, user_source()) from None
 
 
 def _finish(learner: Learner, batches: int, first: str) -> None:
