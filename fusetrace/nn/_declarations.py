@@ -135,6 +135,9 @@ class State(Declaration):
         if value is None:
             value = 0 if self.is_buffer else random.uniform(-0.05, 0.05, shape)
         value = value(shape, dtype) if callable(value) else value
+        if dtype.kind in "biu" and np.any(np.mod(value, 1)):
+            message = f"{name!r} has the dtype {dtype}, which cannot hold the fractions that its init gives"
+            raise InvalidTypeError(message, user_source())
         if np.shape(value) not in (shape, ()):
             message = f"{name!r} has the shape {shape}, but its init gives {np.shape(value)}"
             raise InvalidValueError(message, user_source())

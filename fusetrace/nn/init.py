@@ -63,6 +63,8 @@ _compiled_fill = jit(_fill, shapeless=True)
 
 def _drawn(is_normal: bool, first: float, second: float, shape: _Shape, dtype: Any) -> Any:
     """Compiled code draws the same bits, without NumPy's many passes over a large array."""
+    if np.dtype(dtype).kind in "biu":
+        raise InvalidTypeError(f"random weights need a float dtype, not {np.dtype(dtype)}", user_source())
     out = np.zeros(math.prod(shape), dtype)
     (_compiled_fill if out.size >= _WORTH_COMPILING else _fill)(out, is_normal, float(first), float(second))
     return out.reshape(shape)

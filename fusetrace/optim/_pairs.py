@@ -31,6 +31,8 @@ class Pair(NamedTuple):
 
 def pairs_of(model: Any, grads: Any) -> list[Pair]:
     """Each trainable array that has a gradient, once. Raises unless all of the gradients fit."""
+    if grads is None:
+        raise InvalidValueError("the gradients are None: pass those that nn.value_and_grad returns", user_source())
     leaves = list(_leaves(live(model)))
     given = {leaf.paths[0]: np.asarray(leaf.array) for leaf in _leaves(grads)}
     known = dict.fromkeys(path for leaf in leaves for path in leaf.paths)

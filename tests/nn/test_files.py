@@ -256,7 +256,7 @@ def test_metadata(suffix):
     model, metadata = Noisy(), {"loss": np.float32(0.5), "best": float("inf"), "név": [np.arange(2), None]}
     want = {"loss": 0.5, "best": float("inf"), "név": [[0, 1], None]}
     path = _files.save_checkpoint(model, f"c{suffix}", metadata=metadata, extra=[1])
-    assert (model.load_checkpoint(path), _files.read_metadata(path)) == ({"metadata": want, "extra": [1]}, want)
+    assert model.load_checkpoint(path) == _files.read_header(path) == {"metadata": want, "extra": [1]}
 
 
 @each_format
@@ -301,7 +301,7 @@ def test_a_newer_checkpoint_is_refused():
     text = b'{"version": 2}'
     parts = {"header": text, "sha256": hashlib.sha256(text).digest()}
     np.savez("c.npz", **{f"__fusetrace__/{name}": np.frombuffer(part, "u1") for name, part in parts.items()})
-    for load in (Noisy().load_checkpoint, Noisy().load_weights, _files.read_metadata):
+    for load in (Noisy().load_checkpoint, Noisy().load_weights, _files.read_header):
         with pytest.raises(ValueError, match=r"c\.npz: its format version 2 is newer than 1\. Upgrade"):
             load("c")
 

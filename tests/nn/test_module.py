@@ -250,3 +250,12 @@ def test_update_loses_no_value():
     state = collections.OrderedDict({"first.weight": ones, "second.weight": ones})
     state._metadata = {"": {"version": 1}}  # as PyTorch's has
     assert (model.update(state).first.weight == 1).all()
+
+
+def test_fractions_are_not_cut_to_integers():
+    class Counts(nn.Module):
+        table = nn.param(3, dtype=np.int32)
+
+    for make in (Counts, lambda: nn.Linear(2, 3, dtype=np.int32)):
+        with pytest.raises(TypeError, match="int32"):
+            make()

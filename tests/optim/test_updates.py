@@ -279,3 +279,8 @@ def test_mistakes():
     ]:
         with pytest.raises(error, match=message):
             make()
+
+
+def test_none_is_no_gradient():
+    with pytest.raises(ValueError, match="gradients are None"):
+        optim.SGD(lr=0.1).update(Net(), None)

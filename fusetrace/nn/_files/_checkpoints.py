@@ -52,13 +52,17 @@ def load_checkpoint(
     if optimizer is not None:
         plan_optimizer(loading, model, optimizer, header["optimizers"], within(_OPTIMIZER, arrays))
     loading.finish(path, model)
-    return {key: header[key] for key in ("metadata", "extra") if key in header}
+    return _returned(header)
 
 
-def read_metadata(path: File) -> dict[str, Any]:
-    """The user's metadata in a checkpoint, without reading or checking its arrays."""
+def read_header(path: File) -> dict[str, Any]:
+    """What `load_checkpoint` would return, without reading or checking the arrays."""
     path = _formats.source(path, None)
-    return dict(_seals.header_of(path, _formats.read(path, (_seals.HEADER, _seals.CHECKSUM)))["metadata"])
+    return _returned(_seals.header_of(path, _formats.read(path, (_seals.HEADER, _seals.CHECKSUM))))
+
+
+def _returned(header: dict[str, Any]) -> dict[str, Any]:
+    return {key: header[key] for key in ("metadata", "extra") if key in header}
 
 
 def generator_states(model: Module) -> dict[str, Array]:

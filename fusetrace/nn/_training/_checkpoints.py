@@ -86,11 +86,9 @@ def _as_text(history: list[dict[str, float]]) -> list[dict[str, str]]:
 
 def _history_in(path: Path) -> list[dict[str, str]]:
     """The epochs that led to a checkpoint, as text. Only a trainer writes any: metadata could be anyone's."""
-    from fusetrace.nn._files import _formats, _seals
+    from fusetrace.nn._files import read_header
 
-    path = _formats.source(path, None)
-    header = _seals.header_of(path, _formats.read(path, (_seals.HEADER, _seals.CHECKSUM)))
-    return list(header.get("extra", {}).get("history", ()))
+    return list(read_header(path).get("extra", {}).get("history", ()))
 
 
 def _history_if_any(path: Path) -> list[dict[str, str]]:
