@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from fusetrace.codegen import machine
+from fusetrace.codegen.complex_values import without_complex
 from fusetrace.codegen.cpu.module import Emitted, emit
 from fusetrace.codegen.printer import format_program
 from fusetrace.codegen.program import Program, plan
@@ -15,7 +16,7 @@ class Stages:
     """For an optimized graph, whose last outputs go back into the parameters at the positions `written`."""
 
     def __init__(self, graph: Graph, written: Sequence[int], target: Target | None = None) -> None:
-        self.graph, self.written, self.target = graph, written, target or host()
+        self.graph, self.written, self.target = without_complex(graph), written, target or host()
 
     @functools.cached_property
     def program(self) -> Program:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from fusetrace.ir.errors import Source
 from fusetrace.ir.graph import Flags, Graph, Op, Operand, Params, Primitive, Value
-from fusetrace.ir.types import ArrayType
+from fusetrace.ir.types import INEXACT, ArrayType
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ def types_of(operands: Iterable[Operand]) -> list[ArrayType]:
 
 def are_floats(operands: Iterable[Operand]) -> list[bool]:
     """Which operands can have derivatives."""
-    return [x.dtype.kind == "f" for x in operands]
+    return [x.dtype.kind in INEXACT for x in operands]
 
 
 def pick(items: Iterable[T], flags: Flags, wanted: bool = True) -> list[T]:

@@ -41,6 +41,9 @@ def list_graph(graph: Graph, sources: bool = True) -> Listing:
 
 def format_scalar(scalar: Array) -> str:
     """A scalar with its type, exact to the bit whatever NumPy's print options are."""
+    if scalar.dtype.kind == "c":
+        parts = (format_scalar(part).partition(":")[0] for part in (scalar.real, scalar.imag))
+        return f"({', '.join(parts)}):{DTYPE_NAMES[scalar.dtype]}"
     value = scalar.item()
     text = repr(value) if value == value else f"nan(0x{scalar.view(f'u{scalar.itemsize}').item():x})"
     if scalar.dtype.kind == "f" and np.isfinite(scalar):

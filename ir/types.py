@@ -24,7 +24,19 @@ DTYPE_NAMES: dict[DType, str] = {
     BOOL: "bool",
     **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
     **{np.dtype(f"f{size}"): f"f{8 * size}" for size in (2, 4, 8)},
+    **{np.dtype(f"c{size}"): f"c{8 * size}" for size in (8, 16)},
 }
+INEXACT = "fc"  # the kinds of dtype that have derivatives
+
+
+def part_dtype(dtype: DType) -> DType:
+    """The dtype of each part of a complex one. Any other is its own."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def complex_dtype(part: DType) -> DType:
+    """The dtype whose parts are float32 or float64."""
+    return np.dtype(f"c{2 * part.itemsize}")
 
 
 class ArrayType(NamedTuple):

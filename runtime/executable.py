@@ -30,10 +30,12 @@ class Executable:
         self.inputs = [x.type for x in graph.params]
         self.results = [x.type for x in graph.outputs[: len(graph.outputs) - len(written)]]
         self.written = tuple(written)
+        stages = Stages(graph, written)
+        graph = stages.graph  # which has no complex values, and so may have other constants
         self.constants = [x.array for x in graph.constants()]
         self._checks = [(op.params, op.source) for op in graph.walk() if op.primitive is checks.check]
 
-        stages, symbols = Stages(graph, written), symbols_in(x.shape for x in self.inputs)
+        symbols = symbols_in(x.shape for x in self.inputs)
         name = cache.key(format_graph(graph, sources=False), self.written, [s.bounds for s in symbols], stages.target)
         entry = None if os.environ.get("FUSETRACE_DUMP") else cache.read(name)
         if entry is None:

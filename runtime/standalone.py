@@ -55,7 +55,7 @@ def object_file(graph: Graph, interface: Interface, target: Target, description:
     """The pieces of the file. LLVM only reserves room for the weights, so its time does not depend on them."""
     stages, data = Stages(graph, interface.written, target), Data()
     data.pieces, data.size = [start := library_files.preamble(description)], len(start)
-    offsets = [data.add(x.array) for x in graph.constants()]
+    offsets = [data.add(x.array) for x in stages.graph.constants()]
     if data.size > _MOST_WEIGHTS:
         raise InvalidValueError(f"a library can hold 2 GB of weights, not {data.size:,} bytes. Pass some as arguments.")
     module = stages.emitted.module

@@ -23,7 +23,7 @@ from fusetrace.tracer.views import Picked, Reshaped, Transposed, View, extend
 # What the array stands for: an ndarray, a NumPy scalar, or a Python number, which promotes weakly.
 Form: TypeAlias = Literal["array", "scalar", "python"]
 UNKNOWN_TEXT = "<traced "  # how the text of an array with no value begins
-PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float}
+PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
 
 
 class Tracer:

@@ -168,7 +168,7 @@ class Captures:
 
     def _as_input(self, place: Place, role: Role) -> Tracer | None:
         obj = place.obj
-        if type(obj) is float:
+        if type(obj) in (float, complex):
             return self.inputs.add(place, True) if role is Role.ARGUMENT else None
         if not isinstance(obj, np.ndarray | np.generic):
             if role is Role.CAPTURED or not is_foreign_array(obj):

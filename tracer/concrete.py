@@ -13,7 +13,7 @@ from fusetrace.ir.interpreter import read, run_op
 from fusetrace.ir.ops.elementwise import stop_gradient
 from fusetrace.ir.ops.random import lanes
 from fusetrace.ir.passes.resize import Resizer
-from fusetrace.ir.types import Array
+from fusetrace.ir.types import INEXACT, Array
 from fusetrace.tracer.trace import Trace
 
 
@@ -44,7 +44,7 @@ def is_differentiated(trace: Trace, x: Operand) -> bool:
     seen: set[Operand] = set()
     stack = [x]
     while stack:
-        if (x := stack.pop()) in seen or x.dtype.kind != "f":
+        if (x := stack.pop()) in seen or x.dtype.kind not in INEXACT:
             continue
         seen.add(x)
         if origin := trace.origins.get(x):

@@ -160,8 +160,8 @@ def _memory(array: Array) -> tuple[object, ...]:
 
 def why_untraceable(obj: Array | np.generic) -> str:
     """Why an ndarray or NumPy scalar cannot be an input, or ""."""
-    if obj.dtype.kind not in "biuf" or obj.dtype.newbyteorder("=") not in DTYPE_NAMES:
-        return f"has dtype {obj.dtype}; only bool, the integers, and float16, 32 and 64 can be traced"
+    if obj.dtype.kind not in "biufc" or obj.dtype.newbyteorder("=") not in DTYPE_NAMES:
+        return f"has dtype {obj.dtype}; only bool, the integers, float16 to 64, and complex64 and 128 can be traced"
     own_rules = (
         ("__array_ufunc__", "__array_function__", "__mul__", "__add__", *_METHODS)
         if type(obj) is not np.ndarray

@@ -131,8 +131,7 @@ class Trace(Builder):
         array = np.asarray(array, array.dtype.newbyteorder("="))
         if not array.shape:
             return Constant(array.copy())
-        bits = array.view(f"u{array.itemsize}")
-        if array.size == 0 or (bits.flat[0] == bits.flat[-1] and bits.min() == bits.max()):
+        if array.size == 0 or _is_uniform(array):
             return movement.full(self, ArrayType(array.dtype, array.shape), array.flat[0] if array.size else 0)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
@@ -184,6 +183,13 @@ class Trace(Builder):
 
 
 OUTSIDE = Trace()  # never open: it owns the plain arrays that a trace meets
+
+
+def _is_uniform(array: Array) -> bool:
+    if array.dtype.kind == "c":
+        return _is_uniform(array.real) and _is_uniform(array.imag)
+    bits = array.view(f"u{array.itemsize}")
+    return bool(bits.flat[0] == bits.flat[-1] and bits.min() == bits.max())
 
 
 def _cast_doubt(storage: Storage) -> None:

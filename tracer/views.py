@@ -11,11 +11,11 @@ import numpy as np
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Operand, Value
-from fusetrace.ir.ops import elementwise, indexing, movement
+from fusetrace.ir.ops import complex_parts, elementwise, indexing, movement
 from fusetrace.ir.ops.indexing import Span, Window
 from fusetrace.ir.ops.windows import windows
 from fusetrace.ir.sizes import Shape, Size
-from fusetrace.ir.types import Array, ArrayType, DType
+from fusetrace.ir.types import Array, ArrayType, DType, part_dtype
 from fusetrace.ir.varying import sizes_in
 
 
@@ -115,6 +115,52 @@ class Reinterpreted(View):
 
     def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
         return b.emit(elementwise.bitcast, new, dtype=type.dtype)
+
+    def of(self, array: Array) -> Array:
+        return array.view(self.dtype)
+
+
+@dataclass(frozen=True)
+class Component(View):
+    """The "real" or "imag" part of a complex array."""
+
+    name: str
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return ArrayType(part_dtype(of.dtype), of.shape)
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        return b.emit(getattr(complex_parts, self.name), x)
+
+    def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
+        parts = [new if name == self.name else Component(name).read(b, old()) for name in ("real", "imag")]
+        return b.emit(complex_parts.complex_, *parts)
+
+    def of(self, array: Array) -> Array:
+        return array.real if self.name == "real" else array.imag
+
+
+@dataclass(frozen=True)
+class Interleaved(View):
+    """Complex numbers as their parts in turn along the last axis, or the reverse, as `dtype` says."""
+
+    dtype: DType
+
+    def result(self, of: ArrayType) -> ArrayType:
+        return ArrayType(
+            self.dtype, (*of.shape[:-1], of.shape[-1] // 2 if self.dtype.kind == "c" else of.shape[-1] * 2)
+        )
+
+    def read(self, b: Builder, x: Operand) -> Operand:
+        shape, last = self.result(x.type).shape, len(x.shape) - 1
+        if self.dtype.kind == "c":
+            parts = [indexing.take_span(b, x, last, Span(start, shape[-1], 2)) for start in (0, 1)]
+            return b.emit(complex_parts.complex_, *parts)
+        columns = [movement.reshape_to(b, Component(name).read(b, x), (*x.shape, 1)) for name in ("real", "imag")]
+        return movement.reshape_to(b, b.emit(indexing.concatenate, *columns, axis=last + 1), shape)
+
+    def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
+        return Interleaved(type.dtype).read(b, new)
 
     def of(self, array: Array) -> Array:
         return array.view(self.dtype)
@@ -224,6 +270,8 @@ class Picked(View):
 def extend(views: Sequence[View], view: View) -> tuple[View, ...]:
     """`views` and then `view`, with slices first where they can be, so that a write touches little."""
     last = views[-1] if views else None
+    if isinstance(view, Sliced | Transposed | Picked) and isinstance(last, Component):
+        return (*extend(views[:-1], view), last)
     if isinstance(view, Sliced) and isinstance(last, Sliced):
         return (*views[:-1], Sliced(indexing.compose(last.window, view.window)))
     if isinstance(view, Sliced) and isinstance(last, Transposed):

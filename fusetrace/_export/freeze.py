@@ -85,6 +85,8 @@ class _Freezer:
             return array
         if isinstance(leaf, np.ndarray) and (kind := type_of(leaf)):
             return np.empty(leaf.shape, kind.dtype)
+        if type(leaf) is complex:
+            return complex(leaf.real, leaf.imag)
         return leaf * 1.0 if type(leaf) is float else leaf
 
     def frozen(self) -> Frozen:

@@ -16,7 +16,27 @@ KEYWORDS = frozenset(
     std struct switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual union unix
     unsigned using virtual void volatile while xor xor_eq""".split()  # noqa: SIM905
 )
-_TYPES = {"bool": "bool", "f16": "uint16_t", "f32": "float", "f64": "double"}
+_TYPES = {
+    "bool": "bool",
+    "f16": "uint16_t",
+    "f32": "float",
+    "f64": "double",
+    "c64": "fusetrace_complex64",
+    "c128": "fusetrace_complex128",
+}
+_COMPLEX = """
+#ifndef FUSETRACE_COMPLEX
+#define FUSETRACE_COMPLEX
+#ifdef __cplusplus
+#include <complex>
+typedef std::complex<float> fusetrace_complex64;
+typedef std::complex<double> fusetrace_complex128;
+#else
+typedef float _Complex fusetrace_complex64;
+typedef double _Complex fusetrace_complex128;
+#endif
+#endif
+"""
 _TEMPLATE = """\
 /* Written by fusetrace. Link a .a or .o with -lm -lpthread, and inside a library that may be
  * unloaded, with -Wl,-z,nodelete: its threads last as long as the process. */
@@ -25,7 +45,7 @@ _TEMPLATE = """\
 
 #include <stdbool.h>
 #include <stdint.h>
-
+{types}
 #ifdef __cplusplus
 extern "C" {{
 #endif
@@ -65,13 +85,14 @@ def header(name: str, signature: Signature) -> str:
     lines += ["", "Sizes that do not fit the first line give an error status."] * bool(signature.sizes)
     declarations = ", ".join(p.declaration.format(n) for n, p in zip(names, parameters)) or "void"
     comment = "\n".join(f" * {_comment_text(line)}".rstrip() for line in lines)
-    return _TEMPLATE.format(name=name, comment=comment, parameters=declarations)
+    has_complex = any(leaf.type.dtype.kind == "c" for leaf in signature.inputs + signature.outputs)
+    return _TEMPLATE.format(name=name, types=_COMPLEX * has_complex, comment=comment, parameters=declarations)
 
 
 def _parameters(signature: Signature) -> Iterator[_Parameter]:
     for n, leaf in enumerate(signature.inputs):
         kind, is_written = _c_type(leaf.type.dtype), n in signature.written
-        declaration = f"{kind} {{}}" if leaf.form != "array" else f"{'' if is_written else 'const '}{kind} *{{}}"
+        declaration = f"{kind} {{}}" if leaf.is_by_value else f"{'' if is_written else 'const '}{kind} *{{}}"
         yield _Parameter(leaf.name, declaration, f"{'in, out' if is_written else 'in':<7}  {_shape(leaf)}  {leaf.path}")
     for leaf in signature.outputs:
         yield _Parameter(leaf.name, f"{_c_type(leaf.type.dtype)} *{{}}", f"out      {_shape(leaf)}")

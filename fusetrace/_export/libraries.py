@@ -65,7 +65,7 @@ def write_library(path: Path, frozen: Frozen, name: str, target: str) -> None:
     link = library_files.linker(path, cpu.triple)
     interface = Interface(
         name,
-        [leaf.form != "array" for leaf in signature.inputs],
+        [leaf.is_by_value for leaf in signature.inputs],
         signature.all_written,
         list(signature.sizes.values()),
         [
@@ -164,7 +164,7 @@ class LoadedLibrary:
 
 
 def _c_argument(array: Array, leaf: Leaf) -> Any:
-    if leaf.form == "array":
+    if not leaf.is_by_value:
         return ctypes.c_void_p(array.ctypes.data)
     bits = array.view(np.uint16) if array.dtype == FLOAT16 else array
     return np.ctypeslib.as_ctypes_type(bits.dtype)(bits.item())

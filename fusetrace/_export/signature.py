@@ -15,9 +15,9 @@ from fusetrace.ir.files.fields import entry, expect, integer, items, typed
 from fusetrace.ir.files.reader import Reader
 from fusetrace.ir.files.writer import Writer
 from fusetrace.ir.sizes import Size, Symbol, symbols_of
-from fusetrace.ir.types import FLOAT64, ArrayType
+from fusetrace.ir.types import ArrayType
 from fusetrace.ir.varying import describe_conditions, fit, solve, symbols_in
-from fusetrace.tracer.array import Form, Tracer
+from fusetrace.tracer.array import PYTHON_TYPES, Form, Tracer
 from fusetrace.tracer.inputs import import_array, is_foreign_array, why_untraceable
 from fusetrace.tracer.sizes import example_of
 from fusetrace.tracer.sources import user_source
@@ -40,8 +40,14 @@ class Leaf(NamedTuple):
         """The path, dotted."""
         return re.sub(r"\W+", ".", self.path).strip(".")
 
+    @property
+    def is_by_value(self) -> bool:
+        """Whether C passes the number itself. A complex one goes by pointer, on which C and C++ agree."""
+        return self.form != "array" and self.type.dtype.kind != "c"
+
     def __str__(self) -> str:
-        return "float" if self.form == "python" and self.type.dtype == FLOAT64 else str(self.type)
+        is_python = self.form == "python" and self.type.dtype.kind in "fc"
+        return PYTHON_TYPES[self.type.dtype.kind].__name__ if is_python else str(self.type)
 
 
 @dataclass
@@ -143,7 +149,8 @@ class Signature:
         expect((kind, args[0], kwargs[0]) == ("tuple", "tuple", "dict"), "its arguments are not those of a call")
         expect(sorted(trees.positions(self.arguments)) == list(range(len(self.inputs))), "an input has no place")
         expect(all(x.form == "array" or not x.type.shape for x in leaves), "a scalar has axes")
-        expect(all(x.form != "python" or x.type.dtype.name in ("bool", "int64", "float64") for x in leaves), "bad type")
+        numbers = [np.dtype(number) for number in PYTHON_TYPES.values()]
+        expect(all(x.form != "python" or x.type.dtype in numbers for x in leaves), "bad type")
         is_array = all(self.inputs[n].form == "array" for n in self.written)
         expect(is_array and len(set(self.written)) == len(self.written), "it writes to what it cannot")
         used = [*self.conditions, *self.sizes.values(), *[size for x in self.outputs for size in x.type.shape]]
@@ -173,7 +180,7 @@ def type_of(leaf: Any) -> ArrayType | None:
     """The type of a leaf that can be an input."""
     if isinstance(leaf, Tracer):
         return leaf.array_type
-    if type(leaf) is float or (is_array(leaf) and not why_untraceable(leaf)):
+    if type(leaf) in (float, complex) or (is_array(leaf) and not why_untraceable(leaf)):
         return ArrayType(np.dtype(np.asarray(leaf).dtype.newbyteorder("=").str), np.shape(leaf))
     return None
 

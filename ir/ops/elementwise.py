@@ -27,7 +27,7 @@ from fusetrace.ir.graph import (
 )
 from fusetrace.ir.ops import movement
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import BOOL, DTYPE_NAMES, Array, ArrayType, DType
+from fusetrace.ir.types import BOOL, DTYPE_NAMES, INEXACT, Array, ArrayType, DType
 
 
 class Term:
@@ -225,6 +225,7 @@ class Convert(Elementwise):
     def result_dtype(self, *dtypes: DType, **params: Any) -> DType:
         dtype: DType = params["dtype"]
         self.require(dtype in DTYPE_NAMES, "unknown dtype")
+        self.require(dtypes[0].kind != "c" or dtype.kind == "c", "would drop an imaginary part")
         return dtype
 
     def shortcut(self, b: Builder, x: Operand, dtype: DType) -> Operand | None:
@@ -234,7 +235,7 @@ class Convert(Elementwise):
         return tangents[0] and cast(b, tangents[0], result.dtype)
 
     def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, dtype: DType) -> list[Addend]:
-        return [cast(b, ct, xs[0].dtype) if xs[0].dtype.kind == dtype.kind == "f" else None]
+        return [cast(b, ct, xs[0].dtype) if xs[0].dtype.kind in INEXACT and dtype.kind in INEXACT else None]
 
 
 class Bitcast(Convert):
@@ -244,6 +245,7 @@ class Bitcast(Convert):
         dtype = super().result_dtype(*dtypes, **params)
         self.require(dtype.itemsize == dtypes[0].itemsize, "sizes must agree")
         self.require(BOOL not in (dtype, dtypes[0]), "a bool has no bits")
+        self.require("c" not in (dtype.kind, dtypes[0].kind), "a complex number has two parts")
         return dtype
 
 
@@ -255,11 +257,13 @@ def uniform_value(b: Builder, x: Operand) -> Operand | None:
 
 def cast(b: Builder, x: Operand, dtype: DType) -> Operand:
     """`x` as `dtype`."""
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        x = b.emit(not_equal, x, Constant(0, x.dtype)) if dtype == BOOL else b.emit(PRIMITIVES["real"], x)
     return x if x.dtype == dtype else b.emit(convert, x, dtype=dtype)
 
 
 def _is_exactly(x: Operand, number: float) -> bool:
-    if not isinstance(x, Constant) or x.shape or x.array.item() != number:
+    if not isinstance(x, Constant) or x.shape or x.dtype.kind == "c" or x.array.item() != number:
         return False
     return x.dtype.kind != "f" or math.copysign(1, x.array.item()) == math.copysign(1, number)
 
@@ -306,20 +310,25 @@ def _integer_safe_power(x: Array, y: Array) -> Any:
 
 
 ANY, NUMBERS, INTEGERS, BITS, FLOATS = "biuf", "iuf", "iu", "biu", "f"
+ALL, ALL_NUMBERS = ANY + "c", NUMBERS + "c"  # with the complex numbers
 
-add = Signed("add", ANY, 1, 1)
-subtract = Signed("subtract", NUMBERS, 1, -1)
-negative = Signed("negative", NUMBERS, -1)
-multiply = Product("multiply", ANY)
-product = Product("product", ANY)  # may be fused with an addition, which `multiply` never is
+add = Signed("add", ALL, 1, 1)
+subtract = Signed("subtract", ALL_NUMBERS, 1, -1)
+negative = Signed("negative", ALL_NUMBERS, -1)
+multiply = Product("multiply", ALL)
+product = Product("product", ALL)  # may be fused with an addition, which `multiply` never is
 # Zero where either factor is zero, whatever the other: an unselected branch then adds no NaN to a gradient.
-scale = Product("scale", FLOATS, lambda x, y: np.where((x == 0) | (y == 0), 0, x * y))
-divide = ByOne("divide", FLOATS, lambda x, y, z: 1 / y, lambda x, y, z: -(z * (1 / y)))
+scale = Product("scale", INEXACT, lambda x, y: np.where((x == 0) | (y == 0), 0, x * y))
+divide = ByOne("divide", INEXACT, lambda x, y, z: 1 / y, lambda x, y, z: -(z * (1 / y)))
 floor_divide = Elementwise("floor_divide", NUMBERS, None, None)
 remainder = Elementwise("remainder", NUMBERS, _one, lambda x, y, z: -x.floor_divide(y))
 fmod = Elementwise("fmod", NUMBERS, _one, lambda x, y, z: (z - x).divide(y).rint())
 power = ByOne(
-    "power", NUMBERS, _power_by_base, lambda x, y, z: z * x.unless(x.equal(0), 1).log(), function=_integer_safe_power
+    "power",
+    ALL_NUMBERS,
+    _power_by_base,
+    lambda x, y, z: z * x.unless(x.equal(0), 1).log(),
+    function=_integer_safe_power,
 )
 maximum = Elementwise("maximum", ANY, _share, lambda x, y, z: _share(y, x, z))
 minimum = Elementwise("minimum", ANY, _share, lambda x, y, z: _share(y, x, z))
@@ -332,31 +341,33 @@ ceil = Elementwise("ceil", FLOATS, None)
 trunc = Elementwise("trunc", FLOATS, None)
 rint = Elementwise("rint", FLOATS, None)
 
-sqrt = Elementwise("sqrt", FLOATS, lambda x, y: (1 / y) * 0.5)
+sqrt = Elementwise("sqrt", INEXACT, lambda x, y: (1 / y) * 0.5)
 cbrt = Elementwise("cbrt", FLOATS, lambda x, y: (1 / 3) / (y * y))
 hypot = Elementwise("hypot", FLOATS, lambda x, y, z: _cosine(x, z), lambda x, y, z: _cosine(y, z))
-exp = Elementwise("exp", FLOATS, lambda x, y: y)
-exp2 = Elementwise("exp2", FLOATS, lambda x, y: y * math.log(2))
-expm1 = Elementwise("expm1", FLOATS, lambda x, y: x.exp())
-log = Elementwise("log", FLOATS, lambda x, y: 1 / x)
-log2 = Elementwise("log2", FLOATS, lambda x, y: (1 / math.log(2)) / x)
-log10 = Elementwise("log10", FLOATS, lambda x, y: (1 / math.log(10)) / x)
-log1p = Elementwise("log1p", FLOATS, lambda x, y: 1 / (x + 1))
-sin = Elementwise("sin", FLOATS, lambda x, y: x.cos())
-cos = Elementwise("cos", FLOATS, lambda x, y: -x.sin())
-tan = Elementwise("tan", FLOATS, lambda x, y: y * y + 1)
-arcsin = Elementwise("arcsin", FLOATS, lambda x, y: 1 / ((1 - x) * (x + 1)).sqrt())
-arccos = Elementwise("arccos", FLOATS, lambda x, y: -1 / ((1 - x) * (x + 1)).sqrt())
-arctan = Elementwise("arctan", FLOATS, lambda x, y: 1 / (x * x + 1))
+exp = Elementwise("exp", INEXACT, lambda x, y: y)
+exp2 = Elementwise("exp2", INEXACT, lambda x, y: y * math.log(2))
+expm1 = Elementwise("expm1", INEXACT, lambda x, y: x.exp())
+log = Elementwise("log", INEXACT, lambda x, y: 1 / x)
+log2 = Elementwise("log2", INEXACT, lambda x, y: (1 / math.log(2)) / x)
+log10 = Elementwise("log10", INEXACT, lambda x, y: (1 / math.log(10)) / x)
+log1p = Elementwise("log1p", INEXACT, lambda x, y: 1 / (x + 1))
+sin = Elementwise("sin", INEXACT, lambda x, y: x.cos())
+cos = Elementwise("cos", INEXACT, lambda x, y: -x.sin())
+tan = Elementwise("tan", INEXACT, lambda x, y: y * y + 1)
+arcsin = Elementwise("arcsin", INEXACT, lambda x, y: 1 / ((1 - x) * (x + 1)).sqrt())
+arccos = Elementwise("arccos", INEXACT, lambda x, y: -1 / ((1 - x) * (x + 1)).sqrt())
+arctan = Elementwise("arctan", INEXACT, lambda x, y: 1 / (x * x + 1))
 arctan2 = Elementwise(
     "arctan2", FLOATS, lambda x, y, z: y.divide(x * x + y * y), lambda x, y, z: -x.divide(x * x + y * y)
 )
-sinh = Elementwise("sinh", FLOATS, lambda x, y: x.cosh())
-cosh = Elementwise("cosh", FLOATS, lambda x, y: x.sinh())
-tanh = Elementwise("tanh", FLOATS, lambda x, y: 1 - y * y)
-arcsinh = Elementwise("arcsinh", FLOATS, lambda x, y: 1 / x.hypot(1))
-arccosh = Elementwise("arccosh", FLOATS, lambda x, y: 1 / ((x - 1).sqrt() * (x + 1).sqrt()))
-arctanh = Elementwise("arctanh", FLOATS, lambda x, y: 1 / ((1 - x) * (x + 1)))
+sinh = Elementwise("sinh", INEXACT, lambda x, y: x.cosh())
+cosh = Elementwise("cosh", INEXACT, lambda x, y: x.sinh())
+tanh = Elementwise("tanh", INEXACT, lambda x, y: 1 - y * y)
+arcsinh = Elementwise(
+    "arcsinh", INEXACT, lambda x, y: 1 / (x.hypot(1) if x.value.dtype.kind == "f" else (x * x + 1).sqrt())
+)
+arccosh = Elementwise("arccosh", INEXACT, lambda x, y: 1 / ((x - 1).sqrt() * (x + 1).sqrt()))
+arctanh = Elementwise("arctanh", INEXACT, lambda x, y: 1 / ((1 - x) * (x + 1)))
 erf = Elementwise("erf", FLOATS, lambda x, y: (-(x * x)).exp() * (2 / math.sqrt(math.pi)), function=_special("erf"))
 erfc = Elementwise("erfc", FLOATS, lambda x, y: (-(x * x)).exp() * (-2 / math.sqrt(math.pi)), function=_special("erfc"))
 
@@ -369,13 +380,13 @@ right_shift = Elementwise("right_shift", INTEGERS, None, None)
 gcd = Elementwise("gcd", INTEGERS, None, None)
 count_bits = Elementwise("count_bits", "u", None, function=lambda x: np.bitwise_count(x).astype(x.dtype))
 
-equal = Comparison("equal", ANY, None, None)
-not_equal = Comparison("not_equal", ANY, None, None)
+equal = Comparison("equal", ALL, None, None)
+not_equal = Comparison("not_equal", ALL, None, None)
 less = Comparison("less", ANY, None, None)
 less_equal = Comparison("less_equal", ANY, None, None)
 
-select = Select("select", ANY, None, None, None, function=np.where)
-convert = Convert("convert", ANY, None, function=lambda x, dtype: x.astype(dtype))
+select = Select("select", ALL, None, None, None, function=np.where)
+convert = Convert("convert", ALL, None, function=lambda x, dtype: x.astype(dtype))
 bitcast = Bitcast("bitcast", NUMBERS, None, function=lambda x, dtype: x.view(dtype))
-stop_gradient = Steered("stop_gradient", ANY, None, function=lambda x: x)
-graft = Steered("graft", FLOATS, None, _one, function=lambda x, y: np.broadcast_arrays(x, y)[0])
+stop_gradient = Steered("stop_gradient", ALL, None, function=lambda x: x)
+graft = Steered("graft", INEXACT, None, _one, function=lambda x, y: np.broadcast_arrays(x, y)[0])

@@ -243,6 +243,7 @@ class Scatter(Linear):
         self.require(new.type == _picked_type(self, x, indices, axes), "one new element for each index")
         self.require(combine is None or combine in SCATTER_COMBINERS, "unknown way to combine")
         self.require(x.dtype.kind != "f" or "bitwise" not in str(combine), "floats have no bits")
+        self.require(x.dtype.kind != "c" or combine in (None, "add"), "complex numbers can only be added")
         return x.type
 
     def evaluate(self, x: Array, new: Array, *indices: Array, axes: tuple[int, ...], combine: str | None) -> Array:

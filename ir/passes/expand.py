@@ -3,7 +3,7 @@
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, Params, Primitive
 from fusetrace.ir.ops import elementwise, indexing
-from fusetrace.ir.types import BOOL
+from fusetrace.ir.types import BOOL, INEXACT
 
 # Where the zeros that must stop a NaN come from: branches not selected, and elements not read.
 _MAKE_ZEROS = (elementwise.select, indexing.update, indexing.scatter, indexing.concatenate)
@@ -48,11 +48,11 @@ class _ScaleLowering(Builder):
         params = {name: lower_scales(p, masked) if isinstance(p, Graph) else p for name, p in params.items()}
         results = super().apply(primitive, operands, params)
         if masked and primitive not in _HIDE_ZEROS:
-            self.masked.update(x for x in results if x.dtype.kind == "f")
+            self.masked.update(x for x in results if x.dtype.kind in INEXACT)
         return results
 
     def may_mask(self, x: Operand) -> bool:
-        return x in self.masked or (isinstance(x, Constant) and x.dtype.kind == "f" and not x.shape and not x.array)
+        return x in self.masked or (isinstance(x, Constant) and x.dtype.kind in INEXACT and not x.shape and not x.array)
 
     def guarded(self, x: Operand, other: Operand) -> Operand:
         """`x`, but zero where `other` is a masking zero."""

@@ -1,6 +1,6 @@
 """Forward-mode differentiation."""
 
-from fusetrace.ir.builder import Builder, merge, pick
+from fusetrace.ir.builder import Builder, are_floats, merge, pick
 from fusetrace.ir.graph import Flags, Graph, Op, Operand, Operands, Tangents
 from fusetrace.ir.ops.movement import or_zeros
 from fusetrace.ir.regions.base import Region, either, present
@@ -33,7 +33,7 @@ def jvp(graph: Graph, active: Flags, forced: Flags | None = None, reverse: bool 
 
 def _apply(b: Builder, op: Op, xs: Operands, ts: Tangents, reverse: bool) -> tuple[Operands, Tangents]:
     primitive = op.primitive
-    if not any(ts) or not any(x.dtype.kind == "f" for x in op.results):
+    if not any(ts) or not any(are_floats(op.results)):
         return b.apply(primitive, xs, op.params), [None] * len(op.results)
     if isinstance(primitive, Region):
         return primitive.differentiate(b, xs, ts, op.params, reverse)

@@ -39,6 +39,12 @@ def written(index, ufunc=None):
     return case
 
 
+def through_complex(x):
+    z = np.exp(x * (1 + 2j))
+    z.imag[0] *= x[1]
+    return (z.conj() / (x + 1j)).imag * abs(z) + z.real
+
+
 custom = ft.custom_vjp(np.sin, lambda x, g, y: g * np.cos(x))
 positions = lambda x: (x[0, :2] > 0.5) * 2
 CASES = {name: [elementwise_case(p)] for name, p in PRIMITIVES.items() if isinstance(p, elementwise.Elementwise)} | {
@@ -47,6 +53,7 @@ CASES = {name: [elementwise_case(p)] for name, p in PRIMITIVES.items() if isinst
     "bitcast": [lambda x: x * x * (x.view(np.int64) > 0)],
     "stop_gradient": [lambda x: x * x * ft.stop_gradient(np.round(x))],
     "graft": [lambda x: np.nextafter(x, 9) * x],
+    **{name: [through_complex] for name in ("real", "imag", "complex", "conjugate", "modulus")},
     "erf": [lambda x: scipy.special.erf(x)],
     "broadcast": [lambda x: x[:, None] * x],
     "reshape": [lambda x: x.reshape(3, 2) ** 2],

@@ -28,7 +28,7 @@ CASES = [
     (lambda x: np.linalg.pinv(x), ft.TracingError, "cannot trace np.linalg.pinv"),
     (lambda x: scipy.special.j0(x), ft.TracingError, "cannot trace j0"),
     (lambda x: x.tobytes(), ft.TracingError, "cannot trace ndarray.tobytes"),
-    (lambda x: x * 1j, ft.TracingError, "complex128"),
+    (lambda x: np.maximum.accumulate(x * 1j), ft.TracingError, "with complex numbers"),
     (lambda x: np.pad(x, 1, "median"), ft.TracingError, "np.pad with mode='median'"),
     (lambda x: np.linspace(x, 1, axis=1), ft.TracingError, "np.linspace with the argument 'axis'"),
     (lambda x: hidden()[x.argmax(0)], ft.TracingError, "np.array"),
@@ -64,7 +64,7 @@ def test_error(function, kind, message):
         (np.ma.ones(2), "MaskedArray"),
         (np.ones((1, 1)).view(np.matrix), "matrix"),
         (np.array(["a"]), "dtype <U1"),
-        (np.ones(1, complex), "complex"),
+        (np.ones(1, "m8[s]"), "timedelta"),
     ],
 )
 def test_arguments_that_cannot_be_traced(argument, message):

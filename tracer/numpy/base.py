@@ -1,6 +1,7 @@
 """What every NumPy function needs: taking in array-likes, promotion, broadcasting and `out=`."""
 
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -49,7 +50,7 @@ def lift(x: ArrayLike) -> Any:
 
 def is_python_number(x: object) -> bool:
     """Whether `x` is a Python number or stands for one, and so adapts to the other operand's dtype."""
-    return x.form == "python" if isinstance(x, Tracer) else type(x) in (bool, int, float)
+    return x.form == "python" if isinstance(x, Tracer) else type(x) in (bool, int, float, complex)
 
 
 def result_type(*xs: ArrayLike) -> DType:
@@ -66,12 +67,14 @@ def result_type(*xs: ArrayLike) -> DType:
 def cast(x: ArrayLike, dtype: DType) -> Any:
     """`x` as `dtype`, which is `x` itself if it has it. A Python int must fit."""
     x = as_number(x)
-    if type(x) in (bool, int, float):
+    if type(x) in (bool, int, float, complex):
         with np.errstate(over="ignore"):
             return new(Constant(x, dtype))
     x = lift(x)
     if x.dtype == dtype and x.form != "python":
         return x
+    if x.dtype.kind == "c" and dtype.kind not in "bc":
+        _warn_of_lost_part(x)
     if x.form == "python" and x.dtype == INT64 and dtype.kind in "iu" and dtype != INT64:
         wide, limits = new(x.read()), np.iinfo(dtype)
         check(
@@ -83,6 +86,19 @@ def cast(x: ArrayLike, dtype: DType) -> Any:
     return new(elementwise.cast(current(), x.read(), dtype), x.is_ordered)
 
 
+def _warn_of_lost_part(x: Tracer) -> None:
+    if x.form == "python":
+        raise TypeError("a Python complex cannot become a real number; take its .real")
+    message, source = "Casting complex values to real discards the imaginary part", current().source
+    warnings.warn_explicit(message, np.exceptions.ComplexWarning, *((source.file, source.line) if source else ("", 0)))
+
+
+def real_only(*xs: ArrayLike) -> None:
+    """Refuse complex arrays."""
+    if any(x.dtype.kind == "c" for x in xs):
+        raise UnsupportedError("with complex numbers")
+
+
 def apply(primitive: Primitive, *xs: Tracer, **params: Any) -> Any:
     """A primitive's result, as a new array."""
     value = current().emit(primitive, *[x.read() for x in xs], **params)
@@ -91,6 +107,8 @@ def apply(primitive: Primitive, *xs: Tracer, **params: Any) -> Any:
 
 def each(primitive: Primitive, *xs: Tracer) -> Any:
     """An elementwise primitive of arrays that broadcast together."""
+    if isinstance(primitive, elementwise.Elementwise) and "c" not in primitive.kinds:
+        real_only(*xs)
     trace, shape = current(), broadcast_shapes(*[x.array_type.shape for x in xs])
     operands = [x if is_literal(x) else movement.broadcast_to(trace, x, shape) for x in map(Tracer.read, xs)]
     return new(trace.emit(primitive, *operands), all(x.is_ordered for x in xs))

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError, TracingError
-from fusetrace.ir.types import BOOL, Array
+from fusetrace.ir.types import BOOL, Array, DType, part_dtype
 from fusetrace.tracer.array import UNKNOWN_TEXT, SizedTracer, Tracer, new
 from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError, call
 from fusetrace.tracer.numpy import indexing, making, masks, shapes, shortcuts
 from fusetrace.tracer.numpy.base import ArrayLike, only, supported
+from fusetrace.tracer.numpy.complex_numbers import conjugated
 from fusetrace.tracer.numpy.operators import OPERATORS
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
 from fusetrace.tracer.sources import user_source
-from fusetrace.tracer.views import Reinterpreted
+from fusetrace.tracer.views import Interleaved, Reinterpreted
 
 _BRANCH_ADVICE = (
     "Branch inside the program with ft.cond(pred, if_true, if_false, *operands), loop with ft.while_loop, or "
@@ -58,6 +59,8 @@ def _one_or_many(values: tuple[Any, ...]) -> Any:
 def _view(x: ArrayLike, dtype: Any = None) -> Any:
     if dtype is None or dtype is np.ndarray or np.dtype(dtype) == x.dtype:
         return x.through(None) if x.form == "array" else x
+    if "c" in (x.dtype.kind, np.dtype(dtype).kind):
+        return _interleaved(x, np.dtype(dtype))
     if (
         np.dtype(dtype).itemsize != x.dtype.itemsize
         or BOOL in (x.dtype, np.dtype(dtype))
@@ -66,6 +69,18 @@ def _view(x: ArrayLike, dtype: Any = None) -> Any:
         raise UnsupportedError(f"from {x.dtype} to {np.dtype(dtype)}")
     view = x.through(Reinterpreted(supported(dtype)))
     return view if x.form == "array" else new(view.read())
+
+
+def _interleaved(x: ArrayLike, dtype: DType) -> Any:
+    layout = x.layout()
+    if part_dtype(dtype) != part_dtype(x.dtype) or not dtype.isnative or not x.shape or layout is None:
+        raise UnsupportedError(f"from {x.dtype} to {dtype}")
+    layout.view(dtype)  # raises unless the last axis is contiguous and its size fits
+    return x.through(Interleaved(dtype))
+
+
+def _conjugate(x: ArrayLike) -> Any:
+    return new(conjugated(x).read(), form="python") if x.form == "python" else conjugated(x)
 
 
 def _copy(x: ArrayLike, order: Any = "C") -> Any:
@@ -121,7 +136,7 @@ def _conversion(function: Callable[..., Any], need: str, advice: str = _NUMBER_A
 
 
 def _as_index(x: Tracer) -> int:
-    if x.shape or x.dtype.kind == "f":  # says so without revealing the value, since NumPy often only asks
+    if x.shape or x.dtype.kind in "fc":  # says so without revealing the value, since NumPy often only asks
         raise InvalidTypeError(f"a {x.array_type} cannot be interpreted as an integer", user_source())
     return operator.index(_python_value(x, "a size or Python index", "Pass it as a Python int, which is static."))
 
@@ -172,8 +187,8 @@ _MEMBERS: dict[str, Any] = {
     **{name: _borrowed(name) for name in _SAME_AS_FUNCTION.split()},
     "astype": _own("astype", making.astype, aliases=True),
     "clip": _own("clip", lambda x, min=None, max=None, out=None, **kwargs: np.clip(x, min, max, out, **kwargs)),
-    "conj": _own("conj", lambda x: x, aliases=True),
-    "conjugate": _own("conjugate", lambda x: x, aliases=True),
+    "conj": _own("conj", _conjugate, aliases=True),
+    "conjugate": _own("conjugate", _conjugate, aliases=True),
     "copy": _own("copy", _copy),
     "fill": _own("fill", lambda x, value: indexing.setitem(x, ..., value)),
     "flatten": _own("flatten", _flatten),
@@ -186,8 +201,8 @@ _MEMBERS: dict[str, Any] = {
     "tolist": lambda x: x.value("`.tolist()`", "Iterate over the array instead.").tolist(),
     "T": property(np.transpose),
     "mT": property(np.matrix_transpose),
-    "real": property(np.real),
-    "imag": property(np.imag),
+    "real": property(np.real, lambda x, value: _assign(np.real(x), ..., value)),
+    "imag": property(np.imag, lambda x, value: _assign(np.imag(x), ..., value)),
     "flat": property(indexing.Flat),
     "size": property(lambda x: math.prod(x.shape)),
     "nbytes": property(lambda x: x.size * x.itemsize),

@@ -42,21 +42,25 @@ _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": 
 
 def _between_numbers(ufunc: np.ufunc, *numbers: ArrayLike) -> Any:
     dtype = result_type(*numbers)
+    if dtype.kind == "c" and ufunc in (np.less, np.less_equal, np.greater, np.greater_equal):
+        raise TypeError("Python's complex numbers have no order")
     if dtype == BOOL and ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
         dtype = INT64
-    if ufunc is np.power and type(numbers[1]) is int and numbers[1] < 0:
+    if ufunc is np.power and dtype.kind != "c" and type(numbers[1]) is int and numbers[1] < 0:
         dtype = FLOAT64
     x, y = cast(numbers[0], dtype), cast(numbers[-1], dtype)
     result = ufunc(*(x, y)[: ufunc.nin])
     if ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod):
         check(y != 0, ZeroDivisionError, "division by zero")
+    if ufunc is np.power and dtype.kind == "c":
+        check((x != 0) | ((y.imag == 0) & ~(y.real < 0)), ZeroDivisionError, "zero to a negative or complex power")
     if ufunc is np.power and dtype == FLOAT64:
         check((x != 0) | ~(y < 0), ZeroDivisionError, "zero cannot be raised to a negative power")
         finite = np.isfinite(x) & np.isfinite(y)
         check(
             ~(finite & np.isnan(result)),
             ValueError,
-            "a negative number to a fractional power is complex, which is not traced",
+            "a negative number to a fractional power is complex: pass the number as a complex",
         )
         check(~(finite & np.isinf(result)), OverflowError, "the power is too large for a float")
     results = tuple(new(part.read(), form="python") for part in (result if ufunc.nout > 1 else [result]))

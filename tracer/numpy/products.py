@@ -19,6 +19,7 @@ from fusetrace.tracer.numpy.base import (
     lift,
     plain,
 )
+from fusetrace.tracer.numpy.complex_numbers import conjugated
 from fusetrace.tracer.numpy.einsum import Term, contract
 from fusetrace.tracer.sizes import same_shape, same_size
 
@@ -48,7 +49,8 @@ def _matmul(a: ArrayLike, b: ArrayLike, out: Any = None, *, dtype: Any = None) -
 
 
 def _gufunc(left: str, right: str) -> Callable[..., Any]:
-    return lambda a, b, out=None, *, dtype=None: _batched(lift(a), left, lift(b), right, out, dtype)
+    first = conjugated if left == "k" else lift  # a vector on the left is conjugated
+    return lambda a, b, out=None, *, dtype=None: _batched(first(lift(a)), left, lift(b), right, out, dtype)
 
 
 if hasattr(np, "matvec"):  # NumPy 2.2
@@ -58,7 +60,7 @@ if hasattr(np, "matvec"):  # NumPy 2.2
 
 @implements(np.vecdot, np.linalg.vecdot)
 def _vecdot(a: ArrayLike, b: ArrayLike, out: Any = None, *, axis: int = -1, dtype: Any = None) -> Any:
-    return _batched(np.moveaxis(lift(a), axis, -1), "k", np.moveaxis(lift(b), axis, -1), "k", out, dtype)
+    return _batched(np.moveaxis(conjugated(lift(a)), axis, -1), "k", np.moveaxis(lift(b), axis, -1), "k", out, dtype)
 
 
 @implements(np.tensordot)
@@ -87,7 +89,7 @@ def _dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
 
 
 implements(np.inner)(lambda a, b: _over_last(lift(a), lift(b), -1))
-implements(np.vdot)(lambda a, b: _dot(lift(a).flatten(), lift(b).flatten()))
+implements(np.vdot)(lambda a, b: _dot(conjugated(lift(a)).flatten(), lift(b).flatten()))
 implements(np.outer)(lambda a, b, out=None: np.multiply(lift(a).flatten()[:, None], lift(b).flatten(), out=out))
 implements(np.linalg.multi_dot)(lambda arrays, *, out=None: deliver(functools.reduce(_dot, arrays), out))
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fusetrace.ir.ops import reduction
+from fusetrace.ir.ops import complex_parts, reduction
 from fusetrace.ir.sizes import Size, product
-from fusetrace.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from fusetrace.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, part_dtype
 from fusetrace.tracer.array import as_number, new
 from fusetrace.tracer.dispatch import UnsupportedError, implements
 from fusetrace.tracer.numpy.base import (
@@ -21,13 +21,16 @@ from fusetrace.tracer.numpy.base import (
     check,
     check_cast,
     deliver,
+    each,
     iota,
     is_python_number,
     lift,
+    real_only,
     result_type,
     stretch,
     supported,
 )
+from fusetrace.tracer.numpy.complex_numbers import squared_magnitude
 from fusetrace.tracer.numpy.ufuncs import METHODS
 from fusetrace.tracer.sizes import same_shape
 
@@ -84,11 +87,20 @@ def reduce(
 
 
 def _combine(combine: str, x: ArrayLike, axes: tuple[int, ...], where: ArrayLike) -> Any:
+    if x.dtype.kind == "c" and combine in ("maximum", "minimum"):
+        return _complex_extreme(combine, x, axes, where)
     if where is not True:
         check_cast(lift(where).dtype, BOOL, "safe")
         x = np.where(new(stretch(lift(where), x.shape)), x, reduction.identity(combine, x.dtype))
     wide = cast(x, FLOAT32) if x.dtype == FLOAT16 else x
     return cast(apply(reduction.reduce, wide, combine=combine, axes=axes), x.dtype)
+
+
+def _complex_extreme(combine: str, z: ArrayLike, axes: tuple[int, ...], where: ArrayLike) -> Any:
+    """By the real parts, and among ties by the imaginary ones."""
+    real = _combine(combine, np.where(np.isnan(z), np.nan, z.real), axes, where)
+    ties = (z.real == _keep(real, z, axes, True)) | np.isnan(z)
+    return each(complex_parts.complex_, real, _combine(combine, z.imag, axes, ties & where))
 
 
 def _fold(ufunc: np.ufunc, x: ArrayLike, axes: tuple[int, ...], initial: ArrayLike) -> Any:
@@ -113,6 +125,8 @@ def accumulate(ufunc: np.ufunc, array: ArrayLike, axis: Any = 0, dtype: Any = No
         raise UnsupportedError
     x = lift(array)
     x = cast(x, _loop_dtype(ufunc, x, dtype, out))
+    if ufunc in (np.maximum, np.minimum):
+        real_only(x)
     result = apply(reduction.accumulate, x, combine=_COMBINES[ufunc.__name__], axis=axis_argument(axis, x.ndim))
     return deliver(result, out, "unsafe")
 
@@ -154,7 +168,7 @@ def _count(a: ArrayLike, axis: Any, keepdims: bool, where: ArrayLike) -> Any:
 
 def _moment_dtypes(a: ArrayLike, dtype: Any) -> tuple[DType, DType]:
     """The dtype to compute a mean in, and that of the result."""
-    result = supported(dtype) if dtype is not None else a.dtype if a.dtype.kind == "f" else FLOAT64
+    result = supported(dtype) if dtype is not None else a.dtype if a.dtype.kind in "fc" else FLOAT64
     return (FLOAT32 if result == FLOAT16 else result), result
 
 
@@ -188,7 +202,8 @@ def _var(
 ) -> Any:
     wide, result = _moment_dtypes(a := lift(a), dtype)
     deviation = a - (_mean(a, axis, wide, keepdims=True, where=where) if mean is None else mean)
-    total = reduce(np.add, deviation * deviation, axis, wide, keepdims=keepdims, where=where)
+    wide, result = (wide, result) if dtype is not None else (part_dtype(wide), part_dtype(result))
+    total = reduce(np.add, squared_magnitude(deviation), axis, wide, keepdims=keepdims, where=where)
     freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
     freedom = max(freedom, 0) if type(freedom) in (int, float) else _not_negative(freedom)
     return deliver(cast(total / freedom, result), out, "unsafe")
@@ -220,7 +235,7 @@ def _average(
             weights = weights.transpose(np.argsort(axes)).reshape(
                 [m if n in axes else 1 for n, m in enumerate(a.shape)]
             )
-        dtype = result_type(a, weights, *([] if a.dtype.kind == "f" else [np.float64(0)]))
+        dtype = result_type(a, weights, *([] if a.dtype.kind in "fc" else [np.float64(0)]))
         total = weights.sum(axis, dtype, keepdims=keepdims)
         check((total != 0).all(), ZeroDivisionError, "Weights sum to zero, can't be normalized")
         mean = np.multiply(a, weights, dtype=dtype).sum(axis, keepdims=keepdims) / total
@@ -279,9 +294,9 @@ def _diff(a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, a
 @implements(np.linalg.norm)
 def _norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = lift(x)
-    x, axes = x if x.dtype.kind == "f" else cast(x, FLOAT64), axes_argument(axis, x.ndim)
+    x, axes = x if x.dtype.kind in "fc" else cast(x, FLOAT64), axes_argument(axis, x.ndim)
     if (ord is None and (axis is None or len(axes) <= 2)) or (ord, len(axes)) in ((2, 1), ("fro", 2), ("f", 2)):
-        squares = (x * x).sum(axes)
+        squares = squared_magnitude(x).sum(axes)
         result = np.where(squares == 0, 0, np.sqrt(squares))[()]  # so that the derivative at 0 is 0
     elif len(axes) == 1 and not isinstance(ord, str):
         result = _vector_norm(abs(x), ord, axes)

@@ -269,8 +269,6 @@ implements(np.shape)(lambda a: tuple(map(as_number, lift(a).shape)))
 implements(np.ndim)(lambda a: lift(a).ndim)
 implements(np.isscalar)(np.isscalar)
 implements(np.iterable)(np.iterable)
-implements(np.isrealobj)(lambda x: True)
-implements(np.iscomplexobj)(lambda x: False)
 
 
 @implements(np.size)

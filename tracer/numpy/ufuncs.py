@@ -23,6 +23,7 @@ from fusetrace.tracer.numpy.base import (
     stretch,
     supported,
 )
+from fusetrace.tracer.numpy.complex_numbers import COMPLEX_FORMULAS
 from fusetrace.tracer.numpy.formulas import FORMULAS
 from fusetrace.tracer.sizes import same_shape
 
@@ -62,7 +63,8 @@ def call_ufunc(
     if ufunc in _COMPARISONS:
         inputs = _comparable(*inputs)
     dtypes = _loop(ufunc, tuple(map(_kind, inputs)), dtype and np.dtype(dtype), casting)
-    results = FORMULAS[ufunc.__name__](*map(cast, inputs, dtypes))
+    formula = (dtypes[0].kind == "c" and COMPLEX_FORMULAS.get(ufunc.__name__)) or FORMULAS[ufunc.__name__]
+    results = formula(*map(cast, inputs, dtypes))
     results = [_store(x, o, where, casting) for x, o in zip(results if ufunc.nout > 1 else [results], outs)]
     return tuple(results) if ufunc.nout > 1 else results[0]
 

@@ -23,6 +23,7 @@ from fusetrace.tracer.numpy.base import (
     result_type,
     stretch,
 )
+from fusetrace.tracer.numpy.complex_numbers import by_parts
 
 
 @implements(np.where)
@@ -68,6 +69,8 @@ def _round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Any:
     a, decimals = lift(a), int(plain(decimals))
     if a.dtype.kind in "iu" and decimals >= 0:
         return deliver(np.positive(a), out)
+    if a.dtype.kind == "c":
+        return deliver(by_parts(lambda part: _round(part, decimals), a), out)
     scale = 10.0 ** abs(decimals)
     result = np.rint(a) if decimals == 0 else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
     return deliver(cast(result, a.dtype) if a.dtype.kind in "iu" else result, out)
@@ -86,6 +89,8 @@ def _isclose(
 @implements(np.nan_to_num)
 def _nan_to_num(x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     result = x = lift(x)
+    if x.dtype.kind == "c":
+        result = by_parts(lambda part: _nan_to_num(part, True, nan, posinf, neginf), x)
     if x.dtype.kind == "f":
         limits = np.finfo(x.dtype)
         high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
@@ -98,18 +103,8 @@ def _nan_to_num(x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: A
 @implements(np.sinc)
 def _sinc(x: ArrayLike) -> Any:
     x = lift(x)
-    angle = np.pi * (x if x.dtype.kind == "f" else cast(x, FLOAT64))
+    angle = np.pi * (x if x.dtype.kind in "fc" else cast(x, FLOAT64))
     return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
-
-
-@implements(np.real, aliases=True)
-def _real(val: ArrayLike) -> Any:
-    return val
-
-
-@implements(np.imag)
-def _imag(val: ArrayLike) -> Any:
-    return np.zeros_like(val)[()]
 
 
 @implements(np.copyto)

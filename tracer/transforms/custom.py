@@ -37,7 +37,7 @@ def call_custom(
     inner = [leaf if x is None else call.enter(x, Origin("", outside=x.read())) for leaf, x in zip(leaves, arrays)]
     given = call.substitute(primals, structure, inner)
     outputs: Packed = call.run(fun, [given] if len(args) == 1 else given, kwargs, Packed.of)
-    writes_floats = any(e.input is not None or x.dtype.kind == "f" for e in call.effects for x in e.values)
+    writes_floats = any(e.input is not None or x.dtype.kind in "fc" for e in call.effects for x in e.values)
     if writes_floats and rules.keys() & {"jvp", "vjp"}:
         raise TracingError(
             f"{name} has a derivative rule, so it must not write to its inputs or to captured floats.", user_source()
@@ -71,7 +71,7 @@ def _origin(rules: dict[str, Function], statics: Sequence[Any], snapshots: Seque
     """The code of some rules, and the plain values that they can reach."""
     values = [*statics, *[value for snapshot in snapshots for value in snapshot.entries.values()]]
     codes = [getattr(x, "__code__", None) for x in (*rules.values(), *values) if not isinstance(x, Tracer)]
-    return *filter(None, codes), *[repr(x) for x in values if type(x) in (bool, int, float, str)]
+    return *filter(None, codes), *[repr(x) for x in values if type(x) in (bool, int, float, complex, str)]
 
 
 def _alias(call: Call, inner: Any, result: Any) -> Any:

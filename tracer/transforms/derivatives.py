@@ -13,7 +13,7 @@ from fusetrace.ir.passes.dead_code import remove_dead_code
 from fusetrace.ir.passes.hooks import observe
 from fusetrace.ir.passes.jvp import jvp
 from fusetrace.ir.passes.reverse import reverse
-from fusetrace.ir.types import ArrayType
+from fusetrace.ir.types import INEXACT, ArrayType
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.containers import INSTANCES
 from fusetrace.tracer.function import name_of
@@ -25,6 +25,10 @@ from fusetrace.tracer.transforms.bodies import Call, Packed, as_traced, like
 from fusetrace.tracer.tree import LEAF, Structure, flatten, flatten_like, is_array
 
 Argnums = int | Sequence[int]
+_REAL_RESULT = (
+    "Return its .real, .imag or abs(), or use ft.vjp. For a holomorphic function, that of .real is the derivative."
+)
+_REAL_VARIABLES = "Pass its real and imaginary parts as two arguments, or use ft.jvp."
 
 
 def _in_instance(structure: Structure, inside: bool = False) -> list[bool]:
@@ -61,7 +65,7 @@ def matching(model: Packed, tree: Any, what: str) -> list[Operand]:
     paths = model.structure.labels()
     result = []
     for x, (part, path) in zip(model.values, pick(zip(parts, paths), list(map(bool, model.forms)))):
-        if part is None or x.dtype.kind != "f":
+        if part is None or x.dtype.kind not in INEXACT:
             result.append(movement.full(trace, x.type, 0))
             continue
         if not (is_array(part) or is_python_number(part)) or not same_shape(
@@ -108,7 +112,7 @@ class Differentiated:
 
     def _variable(self, leaf: Any, in_instance: bool) -> Tracer:
         x = as_traced(leaf, "an argument that is differentiated")
-        if x.dtype.kind != "f" and not in_instance:
+        if x.dtype.kind not in INEXACT and not in_instance:
             advice = "Pass floats (1.0, not 1), or choose the arguments with argnums."
             raise InvalidTypeError(
                 f"cannot differentiate with respect to a value of dtype {x.dtype}. {advice}", user_source()
@@ -158,7 +162,7 @@ def _with_zeros(model: Packed, derived: Operands) -> Any:
     """A tree like `model`, with `derived` for its floats, and zeros for its other arrays."""
     given = iter(derived)
     return model.unpack(
-        [next(given) if x.dtype.kind == "f" else movement.full(current(), x.type, 0) for x in model.values], True
+        [next(given) if x.dtype.kind in INEXACT else movement.full(current(), x.type, 0) for x in model.values], True
     )
 
 
@@ -197,8 +201,16 @@ def value_and_grad(traced: Differentiated) -> tuple[Any, Any]:
         raise InvalidTypeError(
             f"a gradient needs one float, but {traced.call.name} returns {found}. {advice}", user_source()
         )
+    _require_real(outputs, f"a gradient needs a real result, but {traced.call.name} returns", _REAL_RESULT)
     value, pullback = traced.pull_back()
     return value, pullback.apply(1.0)
+
+
+def _require_real(packed: Packed, need: str, advice: str) -> None:
+    """One direction does not give the whole derivative of a complex value."""
+    for x in packed.values:
+        if x.dtype.kind == "c":
+            raise InvalidTypeError(f"{need} {x.dtype}. {advice}", user_source())
 
 
 def push_forward(traced: Differentiated, tangents: Any) -> tuple[Any, Any]:
@@ -239,18 +251,20 @@ def jacobian(traced: Differentiated, forward: bool) -> Any:
         pick(traced.outputs.values, are_floats(traced.outputs.values)),
     )
     if forward:
+        _require_real(traced.inputs, "jacfwd and hessian need real variables, but one is", _REAL_VARIABLES)
         values, columns = _on_basis(traced.forward(), traced.operands, xs)
         traced.finish(values[:count])
         blocks = [[_rotated(column[count + n], len(x.shape)) for x, column in zip(xs, columns)] for n in range(len(ys))]
     else:
+        _require_real(traced.outputs, f"jacrev needs real results, but {traced.call.name} returns", _REAL_RESULT)
         pullback = traced.pull_back()[1]
         blocks = _on_basis(pullback.backward.graph, pullback.saved(), ys)[1]
     rows = iter(blocks)
 
     def row(y: Operand) -> Any:
-        own = iter(next(rows) if y.dtype.kind == "f" else ())
+        own = iter(next(rows) if y.dtype.kind in INEXACT else ())
         zeros = (ArrayType(x.dtype, y.shape + x.shape) for x in traced.inputs.values)
-        found = (next(own, None) if x.dtype.kind == "f" else None for x in traced.inputs.values)
+        found = (next(own, None) if x.dtype.kind in INEXACT else None for x in traced.inputs.values)
         return traced.inputs.filled([like(movement.or_zeros(trace, *pair), "scalar") for pair in zip(found, zeros)])
 
     return traced.outputs.filled(list(map(row, traced.outputs.values)))
