@@ -425,12 +425,13 @@ class Module:
     def __init__(self, attributes: str = "") -> None:
         self.attributes = attributes
         self.functions: dict[str, Function] = {}
+        self.results: dict[str, Type] = {}  # what each of the functions returns
         self.declarations: dict[str, str] = {}
 
     def function(self, name: str, result: Type, params: Sequence[Type], exported: bool = False) -> Function:
         """Start a function. Every path through it must end in `ret`."""
         header = f"define {'' if exported else 'internal '}{result} @{name}"
-        self.functions[name] = Function(self, header, params)
+        self.functions[name], self.results[name] = Function(self, header, params), result
         return self.functions[name]
 
     def hide(self) -> None:

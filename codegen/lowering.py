@@ -26,6 +26,7 @@ from fusetrace.codegen.loops import (
 from fusetrace.codegen.nests import Nest, arrange, span
 from fusetrace.codegen.products import Product, is_tiled, last_run
 from fusetrace.codegen.routines import ROUTINES
+from fusetrace.ir.foreign.base import foreign_calls
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Primitive, Value
 from fusetrace.ir.ops import checks, contraction, indexing, movement, reduction
 from fusetrace.ir.regions.base import in_place_pairs
@@ -53,6 +54,7 @@ def lower(graph: Graph, written: Sequence[int]) -> Lowered:
     inputs = [Buffer(x.type) for x in graph.params]
     constants: dict[Operand, Buffer] = {x: Buffer(x.type) for x in graph.constants()}
     numbers = {op: n for n, op in enumerate(op for op in graph.walk() if op.primitive is checks.check)}
+    numbers |= {op: n for n, op in enumerate(foreign_calls(graph))}
     lowering = _Lowering(constants, numbers, depth=0)
     results = lowering.run(blocks.of_function(graph, inputs, written))
     outputs = lowering.claim(results, taken={*inputs, *constants.values()})
@@ -209,6 +211,8 @@ class _Lowering:
     def routine(self, op: Op) -> None:
         """A routine touches more than its pointers say, so it stands between fences."""
         plan = ROUTINES[op.primitive](op)
+        if op in self.check_numbers:  # foreign code, which is found by its number
+            plan = plan._replace(sizes=(*plan.sizes, self.check_numbers[op]))
         inputs = [self.buffers.get(x) or self.copy(x) for x in op.operands]
         outputs = [self.buffers[x] for x in op.results]
         e, counters, index = self.begin(plan.lead)

@@ -18,6 +18,7 @@ from fusetrace._custom import checkpoint, custom_function, custom_vjp
 from fusetrace._export.functions import ImportedFunction, export_function, exporter, import_function
 from fusetrace._export.libraries import LoadedLibrary, compile_library, load_library
 from fusetrace._export.spec import Spec
+from fusetrace._foreign import callback, kernel, to_numba
 from fusetrace._jit import CacheInfo, jit, set_num_threads
 from fusetrace._lower import Lowered, export_to_dot, lower
 from fusetrace._transforms import grad, hessian, jacfwd, jacrev, jvp, pullback, stop_gradient, value_and_grad, vjp, vmap
@@ -32,6 +33,7 @@ __all__ = [
     "Lowered",
     "Spec",
     "TracingError",
+    "callback",
     "checkpoint",
     "compile_library",
     "cond",
@@ -48,6 +50,7 @@ __all__ = [
     "jacrev",
     "jit",
     "jvp",
+    "kernel",
     "load_library",
     "lower",
     "pullback",
@@ -55,6 +58,7 @@ __all__ = [
     "scan",
     "set_num_threads",
     "stop_gradient",
+    "to_numba",
     "tree",
     "value_and_grad",
     "vjp",

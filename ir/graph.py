@@ -122,6 +122,10 @@ class Primitive:
         """Whether the operation must run even if nothing reads its results."""
         return False
 
+    def is_pure(self, params: Params) -> bool:
+        """Whether running the operation again, or at another time, gives the same and does nothing new."""
+        return True
+
     def require(self, condition: bool, rule: str) -> None:
         """Reject an ill-typed operation."""
         if not condition:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
-from fusetrace.codegen.cpu.abi import PROGRAM, RUN_TABLE, Status
+from fusetrace.codegen.cpu.abi import FOREIGN_TABLE, PROGRAM, RUN_TABLE, Status
 from fusetrace.codegen.stages import Stages
 from fusetrace.ir.errors import OutOfMemoryError
 from fusetrace.ir.files.sizes import decode_size, encode_size
@@ -17,6 +17,7 @@ from fusetrace.ir.printer import format_graph
 from fusetrace.ir.sizes import Size, substitute
 from fusetrace.ir.varying import Values, check_magnitudes, magnitudes, symbols_in
 from fusetrace.runtime import cache
+from fusetrace.runtime.foreign import ForeignTable
 from fusetrace.runtime.loader import Library
 from fusetrace.runtime.support import support
 
@@ -45,7 +46,9 @@ class Executable:
         self.arena_bytes, *self._scratch_needs = (decode_size(size, symbols) for size in sizes)
         self.sizes: list[Size] = [symbol.size for symbol in symbols]
         self._magnitudes = magnitudes(graph) if symbols else []
-        self._library = Library(code, [PROGRAM], {RUN_TABLE: support().library[RUN_TABLE]})
+        self._foreign = ForeignTable(graph)
+        imports = {RUN_TABLE: support().library[RUN_TABLE], FOREIGN_TABLE: self._foreign.address}
+        self._library = Library(code, [PROGRAM], imports)
         self.address = self._library[PROGRAM]
 
     @property

@@ -26,6 +26,8 @@ def evaluate(trace: Trace, x: Operand) -> Array:
     ops, params = _ancestors(trace, x)
     if any(op.primitive is lanes and op.params["maps"] for op in ops):
         raise NoValueError("a random draw under vmap")
+    if not all(op.primitive.is_pure(op.params) for op in ops):
+        raise NoValueError("an ft.callback")
     for param in params:
         origin = trace.origins[param]
         if origin.outside is not None and trace.parent:

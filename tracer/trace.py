@@ -84,6 +84,16 @@ def current() -> Trace:
     return _threads.trace
 
 
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Around code that is no part of the thread's trace."""
+    trace, _threads.trace = _threads.trace, None
+    try:
+        yield
+    finally:
+        _threads.trace = trace
+
+
 class Trace(Builder):
     """Builds a graph. Inside another trace, the outer arrays that it touches become parameters."""
 

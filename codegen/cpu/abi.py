@@ -13,6 +13,7 @@ from enum import IntEnum
 
 PROGRAM = "fusetrace_program"
 RUN_TABLE = "fusetrace_run_table"  # (context, frame, kernels, table, rows) -> status
+FOREIGN_TABLE = "fusetrace_foreign"  # a word for each call of foreign code
 
 
 class Slot(IntEnum):
@@ -38,7 +39,7 @@ class Status(IntEnum):
     """What a program returns. Check number `n` fails with `FIRST_CHECK + n`."""
 
     OK = 0
-    INTERRUPTED = 1
+    INTERRUPTED = 1  # a Python exception is set, by a signal's handler or by foreign code
     NO_MEMORY = 2
     BAD_SIZE = 3  # these two come only from a standalone library
     BAD_CPU = 4

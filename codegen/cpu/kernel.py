@@ -158,7 +158,11 @@ class _Writer:
 
     def call(self, s: Call) -> None:
         pointers = [self.memory.pointer(p.buffer, p.at[0]) for p in s.pointers]
-        self.f.call(s.routine.define(self.f.module), VOID, *pointers, *map(self.memory.value, s.sizes))
+        name = s.routine.define(self.f.module)
+        status = self.f.call(name, self.f.module.results[name], *pointers, *map(self.memory.value, s.sizes))
+        if status.type is not VOID:  # a routine that can fail
+            with self.f.when(status.ne(Status.OK), rarely=True):
+                self.f.ret(status)
         self.memory.touch(*[p.buffer for p in s.pointers[: s.writes]])
 
     def loop(self, loop: Loop) -> None:

@@ -1,8 +1,64 @@
-"""Routines."""
+"""Calls of foreign code. The code holds no address, only a position in a table that is linked when it is loaded.
+
+A call passes words: a pointer for each result and operand, and then the sizes of their axes. A native entry is
+`status = function(words)`, and a Python one is an object that is called with the words as bytes. Either leaves a
+Python exception set if it fails. Both run on the caller's thread, and never inside a task of the pool.
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+from fusetrace.codegen.costs import PARALLEL_WORK
+from fusetrace.codegen.cpu.abi import FOREIGN_TABLE, Status
+from fusetrace.codegen.llvm import I32, I64, PTR, VOID, Module, Val
 from fusetrace.codegen.routines.plan import RoutinePlan
+from fusetrace.ir.foreign import user
 from fusetrace.ir.graph import Op, Primitive
 
-PLANS: dict[Primitive, Callable[[Op], RoutinePlan]] = {}
+_NATIVE_WORK = 2**22  # a kernel may take any time, so it counts as enough to release the GIL for
+
+
+class _Caller(NamedTuple):
+    """Takes the pointers, the sizes, and then the position in the table."""
+
+    is_native: bool
+    pointers: int
+    sizes: int
+
+    def __str__(self) -> str:
+        return f"call_{'native' if self.is_native else 'python'}_{self.pointers}_{self.sizes}"
+
+    def define(self, module: Module) -> str:
+        if (name := str(self)) not in module.functions:
+            module.define(FOREIGN_TABLE, "external global ptr")
+            f = module.function(name, I32, [PTR] * self.pointers + [I64] * (self.sizes + 1))
+            *given, position = f.params
+            words = f.stack(8 * max(len(given), 1))
+            for n, word in enumerate(given):
+                words.at(n, I64).store(word)
+            entry = f.symbol(FOREIGN_TABLE).at(position, PTR).load(PTR)
+            failed = f.call(entry, I32, words).ne(0) if self.is_native else _call_python(entry, words, len(given))
+            f.ret(failed.select(Status.INTERRUPTED, f.constant(I32, Status.OK)))
+        return name
+
+
+def _call_python(function: Val, words: Val, count: int) -> Val:
+    """Whether the call raised. A ctypes callback would lose an exception that comes before its first line."""
+    f = function.f
+    state, result = f.call("PyGILState_Ensure", I32), f.variable(f.constant(PTR, 0))
+    with f.when((argument := f.call("PyBytes_FromStringAndSize", PTR, words, 8 * count)).ne(0)):
+        result.set(f.call("PyObject_CallOneArg", PTR, function, argument))
+    for obj in (argument, result.get()):
+        f.call("Py_DecRef", VOID, obj)
+    f.call("PyGILState_Release", VOID, state)
+    return result.get().eq(0)
+
+
+def _plan(op: Op) -> RoutinePlan:
+    arrays, is_native = (*op.results, *op.operands), op.primitive is user.kernel
+    sizes = tuple(size for x in arrays for size in x.shape)
+    # This much work also keeps the call in a launch of its own.
+    return RoutinePlan(_Caller(is_native, len(arrays), len(sizes)), sizes, _NATIVE_WORK if is_native else PARALLEL_WORK)
+
+
+PLANS: dict[Primitive, Callable[[Op], RoutinePlan]] = dict.fromkeys([user.kernel, user.callback], _plan)

@@ -8,6 +8,7 @@ import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.types import DTYPE_NAMES
+from fusetrace.tracer.array import VaryingSize
 from fusetrace.tracer.sources import user_source
 
 
@@ -43,5 +44,5 @@ class Spec:
 
 def _size(size: Any) -> Any:
     if (isinstance(size, str) and size) or (hasattr(size, "__index__") and size >= 0):
-        return size if isinstance(size, str) else operator.index(size)
+        return size if isinstance(size, str | VaryingSize) else operator.index(size)
     raise InvalidValueError(f"a size is a name such as 'batch', or an int from 0 up, not {size!r}", user_source())

@@ -29,6 +29,7 @@ from fusetrace.ir.types import DTYPE_NAMES, Array, ArrayType, DType
 MOST_AXES = 64
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _DEEPEST, _MOST_OPERATIONS, _MOST_TERMS = 48, 2**22, 2**10
+_NEVER_STORED = ("custom_tangent", "kernel", "callback")
 _NO_VMAP = "this imported function had a vmap rule, which a file cannot hold. Apply vmap before exporting it."
 
 
@@ -90,7 +91,7 @@ class Reader:
             return [entry(values, n) if typed(n, int) >= 0 else entry(self.constants, -1 - n) for n in items(stored)]
 
         for kind, xs, given, source in items(ops):
-            expect(kind in PRIMITIVES and kind != "custom_tangent", f"it has an unknown operation {kind!r:.40}")
+            expect(kind in PRIMITIVES and kind not in _NEVER_STORED, f"it has an unknown operation {kind!r:.40}")
             b.source = None if source is None else entry(self.sources, source)
             read = {key: self._param_readers[key](stored) for key, stored in typed(given, dict).items()}
             results = b.apply(PRIMITIVES[kind], operands(xs), read)

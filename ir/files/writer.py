@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.errors import InvalidValueError, TracingError
 from fusetrace.ir.files.container import Data
 from fusetrace.ir.files.sizes import encode_size
+from fusetrace.ir.foreign.user import UserCall
 from fusetrace.ir.graph import Constant, Graph, Op, Operand
 from fusetrace.ir.regions.custom import Lazy, Rules
 from fusetrace.ir.sizes import Poly, Symbol
@@ -68,6 +69,9 @@ class Writer:
         return self._positions[key]
 
     def _op(self, op: Op, numbers: dict[Operand, int]) -> list[Any]:
+        if isinstance(op.primitive, UserCall):
+            message = f"{op.primitive.describe(op.params)} cannot be exported, since a file holds no code."
+            raise TracingError(f"{message} Write it with NumPy functions, or call it outside.", op.source)
         line = op.source and self._add("sources", op.source, [os.path.basename(op.source.file), op.source.line])
         params = {name: self.param(param) for name, param in op.params.items()}
         return [op.primitive.name, [self._operand(x, numbers) for x in op.operands], params, line]

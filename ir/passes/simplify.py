@@ -29,7 +29,7 @@ class Simplifier(Builder):
 
     def apply(self, primitive: Primitive, operands: Sequence[Operand], params: Params) -> Sequence[Operand]:
         key = (primitive, *[x.key for x in operands], *params.items())
-        if (results := self.seen.get(key)) is None:
+        if (results := self.seen.get(key)) is None or not primitive.is_pure(params):
             results = self.seen[key] = self._cheapest(primitive, operands, params)
         return results
 

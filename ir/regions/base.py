@@ -25,6 +25,10 @@ class Region(Primitive):
     def has_effect(self, params: Params) -> bool:
         return any(op.has_effect for graph in params.values() if isinstance(graph, Graph) for op in graph.ops)
 
+    def is_pure(self, params: Params) -> bool:
+        graphs = (graph for graph in params.values() if isinstance(graph, Graph))
+        return all(op.primitive.is_pure(op.params) for graph in graphs for op in graph.ops)
+
     def differentiate(
         self, b: Builder, xs: Operands, ts: Tangents, params: Params, reverse: bool
     ) -> tuple[Operands, Tangents]:

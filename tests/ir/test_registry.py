@@ -92,6 +92,7 @@ CASES = {name: [elementwise_case(p)] for name, p in PRIMITIVES.items() if isinst
     "lanes": [lambda x: x * x * (ft.random.default_rng(0).random(3) < 2)],
 }
 INTERNAL = {"custom_tangent"}  # exists only within reverse mode, which the case for custom_call goes through
+INTERNAL |= {"kernel", "callback"}  # cannot be exported: see test_foreign.py
 
 
 def differences(f, x):

@@ -37,7 +37,10 @@ from fusetrace.tracer.trace import current
 from fusetrace.tracer.views import Picked, Reshaped, Sliced
 
 _MASK_ADVICE = "The result's shape would depend on the data. Keep the shape with np.where(mask, x, 0) instead."
-_SLICE_ADVICE = "For a window of fixed length at a traced position, index with `start + np.arange(length)`."
+_SLICE_ADVICE = (
+    "For a window of fixed length at a traced position, index with `start + np.arange(length)`. "
+    "For one whose length depends on data, write the loop in an ft.kernel."
+)
 _NOT_AN_INDEX = "only integers, slices, ellipsis, None and integer or boolean arrays are valid indices"
 
 

@@ -21,7 +21,11 @@ from fusetrace.tracer.views import Interleaved, Reinterpreted
 
 _BRANCH_ADVICE = (
     "Branch inside the program with ft.cond(pred, if_true, if_false, *operands), loop with ft.while_loop, or "
-    "choose between values with np.where(pred, a, b) or np.maximum(a, b)."
+    "choose between values with np.where(pred, a, b) or np.maximum(a, b). "
+    "Loops that must stay as they are can be compiled with ft.kernel."
+)
+_INDEX_ADVICE = (
+    "Pass it as a Python int, which is static. For a loop whose length depends on data, use ft.fori_loop or ft.kernel."
 )
 _NUMBER_ADVICE = "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or pass it as a Python number."
 _ARRAY_ADVICE = (
@@ -138,7 +142,7 @@ def _conversion(function: Callable[..., Any], need: str, advice: str = _NUMBER_A
 def _as_index(x: Tracer) -> int:
     if x.shape or x.dtype.kind in "fc":  # says so without revealing the value, since NumPy often only asks
         raise InvalidTypeError(f"a {x.array_type} cannot be interpreted as an integer", user_source())
-    return operator.index(_python_value(x, "a size or Python index", "Pass it as a Python int, which is static."))
+    return operator.index(_python_value(x, "a size or Python index", _INDEX_ADVICE))
 
 
 def _as_ndarray(x: Tracer, dtype: Any = None, copy: bool | None = None) -> Array:

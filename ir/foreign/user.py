@@ -1,0 +1,62 @@
+"""Calls of the user's own code: a kernel, which is native, and a callback, which is Python."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, Protocol
+
+from fusetrace.ir.builder import Builder, build, merge, pick
+from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.foreign.base import Foreign
+from fusetrace.ir.graph import Flags, Operand, Operands, Params
+from fusetrace.ir.regions.scan import scan
+from fusetrace.ir.sizes import Shape, Size
+from fusetrace.ir.types import Array, ArrayType, DType
+
+
+class Code(Protocol):
+    """The user's function, for one list of dtypes and ranks. Its `repr` is its name, and has no address."""
+
+    def run(self, arrays: Sequence[Array], types: Sequence[ArrayType]) -> Sequence[Array]:
+        """Results of these types. The arrays do not change, and are not kept."""
+
+
+class UserCall(Foreign):
+    """`code(operands)`, with results of the given `dtypes` and `shapes`.
+
+    The code of a kernel also has an `address`, of a native function: see `codegen.routines.foreign`.
+    """
+
+    def infer(self, *xs: Operand, code: Code, dtypes: tuple[DType, ...], shapes: tuple[Shape, ...]) -> list[ArrayType]:
+        return list(map(ArrayType, dtypes, shapes))
+
+    def call(self, arrays: Sequence[Array], types: Sequence[ArrayType], params: Params) -> Sequence[Array]:
+        code: Code = params["code"]
+        return code.run(arrays, types)
+
+    def describe(self, params: Params) -> str:
+        return f"the ft.{self.name} `{params['code']}`"
+
+    def has_effect(self, params: Params) -> bool:
+        return True  # even a kernel may raise
+
+    def is_pure(self, params: Params) -> bool:
+        return self is kernel
+
+    def jvp(self, b: Builder, *args: Any, **params: Any) -> NoReturn:
+        advice = "Give it one with `.vjp` or `.jvp`, or pass its arguments through ft.stop_gradient."
+        raise InvalidValueError(f"{self.describe(params)} has no derivative rule. {advice}", b.source)
+
+    def batch(self, b: Builder, size: Size, xs: Operands, batched: Flags, **params: Any) -> tuple[Operands, Flags]:
+        fixed, mapped = pick(xs, batched, False), pick(xs, batched)
+
+        def step(inner: Builder, inputs: list[Operand]) -> Operands:
+            inner.source = b.source
+            return inner.apply(self, merge(batched, inputs[len(fixed) :], inputs[: len(fixed)]), params)
+
+        types = [*[x.type for x in fixed], *[ArrayType(x.dtype, x.shape[1:]) for x in mapped]]
+        body = build(repr(params["code"]), types, step)
+        loop = {"body": body, "length": size, "reverse": False, "constants": len(fixed), "carries": 0}
+        return b.apply(scan, fixed + mapped, loop), [True] * len(body.outputs)
+
+
+kernel = UserCall("kernel")
+callback = UserCall("callback")

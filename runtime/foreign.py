@@ -1,0 +1,55 @@
+"""The table through which a program calls foreign code, and the Python side of those calls."""
+
+import ctypes
+import itertools
+import struct
+
+import numpy as np
+
+from fusetrace.ir.errors import Error
+from fusetrace.ir.foreign.base import Foreign, foreign_calls
+from fusetrace.ir.foreign.user import UserCall, kernel
+from fusetrace.ir.graph import Graph, Op
+from fusetrace.ir.types import INT64, Array, ArrayType
+
+_LOWEST = 4096  # no array starts in the first page, and a buffer cannot start at null
+_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(_LOWEST))
+
+
+class ForeignTable:
+    """An entry for each foreign call in a graph, with the objects that the entries point to."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._targets = [op.params["code"] if op.primitive is kernel else _Server(op) for op in foreign_calls(graph)]
+        self._words = np.array([target.address for target in self._targets], INT64)
+        self.address: int = self._words.ctypes.data
+
+
+class _Server:
+    """Runs one operation in Python. It works on copies, since a traceback may outlive the program's memory."""
+
+    def __init__(self, op: Op) -> None:
+        assert isinstance(op.primitive, Foreign)
+        self.op, self.primitive, self.address = op, op.primitive, id(self)
+        arrays = (*op.results, *op.operands)
+        ends = list(itertools.accumulate((len(x.shape) for x in arrays), initial=len(arrays)))
+        self.layout = [(x.dtype, slice(*span)) for x, span in zip(arrays, itertools.pairwise(ends))]
+        self.unpack = struct.Struct(f"{ends[-1]}q").unpack
+
+    def __call__(self, packed: bytes) -> None:
+        words, count = self.unpack(packed), len(self.op.results)
+        types = [ArrayType(dtype, words[sizes]) for dtype, sizes in self.layout]
+        arrays = [_view(type, address).copy() for type, address in zip(types[count:], words[count:])]
+        try:
+            with np.errstate(all="ignore"):
+                results = self.primitive.call(arrays, types[:count], self.op.params)
+        except Error as error:
+            if "\n" in str(error) or isinstance(self.primitive, UserCall):
+                raise
+            raise type(error)(str(error), self.op.source) from None
+        for result, type_, address in zip(results, types, words):
+            _view(type_, address)[...] = result
+
+
+def _view(type: ArrayType, address: int) -> Array:
+    return np.ndarray(type.shape, type.dtype, _MEMORY, max(address - _LOWEST, 0))
