@@ -22,6 +22,7 @@ class Rule(NamedTuple):
 
 
 RULES: dict[object, Rule] = {}
+_LEFT_OUT = vars(np)["_NoValue"]
 
 
 class UnsupportedError(Exception):
@@ -70,6 +71,8 @@ def has_tracers(value: object) -> bool:
 def call(function: Any, rule: Rule | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`function(*args, **kwargs)`, where the arguments may hold traced arrays."""
     trace = active()
+    if kwargs:  # a wrapper may pass on NumPy's mark for an argument that was left out
+        kwargs = {name: x for name, x in kwargs.items() if x is not _LEFT_OUT}
     if trace and trace.in_numpy and rule:
         return rule.function(*args, **kwargs)
     for x in (*args, *kwargs.values()):

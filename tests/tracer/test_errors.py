@@ -30,7 +30,7 @@ CASES = [
     (lambda x: x.tobytes(), ft.TracingError, "cannot trace ndarray.tobytes"),
     (lambda x: np.maximum.accumulate(x * 1j), ft.TracingError, "with complex numbers"),
     (lambda x: np.pad(x, 1, "median"), ft.TracingError, "np.pad with mode='median'"),
-    (lambda x: np.linspace(x, 1, axis=1), ft.TracingError, "np.linspace with the argument 'axis'"),
+    (lambda x: np.full(3, x.sum(), like=x), ft.TracingError, "np.full with the argument 'like'"),
     (lambda x: hidden()[x.argmax(0)], ft.TracingError, "np.array"),
     (lambda x: hidden().__iadd__(x[0]), ft.TracingError, "plain array"),
     (lambda x: hidden().__setitem__(0, x[0, 0]), ft.TracingError, "needs the value"),

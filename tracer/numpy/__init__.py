@@ -1,7 +1,9 @@
 """NumPy's functions, written with the primitives. Importing this package registers all of them."""
 
 from fusetrace.tracer.numpy import (
+    aliases,
     counts,
+    editing,
     einsum,
     indexing,
     joining,
@@ -9,13 +11,16 @@ from fusetrace.tracer.numpy import (
     methods,
     products,
     reductions,
+    sequences,
     shapes,
     ufuncs,
     values,
 )
 
 __all__ = [
+    "aliases",
     "counts",
+    "editing",
     "einsum",
     "indexing",
     "joining",
@@ -23,6 +28,7 @@ __all__ = [
     "methods",
     "products",
     "reductions",
+    "sequences",
     "shapes",
     "ufuncs",
     "values",

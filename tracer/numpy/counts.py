@@ -1,5 +1,6 @@
 """What the user's code finds in `x.shape` for a size that varies."""
 
+import functools
 import linecache
 import math
 import operator
@@ -123,6 +124,7 @@ for _name, _member in {
 
 
 @implements(np.prod)
+@functools.wraps(reductions.prod, assigned=())
 def _product(a: Any, *args: Any, **kwargs: Any) -> Any:
     """The product of a shape is still a size."""
     sizes = [_size_of(x) for x in a] if type(a) in (tuple, list) and not (args or kwargs) else [None]

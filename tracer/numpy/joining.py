@@ -37,6 +37,8 @@ def concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = Non
     given = list(arrays)
     if not given:
         raise ValueError("need at least one array to concatenate")
+    if dtype is not None and out is not None:
+        raise TypeError("takes `out` or `dtype`, but both were provided")
     dtype = supported(dtype) if dtype is not None else out.dtype if out is not None else result_type(*given)
     pieces = [lift(x).flatten() if axis is None else lift(x) for x in given]
     if any(not x.shape for x in pieces):
@@ -54,21 +56,25 @@ def concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = Non
 
 
 @implements(np.stack)
-def _stack(arrays: Any, axis: int = 0, out: Any = None, **kwargs: Any) -> Any:
+def _stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     pieces = [lift(x) for x in arrays]
     if not (pieces and all(same_shape(pieces[0].shape, x.shape) for x in pieces)):
         raise ValueError("needs at least one array, and all must have the same shape")
     axis = axis_argument(axis, pieces[0].ndim + 1)
-    return concatenate([np.expand_dims(x, axis) for x in pieces], axis, out, **kwargs)
+    return concatenate([np.expand_dims(x, axis) for x in pieces], axis, out, dtype=dtype, casting=casting)
 
 
 @implements(np.hstack)
-def _hstack(tup: Any, **kwargs: Any) -> Any:
+def _hstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     pieces = [np.atleast_1d(lift(x)) for x in tup]
-    return concatenate(pieces, int(bool(pieces) and pieces[0].ndim > 1), **kwargs)
+    return concatenate(pieces, int(bool(pieces) and pieces[0].ndim > 1), dtype=dtype, casting=casting)
 
 
-implements(np.vstack)(lambda tup, **kwargs: concatenate([np.atleast_2d(lift(x)) for x in tup], 0, **kwargs))
+@implements(np.vstack)
+def _vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
+    return concatenate([np.atleast_2d(lift(x)) for x in tup], 0, dtype=dtype, casting=casting)
+
+
 implements(np.dstack)(lambda tup: concatenate([np.atleast_3d(lift(x)) for x in tup], 2))
 
 
@@ -114,7 +120,7 @@ def _runs(positions: Array) -> Iterator[tuple[int, int, int]]:
         begin += length
 
 
-def _rearrange(x: ArrayLike, axis: int, positions: Array) -> Any:
+def rearrange(x: ArrayLike, axis: int, positions: Array) -> Any:
     """`x` at `positions` along one axis. A few runs become slices, which vectorize."""
     runs = list(itertools.islice(_runs(positions), 9))
     if not 0 < len(runs) < 9:
@@ -131,11 +137,11 @@ def _extended(x: ArrayLike, axis: int, width: list[int], mode: Any) -> Any:
     """`x` with copies of its own elements at both ends of an axis."""
     size, reach = x.shape[axis], 1 if mode == "edge" else max(width) + (mode == "reflect")
     if isinstance(size, int) or not at_least(size, reach):
-        return _rearrange(x, axis, np.pad(np.arange(operator.index(size)), width, mode))
+        return rearrange(x, axis, np.pad(np.arange(operator.index(size)), width, mode))
     # The edges depend only on the ends, whatever lies between.
     ends = concatenate([x[along(axis, slice(reach))], x[along(axis, slice(-reach, None))]], axis)
     before, _, after = np.split(np.pad(np.arange(2 * reach), width, mode), [width[0], width[0] + 2 * reach])
-    return concatenate([_rearrange(ends, axis, before), x, _rearrange(ends, axis, after)], axis)
+    return concatenate([rearrange(ends, axis, before), x, rearrange(ends, axis, after)], axis)
 
 
 def _pairs(values: Any, ndim: int) -> Sequence[Any]:
@@ -155,7 +161,7 @@ def _pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any
     if not all(at_least(n, 0) for n in widths.ravel().tolist()):
         raise ValueError("`pad_width` must not be negative")
     fills = _pairs(kwargs.pop("constant_values", 0) if mode == "constant" else 0, x.ndim)
-    if kwargs.pop("reflect_type", "even") != "even" or kwargs:
+    if (mode in ("reflect", "symmetric") and kwargs.pop("reflect_type", "even") != "even") or kwargs:
         raise UnsupportedError(f"with mode={mode!r} and these keywords")
     for axis, width in enumerate(widths.tolist()):
         if mode in ("edge", "reflect", "symmetric", "wrap"):

@@ -30,6 +30,11 @@ from fusetrace.tracer.numpy.shapes import diagonal_view, fresh, itself_or_copy
 from fusetrace.tracer.sizes import at_least, same_shape
 
 
+def _on_cpu(device: Any) -> None:
+    if device not in (None, "cpu"):
+        raise ValueError(f'Device not understood. Only "cpu" is allowed, but received: {device}')
+
+
 def _converted(x: ArrayLike, dtype: Any) -> Any:
     """`x` as an ndarray of `dtype`, which is `x` itself if it is one."""
     if dtype is None:
@@ -66,7 +71,10 @@ def array(
 
 
 @implements(np.asarray, np.asanyarray, aliases=True)
-def _asarray(a: ArrayLike, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
+def _asarray(
+    a: ArrayLike, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None
+) -> Any:
+    _on_cpu(device)
     return array(a, dtype, copy=copy, order=order)
 
 
@@ -75,7 +83,6 @@ implements(np.asfortranarray, aliases=True)(lambda a, dtype=None: array(a, dtype
 implements(np.copy)(lambda a, order="K", subok=False: array(a, order=order))
 
 
-@implements(np.astype, aliases=True)
 def astype(
     x: ArrayLike, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
 ) -> Any:
@@ -83,6 +90,17 @@ def astype(
     check_cast(lift(x).dtype, np.dtype(dtype), casting)
     result = array(x, np.dtype(dtype), copy=copy or None, order=order)
     return result if lift(x).form == "array" else new(result.read())
+
+
+@implements(np.astype, aliases=True)
+def _astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
+    _on_cpu(device)
+    return astype(x, dtype, copy=copy)
+
+
+@implements(np.from_dlpack, aliases=True)
+def _from_dlpack(x: ArrayLike, /, *, device: Any = None, copy: bool | None = None) -> Any:
+    return _asarray(x, device=device, copy=copy)
 
 
 def _scalar_type(dtype: Any) -> Callable[..., Any]:
@@ -98,16 +116,18 @@ for _dtype in DTYPE_NAMES:
 
 
 @implements(np.full)
-def _full(shape: Any, fill_value: ArrayLike, dtype: Any = None, order: Any = "C") -> Any:
+def _full(shape: Any, fill_value: ArrayLike, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Any:
     only("order", order, ["C", "F"])
+    _on_cpu(device)
     if not all(at_least(size, 0) for size in shape_argument(shape)):
         raise ValueError("negative dimensions are not allowed")
     value = stretch(_converted(fill_value, dtype), shape_argument(shape))
     return new(value, order == "C", "array")
 
 
-def filled(fill: int, shape: Any, dtype: Any = None, order: Any = "C") -> Any:
+def filled(fill: int, shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Any:
     """Zeros or ones, as a plain array underneath unless a size varies."""
+    _on_cpu(device)
     sizes: Any = shape_argument(shape)
     if Poly in map(type, sizes):
         return _full(sizes, fill, FLOAT64 if dtype is None else dtype, order)
@@ -117,11 +137,13 @@ def filled(fill: int, shape: Any, dtype: Any = None, order: Any = "C") -> Any:
 def _like(fill: int) -> Callable[..., Any]:
     """Only the type of the model counts, so the result is a plain array underneath."""
 
-    def like(a: ArrayLike, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None) -> Any:
+    def like(
+        a: ArrayLike, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None, *, device: Any = None
+    ) -> Any:
         only("order", order, ["K", "C", "F"])
         a = lift(a)
         sizes = a.shape if shape is None else shape
-        result = filled(fill, sizes, a.dtype if dtype is None else dtype, "F" if order == "F" else "C")
+        result = filled(fill, sizes, a.dtype if dtype is None else dtype, "F" if order == "F" else "C", device=device)
         if order == "K" and not a.is_ordered:
             result.storage.strides = False
         return result
@@ -134,16 +156,35 @@ implements(np.ones_like)(_like(1))
 
 
 @implements(np.full_like)
-def _full_like(a: ArrayLike, fill_value: ArrayLike, *args: Any, **kwargs: Any) -> Any:
-    result = _like(0)(a, *args, **kwargs)
+def _full_like(
+    a: ArrayLike,
+    fill_value: ArrayLike,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Any:
+    result = _like(0)(a, dtype, order, subok, shape, device=device)
     result[...] = fill_value
     return result
 
 
 @implements(np.linspace)
-def _linspace(
-    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
 ) -> Any:
+    """`np.linspace`."""
+    _on_cpu(device)
     working, num = result_type(start, stop, 1.0), plain(num)
     start, stop, intervals = cast(start, working), cast(stop, working), num - bool(endpoint)
     if num < 0:
@@ -157,6 +198,7 @@ def _linspace(
         if dtype is None
         else cast(np.floor(points) if np.dtype(dtype).kind in "iu" else points, supported(dtype))
     )
+    points = np.moveaxis(points, 0, axis)
     return (points, step) if retstep else points
 
 
@@ -206,16 +248,17 @@ def _result_type(*arrays_and_dtypes: Any) -> Any:
     return np.result_type(*map(model, arrays_and_dtypes))
 
 
-implements(np.zeros, np.empty, np.ndarray)(functools.partial(filled, 0))
+implements(np.zeros, np.empty)(functools.partial(filled, 0))
+implements(np.ndarray)(lambda shape, dtype=None: filled(0, shape, dtype))
 implements(np.ones)(functools.partial(filled, 1))
 
 
 @implements(np.arange)
-def _arange(*args: Any, dtype: Any = None) -> Any:
-    bounds = plain(args)
-    if Poly not in map(type, bounds[:2]) or len(bounds) > 3 or not all(type(x) in (int, Poly) for x in bounds):
+def _arange(start_or_stop: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None) -> Any:
+    _on_cpu(device)
+    start, stop, step = bounds = plain((0, start_or_stop, step) if stop is None else (start_or_stop, stop, step))
+    if Poly not in map(type, bounds[:2]) or not all(type(x) in (int, Poly) for x in bounds):
         raise UnsupportedError("with bounds that are traced")
-    start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     distance = (stop - start) * (1 if step > 0 else -1)
     points = iota(ceil_div(distance, abs(operator.index(step))) if at_least(distance, 0) else 0) * step + start
     return points if dtype is None else cast(points, supported(dtype))
@@ -229,6 +272,10 @@ def _by_diagonal(compare: np.ufunc) -> Callable[..., Any]:
     return make
 
 
-implements(np.eye)(_by_diagonal(np.equal))
+@implements(np.eye)
+def _eye(N: Any, M: Any = None, k: ArrayLike = 0, dtype: Any = float, order: Any = "C", *, device: Any = None) -> Any:
+    return _asarray(_by_diagonal(np.equal)(N, M, k, dtype), order=order, device=device)
+
+
 implements(np.tri)(_by_diagonal(np.less_equal))
 implements(np.identity)(lambda n, dtype=None: _by_diagonal(np.equal)(n, dtype=dtype))

@@ -200,6 +200,8 @@ _DERIVED: dict[Any, Callable[..., Any]] = {
     np.size: lambda x, *axis: x.shape[axis[0]] if axis else x.size,
     np.shape: lambda x: x.shape,
     np.ndim: lambda x: x.ndim,
+    np.result_type: lambda x, *others: np.result_type(x.dtype, *others),
+    np.astype: Masked.astype,
     np.linalg.norm: _norm,
 }
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,9 +35,10 @@ _ARRAY_ADVICE = (
     "In place of as_strided, use sliding_window_view."
 )
 _SAME_AS_FUNCTION = (
-    "all any argmax argmin cumprod cumsum diagonal dot max mean min prod ravel repeat round squeeze std sum "
+    "argmax argmin cumprod cumsum diagonal dot max mean min prod ravel repeat round squeeze std sum "
     "swapaxes take trace var"
 )
+OWN_RULES: dict[str, Rule] = {}  # of the methods that are not the function of their name
 
 
 def _method(name: str, rule: Callable[[], Rule | None]) -> Callable[..., Any]:
@@ -48,12 +50,19 @@ def _method(name: str, rule: Callable[[], Rule | None]) -> Callable[..., Any]:
 
 
 def _own(name: str, function: Callable[..., Any], aliases: bool = False) -> Callable[..., Any]:
-    rule = Rule(function, aliases)
+    rule = OWN_RULES[name] = Rule(function, aliases)
     return _method(name, lambda: rule)
 
 
 def _borrowed(name: str) -> Callable[..., Any]:
     return _method(name, lambda: RULES[getattr(np, name)])
+
+
+def _logical(ufunc: Any) -> Callable[..., Any]:
+    """Unlike the functions, and unlike what their docs say, the methods `any` and `all` take a dtype second."""
+    return lambda x, axis=None, dtype=None, out=None, keepdims=False, *, where=True: ufunc.reduce(
+        x, axis, BOOL if dtype is None else dtype, out, keepdims, where=where
+    )
 
 
 def _one_or_many(values: tuple[Any, ...]) -> Any:
@@ -106,6 +115,8 @@ def _getitem(x: Tracer, index: Any) -> Any:
 
 
 def _setitem(x: Tracer, index: Any, value: Any) -> None:
+    if x.form == "scalar" and "array_api_extra" in str(sys._getframe(1).f_globals.get("__name__")):
+        x = Tracer(x.storage)  # that library takes all but NumPy's own scalars for arrays with no axes
     is_fill = isinstance(index, Tracer) and not isinstance(value, masks.Masked) and np.ndim(value) == 0
     if not (shortcuts.setitem(x, index, value) or (not is_fill and masks.setitem(x, index, value))):
         _assign(x, index, value)
@@ -189,15 +200,24 @@ def _other_attribute(x: Tracer, name: str) -> Any:
 _MEMBERS: dict[str, Any] = {
     **OPERATORS,
     **{name: _borrowed(name) for name in _SAME_AS_FUNCTION.split()},
+    "all": _own("all", _logical(np.logical_and)),
+    "any": _own("any", _logical(np.logical_or)),
     "astype": _own("astype", making.astype, aliases=True),
     "clip": _own("clip", lambda x, min=None, max=None, out=None, **kwargs: np.clip(x, min, max, out, **kwargs)),
     "conj": _own("conj", _conjugate, aliases=True),
     "conjugate": _own("conjugate", _conjugate, aliases=True),
+    "compress": _own("compress", lambda x, condition, axis=None, out=None: np.compress(condition, x, axis, out)),
+    "choose": _own(
+        "choose", lambda x, *choices, out=None, mode="raise": np.choose(x, _one_or_many(choices), out, mode)
+    ),
+    "put": _own("put", lambda x, indices, values, mode="raise": np.put(x, indices, values, mode)),
     "copy": _own("copy", _copy),
     "fill": _own("fill", lambda x, value: indexing.setitem(x, ..., value)),
     "flatten": _own("flatten", _flatten),
     "reshape": _own(
-        "reshape", lambda x, *shape, **kwargs: shapes.reshape(x, _one_or_many(shape), **kwargs), aliases=True
+        "reshape",
+        lambda x, *shape, order="C", copy=None: shapes.reshape(x, _one_or_many(shape), order, copy=copy),
+        aliases=True,
     ),
     "transpose": _own("transpose", lambda x, *axes: np.transpose(x, _one_or_many(axes or (None,))), aliases=True),
     "view": _own("view", _view, aliases=True),
@@ -211,7 +231,6 @@ _MEMBERS: dict[str, Any] = {
     "size": property(lambda x: math.prod(x.shape)),
     "nbytes": property(lambda x: x.size * x.itemsize),
     "itemsize": property(lambda x: x.dtype.itemsize),
-    "device": "cpu",
     "__getitem__": _getitem,
     "__setitem__": _setitem,
     "__iter__": None,

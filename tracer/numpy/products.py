@@ -42,7 +42,7 @@ def _batched(a: ArrayLike, left: str, b: ArrayLike, right: str, out: Any, dtype:
     return deliver(new(result.read(), not batch or (a.is_ordered and b.is_ordered)), out)
 
 
-@implements(np.matmul, np.linalg.matmul)
+@implements(np.matmul)
 def _matmul(a: ArrayLike, b: ArrayLike, out: Any = None, *, dtype: Any = None) -> Any:
     a, b = lift(a), lift(b)
     return _batched(a, "k" if a.ndim == 1 else "mk", b, "k" if b.ndim == 1 else "kn", out, dtype)
@@ -58,7 +58,7 @@ if hasattr(np, "matvec"):  # NumPy 2.2
     implements(np.vecmat)(_gufunc("k", "kn"))
 
 
-@implements(np.vecdot, np.linalg.vecdot)
+@implements(np.vecdot)
 def _vecdot(a: ArrayLike, b: ArrayLike, out: Any = None, *, axis: int = -1, dtype: Any = None) -> Any:
     return _batched(np.moveaxis(conjugated(lift(a)), axis, -1), "k", np.moveaxis(lift(b), axis, -1), "k", out, dtype)
 
@@ -88,6 +88,8 @@ def _dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
     return deliver(_over_last(a, b, max(b.ndim - 2, 0)), out, "no")
 
 
+implements(np.linalg.matmul)(lambda x1, x2, /: _matmul(x1, x2))
+implements(np.linalg.vecdot)(lambda x1, x2, /, *, axis=-1: _vecdot(x1, x2, axis=axis))
 implements(np.inner)(lambda a, b: _over_last(lift(a), lift(b), -1))
 implements(np.vdot)(lambda a, b: _dot(conjugated(lift(a)).flatten(), lift(b).flatten()))
 implements(np.outer)(lambda a, b, out=None: np.multiply(lift(a).flatten()[:, None], lift(b).flatten(), out=out))

@@ -135,11 +135,21 @@ METHODS.update(reduce=reduce, accumulate=accumulate)
 
 
 def _typed_reduction(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda a, axis=None, *args, **kwargs: reduce(ufunc, a, axis, *args, **kwargs)
+    return lambda a, axis=None, dtype=None, out=None, keepdims=False, initial=None, where=True: reduce(
+        ufunc, a, axis, dtype, out, keepdims, initial, where
+    )
 
 
-def _untyped_reduction(ufunc: np.ufunc, dtype: DType | None = None) -> Callable[..., Any]:
-    return lambda a, axis=None, *args, **kwargs: reduce(ufunc, a, axis, dtype, *args, **kwargs)
+def _extreme(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda a, axis=None, out=None, keepdims=False, initial=None, where=True: reduce(
+        ufunc, a, axis, None, out, keepdims, initial, where
+    )
+
+
+def _logical(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda a, axis=None, out=None, keepdims=False, *, where=True: reduce(
+        ufunc, a, axis, BOOL, out, keepdims, None, where
+    )
 
 
 def _running(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -152,10 +162,10 @@ def _running(ufunc: np.ufunc) -> Callable[..., Any]:
 
 implements(np.sum)(_typed_reduction(np.add))
 prod = _typed_reduction(np.multiply)
-implements(np.max, np.amax)(_untyped_reduction(np.maximum))
-implements(np.min, np.amin)(_untyped_reduction(np.minimum))
-implements(np.any)(_untyped_reduction(np.logical_or, BOOL))
-implements(np.all)(_untyped_reduction(np.logical_and, BOOL))
+implements(np.max, np.amax)(_extreme(np.maximum))
+implements(np.min, np.amin)(_extreme(np.minimum))
+implements(np.any)(_logical(np.logical_or))
+implements(np.all)(_logical(np.logical_and))
 implements(np.cumsum)(_running(np.add))
 implements(np.cumprod)(_running(np.multiply))
 
@@ -200,6 +210,8 @@ def _var(
     mean: ArrayLike = None,
     correction: ArrayLike = None,
 ) -> Any:
+    if correction is not None and not (type(ddof) in (int, float) and ddof == 0):
+        raise ValueError("ddof and correction can't be provided simultaneously.")
     wide, result = _moment_dtypes(a := lift(a), dtype)
     deviation = a - (_mean(a, axis, wide, keepdims=True, where=where) if mean is None else mean)
     wide, result = (wide, result) if dtype is not None else (part_dtype(wide), part_dtype(result))
@@ -214,8 +226,19 @@ def _not_negative(x: ArrayLike) -> Any:
 
 
 @implements(np.std)
-def _std(a: ArrayLike, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **kwargs: Any) -> Any:
-    variance = _var(a, axis, dtype, None, *args, **kwargs)
+def _std(
+    a: ArrayLike,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: ArrayLike = 0,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike = True,
+    mean: ArrayLike = None,
+    correction: ArrayLike = None,
+) -> Any:
+    variance = _var(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction)
     return deliver(cast(np.sqrt(variance), variance.dtype), out, "unsafe")
 
 

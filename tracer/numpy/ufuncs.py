@@ -37,7 +37,7 @@ def ufunc_rule(ufunc: np.ufunc, method: str) -> Rule | None:
     """Our version of a method of a ufunc, which may be one of SciPy's."""
     if ufunc.signature:
         return RULES.get(ufunc) if method == "__call__" else None
-    homes = np._core.umath, sys.modules.get("scipy.special")  # type: ignore[attr-defined]
+    homes = np._core.umath, sys.modules.get("scipy.special._ufuncs")  # type: ignore[attr-defined]
     known = ufunc.__name__ in FORMULAS and any(getattr(home, ufunc.__name__, None) is ufunc for home in homes)
     same_as_numpy = getattr(np, ufunc.__name__, ufunc) is ufunc or ufunc.__name__ == "clip"
     return Rule(functools.partial(METHODS[method], ufunc)) if known and same_as_numpy and method in METHODS else None
@@ -58,6 +58,8 @@ def call_ufunc(
     if not ufunc.nin <= len(args) <= ufunc.nargs:
         raise TypeError(f"takes from {ufunc.nin} to {ufunc.nargs} positional arguments but {len(args)} were given")
     inputs = [x if is_python_number(x) else lift(x) for x in map(as_number, args[: ufunc.nin])]
+    if args[ufunc.nin :] and out is not None:
+        raise TypeError("cannot specify 'out' as both a positional and keyword argument")
     outs = args[ufunc.nin :] or (out if type(out) is tuple else (out,))
     outs = (*outs, *[None] * (ufunc.nout - len(outs)))
     if ufunc in _COMPARISONS:

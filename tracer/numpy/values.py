@@ -51,8 +51,20 @@ def _select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defa
 
 
 @implements(np.clip)
-def _clip(a: ArrayLike, a_min: ArrayLike = None, a_max: ArrayLike = None, out: Any = None, **kwargs: Any) -> Any:
-    a, low, high = lift(a), kwargs.pop("min", a_min), kwargs.pop("max", a_max)
+def _clip(
+    a: ArrayLike,
+    a_min: ArrayLike = None,
+    a_max: ArrayLike = None,
+    out: Any = None,
+    *,
+    min: ArrayLike = None,
+    max: ArrayLike = None,
+    **kwargs: Any,
+) -> Any:
+    is_by_position = a_min is not None or a_max is not None
+    if is_by_position and (min is not None or max is not None):
+        raise ValueError("Passing `min` or `max` keyword argument when `a_min` and `a_max` are provided is forbidden.")
+    a, (low, high) = lift(a), (a_min, a_max) if is_by_position else (min, max)
     a = cast(a, a.dtype)
     if a.dtype.kind in "iu":  # a Python int beyond the dtype is no bound at all
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
