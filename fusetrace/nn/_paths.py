@@ -55,7 +55,7 @@ class Parameter(NamedTuple):
     def is_trainable(self) -> bool:
         """Whether it is a float that is neither frozen nor a buffer, in any of its places."""
         is_held = any(place.name in place.owner._frozen + place.owner._buffers for place in self.places)
-        return self.array.dtype.kind == "f" and not is_held
+        return self.array.dtype.kind in "fc" and not is_held
 
 
 def dotted(keys: Keys) -> str:

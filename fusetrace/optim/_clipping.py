@@ -5,7 +5,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.optim._checks import number
+from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.tree import flatten, unflatten
 
 T = TypeVar("T")
@@ -37,6 +39,8 @@ def clip_grad_value(grads: T, clip_value: float) -> T:
 
 def _each_float(function: Callable[[Any], Any], tree: T) -> T:
     leaves, structure = flatten(tree)
-    arrays = map(np.asarray, leaves)
+    arrays = list(map(np.asarray, leaves))
+    if any(x.dtype.kind == "c" for x in arrays):
+        raise InvalidTypeError("cannot clip a complex gradient: clip its real and imaginary parts", user_source())
     changed = [np.asarray(function(x), x.dtype) if x.dtype.kind == "f" else x for x in arrays]
     return unflatten(structure, changed)  # type: ignore[no-any-return]

@@ -61,7 +61,7 @@ def _leaves(tree: Any) -> Iterator[Leaf]:
             for p in parameters_of(part):
                 yield Leaf([dotted((*keys, path)) for path in p.paths], p.array, p.is_trainable)
         else:
-            is_float = part.dtype.kind == "f" if hasattr(part, "dtype") else isinstance(part, float)
+            is_float = part.dtype.kind in "fc" if hasattr(part, "dtype") else isinstance(part, float | complex)
             yield Leaf([dotted(keys)], part, is_float)
 
 
@@ -77,4 +77,6 @@ def _misfit(named: list[str], array: Any, grad: Any) -> str:
         return f"{named[0]!r} cannot be updated in place, so make it a writable np.array"
     if grad.shape != array.shape:
         return f"{named[0]!r} has the shape {array.shape}, but its gradient has {grad.shape}"
+    if array.dtype.kind == "c":
+        return f"{named[0]!r} is complex, so keep its real and imaginary parts as two parameters"
     return "" if grad.dtype.kind in "fiu" else f"the gradient of {named[0]!r} is {grad.dtype}"

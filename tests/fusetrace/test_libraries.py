@@ -199,3 +199,32 @@ def test_bad_requests_and_bad_files(tmp_path):
         (tmp_path / "bad.so").write_bytes(content)
         with pytest.raises(ValueError, match=f"bad.so: .*{message}"):
             ft.load_library(tmp_path / "bad.so")
+
+
+COMPLEX_MAIN = """
+#include <stdio.h>
+#include "model.h"
+
+int main(void) {
+    fusetrace_complex64 z[2] = {2, 3}, turn = UNIT;
+    fusetrace_complex128 total;
+    int status = model(z, &turn, &total);
+    printf("%g %g %g", ((float *)z)[3], ((double *)&total)[0], ((double *)&total)[1]);
+    return status;
+}
+"""
+
+
+def test_complex_numbers(tmp_path):
+    def f(z, turn):
+        z *= turn
+        return z @ np.array([1j, 2])
+
+    z, turn = np.array([2, 3], np.complex64), np.complex64(1j)
+    ft.compile_library(tmp_path / "libturn.so", f, z, turn)
+    for compiler, unit in (("cc -include complex.h", "I"), ("c++ -x c++", "fusetrace_complex64(0, 1)")):
+        assert (
+            output(build(tmp_path, compiler, tmp_path / "libturn.so", source=COMPLEX_MAIN.replace("UNIT", unit)))
+            == "3 -2 6"
+        )
+    assert_same(ft.load_library(tmp_path / "libturn.so").call(z, turn), np.complex128(-2 + 6j))

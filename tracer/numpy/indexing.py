@@ -27,6 +27,7 @@ from fusetrace.tracer.numpy.base import (
     lift,
     only,
     plain,
+    real_only,
     result_type,
     size_argument,
     stretch,
@@ -265,6 +266,8 @@ def _at(ufunc: np.ufunc, a: ArrayLike, indices: Any, b: ArrayLike = None) -> Non
         ufunc, b = np.add, -cast(b, result_type(a, b))
     if ufunc.__name__ not in indexing.SCATTER_COMBINERS or not np.can_cast(result_type(a, b), a.dtype, "same_kind"):
         raise UnsupportedError
+    if ufunc is not np.add:
+        real_only(a)
     chosen = select(a, indices)
     if chosen.arrays:
         chosen.scatter(cast(b, a.dtype), ufunc.__name__)
@@ -280,7 +283,7 @@ def _take(a: ArrayLike, indices: ArrayLike, axis: Any = None, out: Any = None, m
     only("mode", mode, ["raise", "wrap", "clip"])
     a, indices = lift(a), lift(indices)
     a, axis = (a.flatten(), 0) if axis is None else (a, axis_argument(axis, a.ndim))
-    if indices.dtype.kind == "f" and 0 not in indices.shape:
+    if indices.dtype.kind in "fc" and 0 not in indices.shape:
         raise TypeError("indices must be integers")
     indices = cast(indices, INT64)
     indices = (
