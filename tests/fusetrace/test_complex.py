@@ -9,8 +9,8 @@ from fusetrace import optim
 
 Z = normal(2, 3) + 1j * normal(2, 3, seed=1)
 W = normal(2, 3, seed=2) + 1j * normal(2, 3, seed=3)
-HOLOMORPHIC = """sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh
-arctanh square reciprocal"""
+HOLOMORPHIC = """sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh
+arccosh arctanh square reciprocal"""
 
 
 def parts_written(z):
