@@ -5,7 +5,7 @@ loop. Whether it may (`_obstacle`) is kept apart from whether it should (`_drawb
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -32,13 +32,14 @@ from fusetrace.codegen.loops import (
     Temp,
     counter,
     enclose,
+    index_symbols,
     strip,
     whole_loop,
 )
 from fusetrace.codegen.lowering import Step
 from fusetrace.codegen.nests import Nest
 from fusetrace.codegen.products import Product
-from fusetrace.codegen.repeats import Piece, regular_starts
+from fusetrace.codegen.repeats import Piece, regular_starts, repeated_kinds
 from fusetrace.ir.graph import Op
 from fusetrace.ir.types import BOOL
 
@@ -74,12 +75,14 @@ class _Node:
     role: Role = "free"
     items: list["_Node"] = field(default_factory=list)
     reason: str = ""
+    steps: set[Hashable] = field(default_factory=set)  # the kinds of its nests that a long Python loop repeats
 
     def absorb(self, other: "_Node") -> None:
         self.footprint.add(other.footprint)
         self.weight += other.weight
         self.work += other.work
         self.ops += other.ops
+        self.steps |= other.steps
 
     def body(self) -> Body:
         if isinstance(self.content, Nest):
@@ -98,6 +101,7 @@ def _nodes(steps: Sequence[Step], arguments: set[Buffer]) -> list[_Node]:
     closed: list[_Node] = []
     items: list[_Node] = []
     fences: dict[int, str] = {}
+    repeated = repeated_kinds([step for step in steps if isinstance(step, Nest)])
     for step in steps:
         if isinstance(step, Fence):
             closed, items = closed + items, []
@@ -108,7 +112,9 @@ def _nodes(steps: Sequence[Step], arguments: set[Buffer]) -> list[_Node]:
             footprint = Footprint([step.left, step.right, *step.epilogue])
             items.append(_Node(footprint, 0, PARALLEL_WORK, list(step.ops), step, reason="a product starts one"))
         else:
-            _place(items, step, _leaf(step, arguments), 0)
+            leaf = _leaf(step, arguments)
+            leaf.steps.update(repeated.get(step, ()))
+            _place(items, step, leaf, 0)
     nodes = closed + items
     for position in (position for position in fences if position < len(nodes)):
         nodes[position].reason = fences[position]
@@ -205,6 +211,8 @@ def _drawback(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
     """Why joining `host` would be slower, or ""."""
     if host.weight + leaf.weight > KERNEL_LIMIT:
         return "the kernel would be too large"
+    if not (host.steps.isdisjoint(leaf.steps) or _rereads(host, nest, leaf)):
+        return "it is the next step of a long Python loop, whose steps share one function"
     if host.counter is None:
         return ""
     if (host.role == "serial") != (nest.role(host.counter) == "serial"):
@@ -214,6 +222,14 @@ def _drawback(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
     if shared < len(nest.counters) and rows < _ENOUGH_ROWS and leaf.work > rows * _ROW_WORK:
         return "its rows are too few to share among threads, and too long to stay in cache"
     return ""
+
+
+def _rereads(host: _Node, nest: Nest, leaf: _Node) -> bool:
+    """Whether `nest` is large, and streams through elements that `host` has just read."""
+    shared = (
+        at for buffer, reads in leaf.footprint.reads.items() for at in reads & host.footprint.reads.get(buffer, set())
+    )
+    return leaf.work > PARALLEL_WORK and any(index_symbols(at).issuperset(nest.counters) for at in shared)
 
 
 def _shared_depth(host: _Node, nest: Nest, leaf: _Node) -> int:

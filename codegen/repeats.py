@@ -10,8 +10,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from fusetrace.codegen.costs import KERNEL_LIMIT
+from fusetrace.codegen.nests import Nest
 
 _LONG_BLOCK = 8 * KERNEL_LIMIT  # from this weight on, compile time counts for more than launches
+_LOOP_COPIES = 6  # about how often unrolling and tails repeat a statement of a loop
 _OFTEN = 16  # a kind of piece that occurs more often is a step of a loop
 _FEW_LENGTHS = 8  # with more lengths of runs, as in a triangular loop, kernels take powers of two of steps
 
@@ -24,9 +26,20 @@ class Piece(NamedTuple):
     has_loop: bool
 
 
+def repeated_kinds(nests: Sequence[Nest]) -> dict[Nest, list[Hashable]]:
+    """For each nest that is a step of a long loop, what it has in common with the other steps."""
+    if sum(len(nest.body) for nest in nests) < _LONG_BLOCK // _LOOP_COPIES:
+        return {}
+    kinds = {
+        nest: (len(nest.counters), *[(op.primitive, op.source) for op in nest.ops]) for nest in nests if nest.counters
+    }
+    counts = collections.Counter(kinds.values())
+    return {nest: [kind] for nest, kind in kinds.items() if counts[kind] > _OFTEN}
+
+
 def regular_starts(pieces: Sequence[Piece]) -> set[int]:
     """The positions at which a kernel must start."""
-    if sum(piece.weight for piece in pieces) < _LONG_BLOCK:
+    if sum(piece.weight * (_LOOP_COPIES if piece.has_loop else 1) for piece in pieces) < _LONG_BLOCK:
         return set()
     counts = collections.Counter(piece.kind for piece in pieces)
 

@@ -136,8 +136,6 @@ class Update(Linear):
             return new
         if (old := b.made_by(new, slice_)) and old.operands[0] is x and old.params["window"] == window:
             return x
-        if (inner := b.made_by(x, self)) and inner.params["window"] == window:
-            return b.emit(self, inner.operands[0], new, window=window)
         return x if 0 in new.shape else None
 
     def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, window: Window) -> list[Addend]:

@@ -1,0 +1,81 @@
+"""Keeps writes in place. An array that is still read after a write to it would have to be copied first."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusetrace.ir.graph import Graph, Op, Operand, Value
+from fusetrace.ir.ops.elementwise import Elementwise
+from fusetrace.ir.ops.indexing import scatter, slice_, update
+from fusetrace.ir.passes.dead_code import remove_dead_code
+from fusetrace.ir.sizes import bounds_of
+
+
+def order_writes(graph: Graph) -> Graph:
+    """`graph`, which has no dead code, without the writes that are never read, and with reads before writes."""
+    ops = [_in_regions(op) if op.regions else op for op in graph.ops]
+    if shorter := _skip_unread(ops, graph.outputs):
+        ops = list(remove_dead_code(replace(graph, ops=shorter)).ops)
+    return replace(graph, ops=tuple(_read_first(_read_back(ops), graph.outputs)))
+
+
+def _in_regions(op: Op) -> Op:
+    return replace(op, params={name: order_writes(p) if isinstance(p, Graph) else p for name, p in op.params.items()})
+
+
+def _skip_unread(ops: Sequence[Op], outputs: Sequence[Operand]) -> list[Op] | None:
+    """Let a write bypass one to the same window that nothing else sees. None if there is no such pair."""
+    uses = collections.Counter([*outputs, *[x for op in ops for x in op.operands]])
+    writes: dict[Operand, Op] = {}
+    result, changed = [], False
+    for op in ops:
+        if op.primitive is update:
+            earlier = writes.get(op.operands[0])
+            if earlier and uses[earlier.result] == 1 and earlier.params["window"] == op.params["window"]:
+                op, changed = replace(op, operands=(earlier.operands[0], op.operands[1])), True
+            writes[op.result] = op
+        result.append(op)
+    return result if changed else None
+
+
+def _read_back(ops: Sequence[Op]) -> list[Op]:
+    """Read a computed array from where it was written, while that lasts, so that it needs no buffer of its own."""
+    last_use = {x: position for position, op in enumerate(ops) for x in op.operands}
+    computed: set[Operand] = set()
+    homes: dict[Operand, Op] = {}  # the slice that gives each written value
+    placed: set[Op] = set()
+    result = []
+    for position, op in enumerate(ops):
+        if isinstance(op.primitive, Elementwise) and op.result.shape:
+            reads = {x: homes[x] for x in op.operands if x in homes and last_use[homes[x].operands[0]] > position}
+            result += [read for read in reads.values() if read not in placed]
+            placed.update(reads.values())
+            op = replace(op, operands=tuple(reads[x].result if x in reads else x for x in op.operands)) if reads else op
+            computed.add(op.result)
+        elif op.primitive is update and (x := op.operands[1]) in computed and op.result in last_use:
+            homes[x] = Op(slice_, op.results, op.params, (Value(x.type),), op.source)
+        result.append(op)
+    return result
+
+
+def _read_first(ops: Sequence[Op], outputs: Sequence[Operand]) -> list[Op]:
+    """Move the slices that outlive a write in front of it, if they are smaller than the copy that this saves."""
+    writes: dict[Operand, Op] = {}
+    late: dict[Operand, list[Op]] = collections.defaultdict(list)
+    for op in ops:
+        for x in op.operands:
+            if x in writes:
+                late[x].append(op)
+        if op.primitive is update or op.primitive is scatter:
+            writes.setdefault(op.operands[0], op)
+    kept = set(outputs)
+    ahead = {writes[x]: readers for x, readers in late.items() if x not in kept and _are_small_slices(readers, x)}
+    moved = {op for readers in ahead.values() for op in readers}
+    return [placed for op in ops if op not in moved for placed in (*ahead.get(op, ()), op)]
+
+
+def _are_small_slices(readers: Sequence[Op], x: Operand) -> bool:
+    if any(op.primitive is not slice_ for op in readers):
+        return False
+    saved = x.type.size - sum(op.result.type.size for op in readers)
+    return bounds_of(saved)[1] > 0
