@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from fusetrace.codegen.complex_math import FORMULAS, Pair
+from fusetrace.codegen.costs import is_short
+from fusetrace.codegen.inlining import summed_size
 from fusetrace.codegen.routines import ROUTINES
 from fusetrace.ir.builder import Builder, build, cut
 from fusetrace.ir.errors import TracingError
@@ -23,11 +25,12 @@ from fusetrace.ir.regions.cond import cond
 from fusetrace.ir.regions.loop import while_
 from fusetrace.ir.regions.scan import scan
 from fusetrace.ir.sizes import product
-from fusetrace.ir.types import ArrayType, part_dtype
+from fusetrace.ir.types import FLOAT32, FLOAT64, ArrayType, part_dtype
 
 # The real values that stand for one: two if it is complex and apart, and otherwise one.
 Held: TypeAlias = Sequence[Operand]
 _BOTH = Span(0, 2)
+_SIGNS = {dtype: Constant([-1, 1], dtype) for dtype in (FLOAT32, FLOAT64)}
 
 
 def without_complex(graph: Graph) -> Graph:
@@ -145,6 +148,13 @@ class _Rewriter(Simplifier):
         params = {**op.params, **_INTERLEAVED[op.primitive](op.params)}
         return [[self.emit(op.primitive, *self.flat(op.operands, [1] * len(op.operands)), **params)]]
 
+    def signed(self, op: Op) -> list[Held]:
+        """A sum or difference of interleaved arrays needs no parts."""
+        held = list(map(self.get, op.operands))
+        if not op.result.shape or any(len(x) == 2 for x in held):
+            return self.formula(op)
+        return [[self.emit(op.primitive, *self.flat(op.operands))]]
+
     def update(self, op: Op) -> list[Held]:
         (target, *apart), new = map(self.get, op.operands)
         if apart or len(new) == 1:
@@ -155,6 +165,9 @@ class _Rewriter(Simplifier):
 
     def contract(self, op: Op) -> list[Held]:
         """Four real products, or two if one operand was real."""
+        interleaved = [n for n, x in enumerate(op.operands) if len(self.get(x)) == 1]
+        if interleaved and is_short(summed_size(op)):
+            return self.short_contract(op, interleaved[-1])
         (a, b), (c, d) = (self.get(x, 2) for x in op.operands)
 
         def times(x: Operand, y: Operand) -> Term:
@@ -163,6 +176,17 @@ class _Rewriter(Simplifier):
             return Term(self, self.emit(op.primitive, x, y, **op.params))
 
         return [[(times(a, c) - times(b, d)).value, (times(a, d) + times(b, c)).value]]
+
+    def short_contract(self, op: Op, side: int) -> list[Held]:
+        """Each part of one operand times both parts of the other. Short sums are unrolled, so this halves the code."""
+        labels, shape = op.params["labels"], (*op.result.shape, 2)
+        part = max(labels.left + labels.right, default=-1) + 1
+        labels = contraction.Labels(labels[1 - side], (*labels[side], part), (*labels.out, part))
+        (both,), parts = self.get(op.operands[side]), self.get(op.operands[1 - side], 2)
+        by_real, by_imag = (self.emit(op.primitive, x, both, labels=labels) for x in parts)
+        swapped = Term(self, indexing.take_span(self, by_imag, len(shape) - 1, Span(1, 2, -1)))
+        signs = Term(self, movement.broadcast_to(self, _SIGNS[both.dtype], shape))
+        return [[(Term(self, by_real) + swapped * signs).value]]
 
     def combine(self, op: Op) -> list[Held]:
         if op.params["combine"] == "add":
@@ -233,6 +257,7 @@ _INTERLEAVED: dict[Primitive, Callable[[Params], Params]] = {
 _RULES: dict[Primitive, Callable[[_Rewriter, Op], list[Held]]] = {
     **dict.fromkeys([*_INTERLEAVED, windows.windows], _Rewriter.linear),
     indexing.update: _Rewriter.update,
+    **dict.fromkeys([elementwise.add, elementwise.subtract, elementwise.negative], _Rewriter.signed),
     elementwise.convert: _Rewriter.convert,
     contraction.contract: _Rewriter.contract,
     reduction.reduce: _Rewriter.combine,
