@@ -1,0 +1,226 @@
+"""Writes docs/functions.md from the tracer's rules: `python tools/list_functions.py`.
+
+What a rule refuses is read from the rule itself: the parameters of NumPy's that it lacks, its calls of `only`,
+and the text of each `UnsupportedError` that it raises.
+"""
+
+import ast
+import functools
+import inspect
+import re
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from inspect import Parameter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.dispatch import RULES
+from fusetrace.tracer.numpy.methods import OWN_RULES
+from fusetrace.tracer.numpy.ufuncs import METHODS, ufunc_rule
+
+PAGE = Path(__file__).parents[1] / "docs" / "functions.md"
+NUMPY = "NumPy " + ".".join(np.__version__.split(".")[:2])
+HOMES = {"np": np, "np.linalg": np.linalg, "np.fft": np.fft, "np.lib.stride_tricks": np.lib.stride_tricks}
+ALWAYS_REFUSED = (np.shares_memory, np.may_share_memory)  # their rule only says why
+NO_EFFECT = {
+    "subok": "a traced array has no subclass",
+    "optimize": "the compiler chooses the order of a contraction",
+}
+BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+GATHERING = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def parameters_of(function: Any) -> list[Parameter] | None:
+    """None if it does not say, as for the functions written in C before NumPy 2.4."""
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:
+        return None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of NumPy's functions or methods, with our rule for it."""
+
+    name: str
+    original: Any
+    rule: Callable[..., Any]
+
+    @property
+    def theirs(self) -> list[Parameter]:
+        """NumPy's parameters."""
+        return parameters_of(self.original) or []
+
+    @property
+    def ours(self) -> list[Parameter]:
+        """The rule's parameters."""
+        return parameters_of(self.rule) or []
+
+    def receiver(self, parameter: Parameter) -> Parameter | None:
+        """The rule's parameter that gets one of NumPy's."""
+        kinds = {p.kind: p for p in self.ours}
+        if parameter.kind in GATHERING:
+            return kinds.get(parameter.kind, parameter)  # or the rule has a name for each that it takes
+        if parameter.kind is Parameter.POSITIONAL_ONLY:
+            in_order = [p for p in self.ours if p.kind in BY_POSITION][self.theirs.index(parameter) :]
+            return in_order[0] if in_order else kinds.get(Parameter.VAR_POSITIONAL)
+        return next((p for p in self.ours if p.name == parameter.name), kinds.get(Parameter.VAR_KEYWORD))
+
+    @property
+    def taken(self) -> list[Parameter]:
+        """NumPy's parameters that the rule takes, for more than their default."""
+        fixed = {name for name, values in self.limits.items() if len(values) == 1}
+        return [p for p in self.theirs if self.receiver(p) and p.name not in fixed]
+
+    @functools.cached_property
+    def limits(self) -> dict[str, list[Any]]:
+        """The values that it allows, for each parameter that has a list of them."""
+        found = {p.name: _allowed(self.rule, p.name, set()) for p in self.ours}
+        return {name: values for name, values in found.items() if values}
+
+    def refusals(self) -> list[str]:
+        """What it refuses, as text."""
+        lacking = [p.name for p in self.theirs if p not in self.taken]
+        limited = [
+            f"`{name}` other than {', '.join(f'`{value!r}`' for value in values)}"
+            for name, values in self.limits.items()
+            if name not in lacking
+        ]
+        forms = [_text(node.args[0]) for node in _calls(self.rule, "UnsupportedError") if node.args]
+        return [*[f"`{name}`" for name in lacking], *limited, *dict.fromkeys(f"a call {form}" for form in forms)]
+
+
+def bare(rule: Any) -> Any:
+    """The Python function behind a rule."""
+    return bare(rule.func) if isinstance(rule, functools.partial) else rule
+
+
+def _calls(rule: Any, name: str) -> Iterator[ast.Call]:
+    if inspect.isfunction(function := bare(rule)) and function.__name__ != "<lambda>":
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == name:
+                yield node
+
+
+def _allowed(rule: Any, name: str, seen: set[Any]) -> list[Any] | None:
+    """The list that `only` gets for a parameter, in the rule or in the helpers that have one of that name too."""
+    if not inspect.isfunction(function := bare(rule)) or function in seen:
+        return None
+    seen.add(function)
+    if name not in [p.name for p in parameters_of(function) or []]:
+        return None
+    for node in _calls(function, "only"):
+        if ast.unparse(node.args[0]) == repr(name):
+            return list(eval(ast.unparse(node.args[2]), function.__globals__))
+    helpers = [function.__globals__.get(used) for used in function.__code__.co_names]
+    ours = [f for f in helpers if inspect.isfunction(f) and f.__module__.startswith("fusetrace")]
+    return next(filter(None, (_allowed(helper, name, seen) for helper in ours)), None)
+
+
+def _text(message: ast.expr) -> str:
+    """A message, with "some" for each value that is formatted into it."""
+    parts = message.values if isinstance(message, ast.JoinedStr) else [message]
+    text = "".join(str(part.value) if isinstance(part, ast.Constant) else "…" for part in parts)
+    return re.sub(r"(\w+)=…", r"some values of `\1`", text)
+
+
+def names_of(function: Any) -> list[str]:
+    """All that a user may call a function, with its own name first."""
+    homes = HOMES | {"scipy.special": scipy.special}
+    names = [f"{home}.{name}" for home, module in homes.items() for name, x in vars(module).items() if x is function]
+    return sorted(names, key=lambda name: (name.rpartition(".")[2] != function.__name__, name))
+
+
+def functions() -> list[Entry]:
+    """The functions that are not elementwise ufuncs, besides the scalar types."""
+    listed = [f for f in RULES if f not in ALWAYS_REFUSED and f not in scalar_types()]
+    entries = [Entry(names_of(f)[0], f, RULES[f].function) for f in listed]
+    return sorted(entries, key=lambda entry: (entry.name.count("."), entry.name))
+
+
+def scalar_types() -> list[Any]:
+    """Those that convert a traced array."""
+    return [f for f in RULES if isinstance(f, type) and issubclass(f, np.generic)]
+
+
+def ufuncs(module: Any) -> list[np.ufunc]:
+    """The elementwise ufuncs of NumPy or `scipy.special` that are traced."""
+    found = {f for f in vars(module).values() if isinstance(f, np.ufunc) and not f.signature}
+    return sorted((f for f in found if ufunc_rule(f, "__call__")), key=lambda f: f.__name__)
+
+
+def ufunc_methods() -> list[Entry]:
+    """The call of a ufunc, and its methods."""
+    return [
+        Entry(f"ufunc.{name}", np.add if name == "__call__" else getattr(np.add, name), functools.partial(rule, np.add))
+        for name, rule in sorted(METHODS.items())
+    ]
+
+
+def array_members() -> list[str]:
+    """The public methods and attributes of an ndarray that a traced one has."""
+    return [name for name in dir(np.ndarray) if name in vars(Tracer) and not name.startswith("_")]
+
+
+def array_methods() -> list[Entry]:
+    """The methods that have a rule of their own."""
+    names = [name for name in array_members() if name in OWN_RULES]
+    return [Entry(f"ndarray.{name}", getattr(np.ndarray, name), OWN_RULES[name].function) for name in names]
+
+
+def _table(entries: list[Entry]) -> str:
+    def row(entry: Entry) -> str:
+        names = [entry.name] if entry.name.startswith(("ufunc", "ndarray")) else names_of(entry.original)
+        stars = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+        taken = ", ".join(stars.get(p.kind, "") + p.name for p in entry.taken if p.name != "self")
+        return f"| {_quoted(names)} | {taken and f'`{taken}`'} | {'; '.join(entry.refusals())} |"
+
+    return "\n".join(["| Name | Takes | Refuses |", "|---|---|---|", *map(row, entries)])
+
+
+def _quoted(names: Any) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False)
+
+
+def page() -> str:
+    """The text of docs/functions.md."""
+    callables = [name for name in array_members() if callable(getattr(np.ndarray, name)) and name not in OWN_RULES]
+    borrowed = [name for name in callables if getattr(np, name, None) in RULES]
+    attributes = [name for name in array_members() if not callable(getattr(np.ndarray, name))]
+    blocks = [
+        "# Supported functions",
+        _paragraph(
+            f"`python tools/list_functions.py` writes this page from the tracer's rules and the signatures of {NUMPY}. "
+            "What it lists can be compiled, differentiated and batched. Any other function, and any form under "
+            '"Refuses", raises `ft.TracingError`, unless its arguments are known while tracing: NumPy then runs it. '
+            "A size, an axis or a count must always be known while tracing."
+        ),
+        "These parameters are accepted and cannot change a result:",
+        "\n".join(f"- `{name}`: {reason}." for name, reason in NO_EFFECT.items()),
+        "## Functions",
+        _table(functions()),
+        _paragraph(f"The scalar types convert: {_quoted(f'np.{kind.__name__}' for kind in scalar_types())}."),
+        "## Ufuncs",
+        _paragraph(f"NumPy's, with their aliases and operators: {_quoted(f.__name__ for f in ufuncs(np))}."),
+        _paragraph(f"In `scipy.special`: {_quoted(f.__name__ for f in ufuncs(scipy.special))}."),
+        _table(ufunc_methods()),
+        "## Methods and attributes of an array",
+        _table(array_methods()),
+        _paragraph(f"These methods take what the function of the same name does: {_quoted(borrowed)}."),
+        _paragraph(f"The other methods are {_quoted(name for name in callables if name not in borrowed)}."),
+        _paragraph(f"The attributes are {_quoted(attributes)}."),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,50 @@
+"""NumPy's functions that call a function of the user's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusetrace.ir.types import BOOL
+from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.tracer.numpy.base import ArrayLike, axis_argument, cast, copied, lift
+from fusetrace.tracer.sizes import at_least
+from fusetrace.tracer.trace import current
+from fusetrace.tracer.transforms.mapping import vmap
+
+
+@implements(np.apply_along_axis)
+def _apply_along_axis(func1d: Callable[..., Any], axis: int, arr: ArrayLike, *args: Any, **kwargs: Any) -> Any:
+    """The function is traced once, as by `vmap`."""
+    axis = axis_argument(axis, lift(arr).ndim)
+    rows = np.moveaxis(lift(arr), axis, -1)
+    if not all(at_least(size, 1) for size in rows.shape[:-1]):
+        raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
+
+    def mapped(x: Any) -> Any:
+        return vmap(mapped, [x], {}, 0, 0) if x.ndim > 1 else lift(func1d(x, *args, **kwargs))
+
+    result = vmap(mapped, [rows[None]], {}, 0, 0)[0, ...]
+    own = range(rows.ndim - 1, result.ndim)
+    return np.moveaxis(result, own, range(axis, axis + len(own)))
+
+
+@implements(np.piecewise)
+def _piecewise(x: ArrayLike, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
+    """Each function gets a selection, as from `x[mask]`."""
+    x, conditions = lift(x), cast(condlist, BOOL)
+    if not (x.ndim and conditions.ndim):
+        raise UnsupportedError("with a scalar")
+    masks = list(np.atleast_2d(conditions))
+    if len(funclist) == len(masks) + 1:
+        masks.append(~np.stack(masks).any(0))
+    if len(funclist) != len(masks):
+        raise ValueError(f"with {len(masks)} condition(s), either that many functions or one more are expected")
+    result, trace = copied(np.zeros_like(x), x.is_ordered), current()
+    trace.in_numpy = False  # the functions are the user's code
+    try:
+        for mask, piece in zip(masks, funclist):
+            result[mask] = piece(x[mask], *args, **kw) if callable(piece) else piece
+    finally:
+        trace.in_numpy = True
+    return result
