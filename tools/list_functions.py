@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import scipy.special
+from numpy._core import _methods
 
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.dispatch import RULES
@@ -27,10 +28,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "functions.md"
 NUMPY = "NumPy " + ".".join(np.__version__.split(".")[:2])
 HOMES = {"np": np, "np.linalg": np.linalg, "np.fft": np.fft, "np.lib.stride_tricks": np.lib.stride_tricks}
 ALWAYS_REFUSED = (np.shares_memory, np.may_share_memory)  # their rule only says why
-NO_EFFECT = {
-    "subok": "a traced array has no subclass",
-    "optimize": "the compiler chooses the order of a contraction",
-}
+NO_EFFECT = {"subok": "a traced array has no subclass", "optimize": "the compiler chooses the order of a contraction"}
+CHOICES = {"order": ["C", "F", "A", "K"], "mode": ["raise", "wrap", "clip"], "copy": [None, True, False]}
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 GATHERING = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -53,8 +52,14 @@ class Entry:
 
     @property
     def theirs(self) -> list[Parameter]:
-        """NumPy's parameters."""
-        return parameters_of(self.original) or []
+        """NumPy's parameters. Those that it gathers are spelt out, as far as the rule has names for them."""
+        given = parameters_of(self.original) or []
+        if not any(p.kind is Parameter.VAR_KEYWORD for p in given):
+            return given
+        named = [p for p in given if p.kind is not Parameter.VAR_KEYWORD]
+        count = sum(p.kind in BY_POSITION for p in named)
+        extra = [p for n, p in enumerate(self.ours) if n >= count and p.name not in {p.name for p in named}]
+        return [*named, *[p for p in extra if p.kind is not Parameter.VAR_POSITIONAL]]
 
     @property
     def ours(self) -> list[Parameter]:
@@ -87,9 +92,7 @@ class Entry:
         """What it refuses, as text."""
         lacking = [p.name for p in self.theirs if p not in self.taken]
         limited = [
-            f"`{name}` other than {', '.join(f'`{value!r}`' for value in values)}"
-            for name, values in self.limits.items()
-            if name not in lacking
+            text for name, values in self.limits.items() if name not in lacking for text in _others(name, values)
         ]
         forms = [_text(node.args[0]) for node in _calls(self.rule, "UnsupportedError") if node.args]
         return [*[f"`{name}`" for name in lacking], *limited, *dict.fromkeys(f"a call {form}" for form in forms)]
@@ -122,11 +125,18 @@ def _allowed(rule: Any, name: str, seen: set[Any]) -> list[Any] | None:
     return next(filter(None, (_allowed(helper, name, seen) for helper in ours)), None)
 
 
+def _others(name: str, allowed: list[Any]) -> list[str]:
+    """The values of a parameter that are not allowed."""
+    if name in CHOICES and set(allowed) <= {None, *CHOICES[name]}:
+        return [f"`{name}={value!r}`" for value in CHOICES[name] if value not in allowed]
+    return [f"`{name}` other than {', '.join(f'`{value!r}`' for value in allowed)}"]
+
+
 def _text(message: ast.expr) -> str:
-    """A message, with "some" for each value that is formatted into it."""
+    """A message, without the values that are formatted into it."""
     parts = message.values if isinstance(message, ast.JoinedStr) else [message]
     text = "".join(str(part.value) if isinstance(part, ast.Constant) else "…" for part in parts)
-    return re.sub(r"(\w+)=…", r"some values of `\1`", text)
+    return re.sub(r"(\w+)=…", r"some values of `\1`", text.partition(", such as")[0])
 
 
 def names_of(function: Any) -> list[str]:
@@ -170,14 +180,22 @@ def array_members() -> list[str]:
 def array_methods() -> list[Entry]:
     """The methods that have a rule of their own."""
     names = [name for name in array_members() if name in OWN_RULES]
-    return [Entry(f"ndarray.{name}", getattr(np.ndarray, name), OWN_RULES[name].function) for name in names]
+    # The signatures of `any` and `all` leave out a parameter that the functions behind them have.
+    originals = vars(np.ndarray) | {"any": _methods._any, "all": _methods._all}
+    return [Entry(f"ndarray.{name}", originals[name], OWN_RULES[name].function) for name in names]
+
+
+def borrowed_methods() -> list[str]:
+    """The methods that use the rule for the function of their name."""
+    names = [name for name in array_members() if callable(getattr(np.ndarray, name)) and name not in OWN_RULES]
+    return [name for name in names if getattr(np, name, None) in RULES]
 
 
 def _table(entries: list[Entry]) -> str:
     def row(entry: Entry) -> str:
         names = [entry.name] if entry.name.startswith(("ufunc", "ndarray")) else names_of(entry.original)
         stars = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
-        taken = ", ".join(stars.get(p.kind, "") + p.name for p in entry.taken if p.name != "self")
+        taken = ", ".join(stars.get(p.kind, "") + p.name for p in entry.taken[entry.name.startswith("ndarray") :])
         return f"| {_quoted(names)} | {taken and f'`{taken}`'} | {'; '.join(entry.refusals())} |"
 
     return "\n".join(["| Name | Takes | Refuses |", "|---|---|---|", *map(row, entries)])
@@ -194,7 +212,7 @@ def _paragraph(text: str) -> str:
 def page() -> str:
     """The text of docs/functions.md."""
     callables = [name for name in array_members() if callable(getattr(np.ndarray, name)) and name not in OWN_RULES]
-    borrowed = [name for name in callables if getattr(np, name, None) in RULES]
+    borrowed = borrowed_methods()
     attributes = [name for name in array_members() if not callable(getattr(np.ndarray, name))]
     blocks = [
         "# Supported functions",

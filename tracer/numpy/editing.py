@@ -25,6 +25,7 @@ from fusetrace.tracer.numpy.base import (
     shape_argument,
 )
 from fusetrace.tracer.numpy.joining import rearrange
+from fusetrace.tracer.numpy.making import array
 from fusetrace.tracer.sizes import at_least, same_size
 
 
@@ -50,7 +51,7 @@ def _insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: Any = None) -> An
     old, values = _positions(arr, axis), cast(values, arr.dtype)
     count = len(np.insert(old, obj, 0)) - len(old)
     if count == 1:  # at a single place there may go any number of slices
-        values = np.array(values, ndmin=arr.ndim)
+        values = array(values, ndmin=arr.ndim)
         values = values if np.ndim(obj) or type(obj) is slice else np.moveaxis(values, 0, axis)
         count = operator.index(values.shape[axis])
     added = np.empty_like(arr, shape=(*arr.shape[:axis], count, *arr.shape[axis + 1 :]))

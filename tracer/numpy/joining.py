@@ -162,7 +162,7 @@ def _pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any
         raise ValueError("`pad_width` must not be negative")
     fills = _pairs(kwargs.pop("constant_values", 0) if mode == "constant" else 0, x.ndim)
     if (mode in ("reflect", "symmetric") and kwargs.pop("reflect_type", "even") != "even") or kwargs:
-        raise UnsupportedError(f"with mode={mode!r} and these keywords")
+        raise UnsupportedError("with stat_length, end_values, odd reflection or a keyword of another mode")
     for axis, width in enumerate(widths.tolist()):
         if mode in ("edge", "reflect", "symmetric", "wrap"):
             x = _extended(x, axis, list(map(operator.index, width)), mode) if width != [0, 0] else x
@@ -173,7 +173,7 @@ def _pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any
         elif mode in ("constant", "empty"):
             sides = list(fills[axis])
         else:
-            raise UnsupportedError(f"with mode={mode!r}")
+            raise UnsupportedError(f"with a ramp, a median or a function, such as mode={mode!r}")
         before, after = (
             np.broadcast_to(cast(side, x.dtype), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
             for side, n in zip(sides, width)

@@ -60,8 +60,8 @@ def _borrowed(name: str) -> Callable[..., Any]:
 
 def _logical(ufunc: Any) -> Callable[..., Any]:
     """Unlike the functions, and unlike what their docs say, the methods `any` and `all` take a dtype second."""
-    return lambda x, axis=None, dtype=None, out=None, keepdims=False, *, where=True: ufunc.reduce(
-        x, axis, BOOL if dtype is None else dtype, out, keepdims, where=where
+    return lambda a, axis=None, dtype=None, out=None, keepdims=False, *, where=True: ufunc.reduce(
+        a, axis, BOOL if dtype is None else dtype, out, keepdims, where=where
     )
 
 
@@ -79,7 +79,9 @@ def _view(x: ArrayLike, dtype: Any = None) -> Any:
         or BOOL in (x.dtype, np.dtype(dtype))
         or not np.dtype(dtype).isnative
     ):
-        raise UnsupportedError(f"from {x.dtype} to {np.dtype(dtype)}")
+        raise UnsupportedError(
+            f"that changes the item size or byte order, or takes bools, such as {x.dtype} to {np.dtype(dtype)}"
+        )
     view = x.through(Reinterpreted(supported(dtype)))
     return view if x.form == "array" else new(view.read())
 

@@ -82,7 +82,7 @@ def reduce(
     elif where is True:
         result = _fold(ufunc, cast(x, dtype), axes, initial)
     else:
-        raise UnsupportedError("with where=")
+        raise UnsupportedError("with where=, unless it is a sum, a product, an extreme or a logical one")
     return deliver(_keep(result, x, axes, keepdims), out, "unsafe")
 
 

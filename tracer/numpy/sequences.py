@@ -20,7 +20,7 @@ from fusetrace.tracer.numpy.base import (
     result_type,
     supported,
 )
-from fusetrace.tracer.numpy.making import linspace
+from fusetrace.tracer.numpy.making import array, linspace
 
 
 @implements(np.logspace)
@@ -35,7 +35,7 @@ def _logspace(
 ) -> Any:
     if np.ndim(base):
         ndim = max(lift(x).ndim for x in (start, stop, base))
-        start, stop, base = (np.array(lift(x), ndmin=ndim) for x in (start, stop, base))
+        start, stop, base = (array(x, ndmin=ndim) for x in (start, stop, base))
         base = np.expand_dims(base, axis)
     points = np.power(base, linspace(start, stop, plain(num), endpoint, axis=axis))
     return points if dtype is None else cast(points, supported(dtype))
