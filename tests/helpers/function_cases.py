@@ -109,6 +109,7 @@ np.clip(a, min=1, max=v), np.clip(a, 1, 2, dtype="f8"), a.clip(1, 2, dtype="f8")
 np.nan_to_num(a / v, False, 1, 2, 3), np.array_equal(a, a) & np.True_, np.array_equal(a, v), np.array_equal(a * u / 0, a * u / 0, True) & np.True_
 np.apply_along_axis(lambda x, k, by: np.outer(x, x[:2]) * k + by, 1, c, 2, by=s), np.apply_along_axis(np.sum, 0, a), np.apply_along_axis(np.max, 0, v)
 np.piecewise(a, [a > 2, a == 1], [lambda x, k, by: x * k + by, 7, lambda x, k, by: x - x.min()], 2, by=1), np.piecewise(v, v > 1, [np.square])
+np.angle(a + 1j * v), np.angle(a, True), np.isreal(a + 1j * v), np.iscomplex(a + 1j * v), a.view(dtype=f"i{a.itemsize}"), a.all(0)
 special.erf(u), special.erfc(u), special.expit(u)
 """.strip().splitlines()
 

@@ -17,7 +17,6 @@ from fusetrace.tracer import dispatch
 from fusetrace.tracer.numpy.ufuncs import METHODS
 
 ENTRIES = [*table.functions(), *table.ufunc_methods(), *table.array_methods()]
-BY_NAME = {entry.name: entry for entry in ENTRIES}
 short = lambda line: line[:24]
 
 
@@ -39,10 +38,10 @@ def test_arguments(line, dtype):
     assert_same(ft.jit(f, shapeless=line in SIZED)(*arrays), plainly(f, *arrays), *tolerances(dtype))
 
 
-def entry_for(name, rule):
-    """The entry of the table that a call belongs to, if any."""
-    methods = [f"ufunc.{method}" for method, function in METHODS.items() if function is getattr(rule, "func", None)]
-    return BY_NAME.get(methods[0] if methods else name) or BY_NAME.get(name.replace("ndarray.", "np."))
+def entries_for(rule):
+    """The entries of the table that have this rule. That of a ufunc's method is the same for every ufunc."""
+    is_method = getattr(rule, "func", None) in METHODS.values()
+    return [entry for entry in ENTRIES if (table.bare(entry.rule) is rule.func if is_method else entry.rule is rule)]
 
 
 def parameters_given(entry, args, kwargs):
@@ -59,7 +58,8 @@ def through_out(run, entry, args, kwargs):
     result = run(args, kwargs)
     position = [p.name for p in entry.theirs].index("out")
     is_free = "out" not in kwargs and (len(args) <= position or entry.theirs[position].kind not in table.BY_POSITION)
-    if not is_free or "dtype" in kwargs or not isinstance(result, np.ndarray | np.generic):
+    is_excluded = "dtype" in kwargs and entry.name in ("np.concatenate", "np.stack")
+    if not is_free or is_excluded or not isinstance(result, np.ndarray | np.generic):
         return result, False
     out = np.ones_like(result)
     assert run(args, {**kwargs, "out": out}) is out
@@ -70,12 +70,11 @@ def test_the_cases_reach_every_function_and_parameter(monkeypatch):
     reached, guarded = collections.defaultdict(set), dispatch.guarded
 
     def watched(name, rule, args, kwargs):
-        run, entry = functools.partial(guarded, name, rule), entry_for(name, rule)
-        result, has_out = run(args, kwargs), False
-        if entry and "out" in [p.name for p in entry.taken]:
-            result, has_out = through_out(run, entry, args, kwargs)
+        run, entries = functools.partial(guarded, name, rule), entries_for(rule)
+        takes_out = entries and "out" in [p.name for p in entries[0].taken]
+        result, has_out = through_out(run, entries[0], args, kwargs) if takes_out else (run(args, kwargs), False)
         reached[name] |= set()
-        if entry:
+        for entry in entries:
             reached[entry.name] |= parameters_given(entry, args, kwargs) | ({"out"} if has_out else set())
         return result
 
@@ -89,7 +88,7 @@ def test_the_cases_reach_every_function_and_parameter(monkeypatch):
     others = [f"np.{kind.__name__}" for kind in table.scalar_types()]
     others += [ufunc.__name__ for ufunc in table.ufuncs(scipy.special)]  # test_ufuncs.py finds NumPy's by itself
     others += [f"ndarray.{name}" for name in table.borrowed_methods()]
-    missing = [name for name in [*BY_NAME, *others] if name not in reached]
+    missing = [name for name in [*[entry.name for entry in ENTRIES], *others] if name not in reached]
     for entry in ENTRIES:
         untried = [p.name for p in entry.taken if p.name not in {*reached[entry.name], *table.NO_EFFECT}]
         missing += [f"{entry.name}({', '.join(untried)})"] if untried and entry.name not in missing else []
