@@ -121,6 +121,8 @@ def _allowed(rule: Any, name: str, seen: set[Any]) -> list[Any] | None:
         if ast.unparse(node.args[0]) == repr(name):
             return list(eval(ast.unparse(node.args[2]), function.__globals__))
     helpers = [function.__globals__.get(used) for used in function.__code__.co_names]
+    modules = [module for module in helpers if inspect.ismodule(module)]
+    helpers += [vars(module).get(used) for module in modules for used in function.__code__.co_names]
     ours = [f for f in helpers if inspect.isfunction(f) and f.__module__.startswith("fusetrace")]
     return next(filter(None, (_allowed(helper, name, seen) for helper in ours)), None)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.special
 from function_cases import ARGUMENTS, DTYPES, EXPRESSIONS, SIZED, arrays_of, function_of
-from oracle import assert_same, check, plainly, sample
+from oracle import assert_same, check, normal, plainly, sample
 
 import fusetrace as ft
 from fusetrace._calls import in_trace
@@ -36,6 +36,30 @@ def test_expression(line, dtype):
 def test_arguments(line, dtype):
     f, arrays = function_of(line), arrays_of(dtype)
     assert_same(ft.jit(f, shapeless=line in SIZED)(*arrays), plainly(f, *arrays), *tolerances(dtype))
+
+
+@pytest.mark.parametrize("line", ARGUMENTS, ids=short)
+def test_batches_and_derivatives(line):
+    def f(*arrays):
+        leaves = ft.tree.leaves(function_of(line)(*arrays))
+        return [x for x in leaves if isinstance(x, np.ndarray | np.generic)]
+
+    def smooth(*floats):
+        return [x for x in f(*floats[:5], first[5], *floats[5:]) if x.dtype.kind == "f"]
+
+    first = arrays_of("float64")
+    second = (first[0][::-1], first[1] * 2, -first[2], *first[3:])
+    wanted = [np.stack(pair) for pair in zip(plainly(f, *first), plainly(f, *second))]
+    assert_same(ft.vmap(f)(*map(np.stack, zip(first, second))), wanted, 1e-6, 1e-12)
+
+    # The two modes are each other's transpose. Values that are no whole numbers keep clear of the poles.
+    floats = tuple(x + 0.25 for x in (*first[:5], *first[6:]))
+    steps = tuple(normal(*x.shape, seed=n)[()] for n, x in enumerate(floats))
+    slopes = ft.jvp(smooth, floats, steps)[1]
+    grads = ft.vjp(smooth, floats, slopes)[1]
+    np.testing.assert_allclose(
+        sum(map(np.vdot, grads, steps)), sum(np.sum(np.square(x, dtype=float)) for x in slopes), 1e-3
+    )
 
 
 def entries_for(rule):
