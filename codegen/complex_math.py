@@ -176,6 +176,7 @@ def _arctanh(z: Pair) -> Pair:
     x, y = z.re.absolute(), z.im
     gap = _modulus(Pair(1 - x, y))
     re = x.divide(gap).multiply(4).divide(gap).log1p().multiply(0.25)
+    re = re.unless(gap.less(1e-17), (math.log(2) - gap.log()).multiply(0.5))  # where the square would overflow
     return Pair(re.copysign(z.re), y.arctan2(((1 - x) * (x + 1) - y * y).multiply(0.5)).multiply(0.5))
 
 

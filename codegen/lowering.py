@@ -196,7 +196,8 @@ class _Lowering:
             e.body.append(_reduction(buffer, at, term, "add", counters))
             self.finish(e, counters, op)
             return
-        left, right = (s for s in e.body if isinstance(s, Load))
+        loads = [s for s in e.body if isinstance(s, Load)]
+        left, right = loads if len(loads) == 2 else loads * 2  # both sides may repeat the same elements
         named = dict(zip([label for label in every if sizes[label] != 1], counters))
         rows, columns = (tuple(named[n] for n in labels.out if n in named and n not in o) for o in labels[1::-1])
         summed = tuple(named[label] for label in labels.summed if label in named)

@@ -17,7 +17,6 @@ class Builder:
         self.params: list[Value] = []
         self.ops: list[Op] = []
         self.producers: dict[Operand, Op] = {}
-        self.superseded: set[Operand] = set()  # by a write; only the simplifier keeps this
         self.source: Source | None = None
 
     def param(self, type: ArrayType, name: str = "") -> Value:

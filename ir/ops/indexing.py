@@ -97,8 +97,7 @@ class Slice(Linear):
     def simplify(self, b: Builder, x: Operand, window: Window) -> Operand | None:
         if _is_whole(window, x.shape):
             return x
-        # Reading an array again after a write to it would make that write copy the whole.
-        if (inner := b.made_by(x, self)) and inner.operands[0] not in b.superseded:
+        if inner := b.made_by(x, self):
             return b.emit(self, inner.operands[0], window=compose(inner.params["window"], window))
         if (inner := b.made_by(x, movement.broadcast)) and not inner.params["axes"]:
             return movement.broadcast_to(b, inner.operands[0], window_shape(window))

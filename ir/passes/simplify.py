@@ -40,8 +40,6 @@ class Simplifier(Builder):
             return [folded]
         simpler = primitive.simplify(self, *operands, **params)
         if simpler is None:
-            if primitive in (indexing.update, indexing.scatter):
-                self.superseded.add(operands[0])
             return super().apply(primitive, operands, params)
         return [simpler] if primitive.single_result else list(simpler)
 

@@ -57,3 +57,11 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns():
     a, b = sample(13, 20) + 9, sample(20, 19) + 9
     a[-1, 3], b[4, -1] = np.nan, np.inf
     check(np.matmul, a, b)
+
+
+def test_both_sides_repeat_the_same_elements():
+    def f(v):
+        rows, same = np.broadcast_to(v, (40, 40)), np.broadcast_to(v[1], (40, 40))
+        return rows @ rows.T, same @ same
+
+    check(f, sample(40))

@@ -44,6 +44,7 @@ def test_nothing_overflows_early(dtype, rtol):
     z = grid([limits.max / 2, -limits.max / 3, limits.tiny * 8, -limits.tiny * 16, 1], dtype)
     compare("absolute sqrt log sign", z, rtol=rtol)
     compare("divide", z, z.conj(), rtol=rtol)
+    compare("arctanh", np.array([1 + limits.tiny * 8j, 1e15j], dtype), rtol=rtol)
     compare("exp tanh", np.array([np.log(limits.max) + 0.2 + 0.8j, -1000 + 1j, 1000], dtype), rtol=rtol)
 
 
