@@ -19,8 +19,8 @@ implements(np.linalg.tensordot)(lambda x1, x2, /, *, axes=2: np.tensordot(lift(x
 implements(np.linalg.matrix_norm)(
     lambda x, /, *, keepdims=False, ord="fro": np.linalg.norm(lift(x), ord, (-2, -1), keepdims)
 )
-implements(np.isposinf)(lambda x, out=None: np.logical_and(np.isinf(x), np.greater(x, 0), out=out))
-implements(np.isneginf)(lambda x, out=None: np.logical_and(np.isinf(x), np.less(x, 0), out=out))
+implements(np.isposinf)(lambda x, out=None: np.logical_and(np.isinf(x), ~np.signbit(x), out=out))
+implements(np.isneginf)(lambda x, out=None: np.logical_and(np.isinf(x), np.signbit(x), out=out))
 implements(np.fix)(lambda x, out=None: np.trunc(x, out=out))
 
 

@@ -102,6 +102,12 @@ def _copy(x: ArrayLike, order: Any = "C") -> Any:
     return making.array(x, order=order) if x.form == "array" else x
 
 
+def _fill(x: ArrayLike, value: ArrayLike) -> None:
+    if np.ndim(value):
+        raise ValueError("setting an array element with a sequence.")
+    indexing.setitem(x, ..., value)
+
+
 def _flatten(x: ArrayLike, order: Any = "C") -> Any:
     only("order", order, ["C", "F"])
     return shapes.reshape(x.T if order == "F" else x, -1, copy=True)
@@ -214,7 +220,7 @@ _MEMBERS: dict[str, Any] = {
     ),
     "put": _own("put", lambda x, indices, values, mode="raise": np.put(x, indices, values, mode)),
     "copy": _own("copy", _copy),
-    "fill": _own("fill", lambda x, value: indexing.setitem(x, ..., value)),
+    "fill": _own("fill", _fill),
     "flatten": _own("flatten", _flatten),
     "reshape": _own(
         "reshape",

@@ -123,5 +123,6 @@ def _sinc(x: ArrayLike) -> Any:
 def _copyto(dst: ArrayLike, src: ArrayLike, casting: Any = "same_kind", where: ArrayLike = True) -> None:
     dst = destination(dst)
     check_cast(result_type(src, dst) if is_python_number(src) else lift(src).dtype, dst.dtype, casting)
+    check_cast(where.dtype if isinstance(where, np.ndarray) else BOOL, BOOL, "safe")
     src = cast(src, dst.dtype)
     dst.write(stretch(src if where is True else np.where(where, src, dst), dst.shape))
