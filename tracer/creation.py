@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 
 from fusetrace.tracer.dispatch import RULES, call, tracers_in
+from fusetrace.tracer.numpy.grids import INDEXERS
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
 from fusetrace.tracer.sources import is_library, is_machinery, is_model_code, package_of
 from fusetrace.tracer.trace import Trace, active
 
 # These are replaced even where they are not called at once. All others keep their identity there.
 _MAKERS = "array asarray asanyarray ascontiguousarray zeros ones empty full eye identity arange linspace"
-MAKERS = {id(getattr(np, name)) for name in _MAKERS.split()}
+MAKERS = {id(getattr(np, name)) for name in _MAKERS.split()} | INDEXERS.keys()
 FROZEN_RANDOM = (
     "np.random runs only while the function is traced, so every call, step or lane would reuse the same numbers. "
     "Use ft.random, which draws anew on each call."
@@ -33,8 +34,20 @@ _lock = threading.Lock()
 _open_traces: list[None] = []
 
 
-def stand_in(function: Any, for_library: bool = False) -> Callable[..., Any]:
+class _Indexed:
+    """Stands in for an object such as `np.mgrid`."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.function(key)
+
+
+def stand_in(function: Any, for_library: bool = False) -> Any:
     """`function`, seen by the trace. A library's calls are left alone unless they hold traced values."""
+    if id(function) in INDEXERS:
+        return _Indexed(stand_in(INDEXERS[id(function)], for_library))
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         if for_library and all(x.is_real for x in tracers_in((*args, *kwargs.values()))):
@@ -89,6 +102,8 @@ def _seen_from(frame: FrameType, trace: Trace, name: str, value: Any) -> Any:
     in_library = package_of(module) not in trace.root.packages and is_library(module) and not is_model_code(module)
     if name == "random" and trace.root.is_repeated and not in_library:
         warnings.warn(FROZEN_RANDOM, stacklevel=3)
+    if id(value) in INDEXERS:
+        return stand_in(value, in_library)
     if not callable(value) or (isinstance(value, type) and value not in RULES):
         return value
     if is_called or (id(value) in MAKERS and not in_library):

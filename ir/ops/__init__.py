@@ -21,5 +21,6 @@ __all__ = [
     "movement",
     "random",
     "reduction",
+    "sorting",
     "windows",
 ]

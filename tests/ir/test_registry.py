@@ -75,6 +75,8 @@ CASES = {name: [elementwise_case(p)] for name, p in PRIMITIVES.items() if isinst
     "check": [lambda x: x[1, positions(x)] ** 2],
     "reduce": [lambda x, f=f: f.reduce(x * x, 1) for f in (np.add, np.multiply, np.maximum, np.minimum)],
     "accumulate": [lambda x, f=f: f.accumulate(x * x, 1) for f in (np.add, np.multiply, np.maximum)],
+    "sort": [lambda x: np.sort(x * x, 0) * np.sort(x) ** 2],
+    "argsort": [lambda x: x * x * x.argsort()],
     "contract": [lambda x: x @ x.T @ X, lambda x: np.einsum("ij,ij->j", x, x)],
     "convolve": [
         lambda x: convolve(

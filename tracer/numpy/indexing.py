@@ -13,6 +13,7 @@ from fusetrace.ir.sizes import Poly, Shape, Size, ceil_div
 from fusetrace.ir.types import BOOL, INT64
 from fusetrace.tracer.array import Tracer, VaryingSize, new
 from fusetrace.tracer.dispatch import UnsupportedError, has_tracers, implements
+from fusetrace.tracer.numpy import serial
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     along,
@@ -27,7 +28,6 @@ from fusetrace.tracer.numpy.base import (
     lift,
     only,
     plain,
-    real_only,
     result_type,
     size_argument,
     stretch,
@@ -260,19 +260,28 @@ def setitem(x: ArrayLike, index: Any, value: ArrayLike) -> None:
         chosen.view.write(stretch(value, chosen.view.shape))
 
 
-def _at(ufunc: np.ufunc, a: ArrayLike, indices: Any, b: ArrayLike = None) -> None:
-    a = destination(a)
-    if ufunc is np.subtract:
-        ufunc, b = np.add, -cast(b, result_type(a, b))
-    if ufunc.__name__ not in indexing.SCATTER_COMBINERS or not np.can_cast(result_type(a, b), a.dtype, "same_kind"):
-        raise UnsupportedError
-    if ufunc is not np.add:
-        real_only(a)
+def _at(ufunc: np.ufunc, a: ArrayLike, indices: Any, *operands: ArrayLike) -> None:
+    a, others = destination(a), [cast(b := lift(x), b.dtype) for x in operands]
+    if ufunc.nout != 1 or len(others) != ufunc.nin - 1:
+        raise ValueError("needs a ufunc with one result, and all of its operands")
+    if ufunc is np.subtract and a.dtype != BOOL:
+        ufunc, others = np.add, [-cast(others[0], result_type(a, *others))]
     chosen = select(a, indices)
-    if chosen.arrays:
-        chosen.scatter(cast(b, a.dtype), ufunc.__name__)
+    if not chosen.arrays:
+        ufunc(chosen.view, *others, out=chosen.view, casting="unsafe")
+    elif ufunc.__name__ in indexing.SCATTER_COMBINERS and _keeps_kind(ufunc, a, *operands):
+        chosen.scatter(cast(others[0], a.dtype), ufunc.__name__)
     else:
-        ufunc(chosen.view, b, out=chosen.view)
+        positions = iota(a.size).reshape(a.shape)[indices]
+        terms = [new(stretch(x, positions.shape)).flatten() for x in (positions, *others)]
+        a[...] = serial.apply_at(ufunc, a.flatten(), *terms).reshape(a.shape)
+
+
+def _keeps_kind(ufunc: np.ufunc, a: ArrayLike, b: ArrayLike) -> bool:
+    """Whether `b` can be converted to the dtype of `a` first. An integer that wraps would change its order."""
+    if ufunc in (np.maximum, np.minimum) and a.dtype.kind != "f":
+        return a.dtype.kind != "c" and result_type(a, b) == a.dtype
+    return bool(np.can_cast(result_type(a, b), a.dtype, "same_kind"))
 
 
 METHODS["at"] = _at

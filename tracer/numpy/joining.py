@@ -9,8 +9,8 @@ import numpy as np
 
 from fusetrace.ir.ops import indexing
 from fusetrace.ir.sizes import Poly
-from fusetrace.ir.types import Array
-from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.ir.types import INT64, Array
+from fusetrace.tracer.dispatch import UnsupportedError, implements, tracers_in
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     along,
@@ -21,6 +21,7 @@ from fusetrace.tracer.numpy.base import (
     check_cast,
     copied,
     deliver,
+    iota,
     is_python_number,
     lift,
     plain,
@@ -188,6 +189,13 @@ def _roll(a: ArrayLike, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return _roll(a.flatten(), shift, 0).reshape(a.shape)
     a = copied(a, a.is_ordered)
+    if not all(x.is_real for x in tracers_in(shift)):
+        shifts, axes = np.broadcast_arrays(cast(lift(shift), INT64), np.asarray(plain(axis)))
+        for distance, n in zip(shifts.flatten(), plain(axes.flatten())):
+            size = a.shape[n := axis_argument(n, a.ndim)]
+            positions = iota(size) - distance % size
+            a = np.take(a, positions, n)  # one that is negative counts from the end
+        return a
     for distance, n in np.broadcast(plain(shift), plain(axis)):
         n = axes_argument(n, a.ndim)[0]
         size, cut = a.shape[n], -int(distance)

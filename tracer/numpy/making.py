@@ -231,13 +231,25 @@ def _diag(v: ArrayLike, k: int = 0) -> Any:
 
 
 @implements(np.fill_diagonal)
-def _fill_diagonal(a: ArrayLike, val: ArrayLike) -> None:
+def _fill_diagonal(a: ArrayLike, val: ArrayLike, wrap: bool = False) -> None:
     if destination(a).ndim < 2 or (a.ndim > 2 and not same_shape(a.shape[1:], a.shape[:-1])):
         raise ValueError("needs a matrix, or an array whose axes all have one length")
+    if wrap and a.ndim == 2:
+        flat = a.flatten()
+        _fill_cyclically(flat[:: a.shape[1] + 1], val)
+        a[...] = flat.reshape(a.shape)
+        return
     while a.ndim > 1:
         a = diagonal_view(a, 0, 0, 1)
+    _fill_cyclically(a, val)
+
+
+def _fill_cyclically(a: ArrayLike, val: ArrayLike) -> None:
     values = lift(val).flatten()
-    a[...] = np.tile(values, -(-len(a) // len(values)))[: len(a)] if lift(val).shape else val
+    if not lift(val).shape or values.shape == a.shape:
+        a[...] = values if lift(val).shape else val
+    elif len(values):
+        a[...] = np.tile(values, -(-len(a) // len(values)))[: len(a)]
 
 
 @implements(np.result_type)

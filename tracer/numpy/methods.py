@@ -12,7 +12,7 @@ from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.types import BOOL, Array, DType, part_dtype
 from fusetrace.tracer.array import UNKNOWN_TEXT, SizedTracer, Tracer, new
 from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError, call
-from fusetrace.tracer.numpy import indexing, making, masks, shapes, shortcuts
+from fusetrace.tracer.numpy import indexing, making, masks, shapes, shortcuts, sorting
 from fusetrace.tracer.numpy.base import ArrayLike, only, supported
 from fusetrace.tracer.numpy.complex_numbers import conjugated
 from fusetrace.tracer.numpy.operators import OPERATORS
@@ -35,8 +35,8 @@ _ARRAY_ADVICE = (
     "In place of as_strided, use sliding_window_view."
 )
 _SAME_AS_FUNCTION = (
-    "argmax argmin cumprod cumsum diagonal dot max mean min prod ravel repeat round squeeze std sum "
-    "swapaxes take trace var"
+    "argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min prod ravel repeat round "
+    "searchsorted squeeze std sum swapaxes take trace var"
 )
 OWN_RULES: dict[str, Rule] = {}  # of the methods that are not the function of their name
 
@@ -227,6 +227,7 @@ _MEMBERS: dict[str, Any] = {
         lambda x, *shape, order="C", copy=None: shapes.reshape(x, _one_or_many(shape), order, copy=copy),
         aliases=True,
     ),
+    "sort": _own("sort", sorting.sort_in_place),
     "transpose": _own("transpose", lambda x, *axes: np.transpose(x, _one_or_many(axes or (None,))), aliases=True),
     "view": _own("view", _view, aliases=True),
     "item": lambda x, *at: x.value("`.item()`", _NUMBER_ADVICE).item(*at),

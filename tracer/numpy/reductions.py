@@ -11,6 +11,7 @@ from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, part_dtype
 from fusetrace.tracer.array import as_number, new
 from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.tracer.numpy import serial
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     along,
@@ -39,7 +40,7 @@ _COMBINES = {name: name for name in reduction.COMBINERS} | {
     "logical_or": "bitwise_or",
     "logical_xor": "bitwise_xor",
 }
-_LONGEST_FOLD = 4096
+_LONGEST_UNROLLED = 16
 
 
 def _loop_dtype(ufunc: np.ufunc, x: ArrayLike, dtype: Any, out: Any) -> DType:
@@ -79,10 +80,8 @@ def reduce(
     if ufunc.__name__ in _COMBINES:
         result = _combine(_COMBINES[ufunc.__name__], cast(x, dtype), axes, where)
         result = result if initial is None else ufunc(cast(initial, dtype), result)
-    elif where is True:
-        result = _fold(ufunc, cast(x, dtype), axes, initial)
     else:
-        raise UnsupportedError("with where=, unless it is a sum, a product, an extreme or a logical one")
+        result = _fold(ufunc, cast(x, dtype), axes, initial, where)
     return deliver(_keep(result, x, axes, keepdims), out, "unsafe")
 
 
@@ -103,31 +102,40 @@ def _complex_extreme(combine: str, z: ArrayLike, axes: tuple[int, ...], where: A
     return each(complex_parts.complex_, real, _combine(combine, z.imag, axes, ties & where))
 
 
-def _fold(ufunc: np.ufunc, x: ArrayLike, axes: tuple[int, ...], initial: ArrayLike) -> Any:
+def _fold(ufunc: np.ufunc, x: ArrayLike, axes: tuple[int, ...], initial: ArrayLike, where: ArrayLike) -> Any:
     """A reduction that is no primitive: by halves if its order is free, and else term by term."""
     ufunc.reduce(np.ones((1,) * x.ndim, x.dtype), axes)  # raises if the order of the axes would matter
     rest = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    terms = np.moveaxis(x, axes, range(len(axes))).reshape([product(x.shape[axis] for axis in axes), *rest])
-    start = ufunc.identity if initial is None else initial
-    if start is not None:
-        terms = np.concatenate([np.broadcast_to(cast(start, x.dtype), (1, *rest)), terms])
+
+    def as_terms(x: ArrayLike) -> Any:
+        return np.moveaxis(x, axes, range(len(axes))).reshape([product(x.shape[axis] for axis in axes), *rest])
+
+    terms, start = as_terms(x), ufunc.identity if initial is None else initial
+    start = None if start is None else np.broadcast_to(cast(start, x.dtype), rest)
+    if where is not True:
+        check_cast(lift(where).dtype, BOOL, "safe")
+        return serial.running(ufunc, start, terms, as_terms(np.broadcast_to(lift(where), x.shape)))[0]
+    terms = terms if start is None else np.concatenate([start[None], terms])
     if ufunc.identity is not None or ufunc in (np.fmax, np.fmin):
         while (half := len(terms) // 2) > 0:
             terms = np.concatenate([ufunc(terms[:half], terms[half : 2 * half]), terms[2 * half :]])
-    if len(terms) > _LONGEST_FOLD:
-        raise UnsupportedError(f"over more than {_LONGEST_FOLD} terms")
+    if not isinstance(terms.shape[0], int) or len(terms) > _LONGEST_UNROLLED:
+        return serial.running(ufunc, terms[0], terms[1:])[0]
     return new(functools.reduce(ufunc, terms).read(), x.is_ordered)
 
 
 def accumulate(ufunc: np.ufunc, array: ArrayLike, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
     """`ufunc.accumulate`."""
-    if ufunc.__name__ not in _COMBINES:
-        raise UnsupportedError
     x = lift(array)
-    x = cast(x, _loop_dtype(ufunc, x, dtype, out))
+    x, axis = cast(x, _loop_dtype(ufunc, x, dtype, out)), axis_argument(axis, x.ndim)
     if ufunc in (np.maximum, np.minimum):
         real_only(x)
-    result = apply(reduction.accumulate, x, combine=_COMBINES[ufunc.__name__], axis=axis_argument(axis, x.ndim))
+    if ufunc.__name__ in _COMBINES:
+        result = apply(reduction.accumulate, x, combine=_COMBINES[ufunc.__name__], axis=axis)
+    else:
+        terms = np.moveaxis(x, axis, 0)
+        totals = terms[1:] if x.shape[axis] in (0, 1) else serial.running(ufunc, terms[0], terms[1:])[1]
+        result = np.concatenate([np.moveaxis(part, 0, axis) for part in (terms[:1], totals)], axis)
     return deliver(result, out, "unsafe")
 
 
@@ -242,6 +250,16 @@ def _std(
     return deliver(cast(np.sqrt(variance), variance.dtype), out, "unsafe")
 
 
+def weights_along(a: ArrayLike, axis: Any, weights: ArrayLike) -> Any:
+    """`weights`, which has the shape of `a` or of its `axis`, in a form that broadcasts with `a`."""
+    weights, axes = lift(weights), axes_argument(axis, a.ndim)
+    if same_shape(weights.shape, a.shape):
+        return weights
+    if axis is None or not same_shape(weights.shape, tuple(a.shape[n] for n in axes)):
+        raise (TypeError if axis is None else ValueError)("the shape of weights must fit the axis of a")
+    return weights.transpose(np.argsort(axes)).reshape([m if n in axes else 1 for n, m in enumerate(a.shape)])
+
+
 @implements(np.average)
 def _average(
     a: ArrayLike, axis: Any = None, weights: ArrayLike = None, returned: bool = False, *, keepdims: bool = False
@@ -251,13 +269,7 @@ def _average(
         mean = _mean(a, axis, keepdims=keepdims)
         total = cast(_count(a, axis, keepdims, True), mean.dtype)
     else:
-        weights, axes = lift(weights), axes_argument(axis, a.ndim)
-        if not same_shape(weights.shape, a.shape):
-            if axis is None or not same_shape(weights.shape, tuple(a.shape[n] for n in axes)):
-                raise (TypeError if axis is None else ValueError)("the shape of weights must fit the axis of a")
-            weights = weights.transpose(np.argsort(axes)).reshape(
-                [m if n in axes else 1 for n, m in enumerate(a.shape)]
-            )
+        weights = weights_along(a, axis, weights)
         dtype = result_type(a, weights, *([] if a.dtype.kind in "fc" else [np.float64(0)]))
         total = weights.sum(axis, dtype, keepdims=keepdims)
         check((total != 0).all(), ZeroDivisionError, "Weights sum to zero, can't be normalized")

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.types import BOOL, DType
 from fusetrace.tracer.array import PYTHON_TYPES, Tracer, as_number, new
-from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError
+from fusetrace.tracer.dispatch import RULES, Rule
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     broadcast_shapes,
@@ -107,9 +107,10 @@ def _comparable(x: ArrayLike, y: ArrayLike) -> list[ArrayLike]:
 
 def _store(result: Any, out: ArrayLike, where: ArrayLike, casting: Any) -> Any:
     if out is None:
-        if where is not True:
-            raise UnsupportedError("with where= but no out=")
-        return result
+        if where is True:
+            return result
+        check_cast(lift(where).dtype, BOOL, "safe")
+        return np.where(where, result, np.zeros((), result.dtype))[()]  # NumPy leaves those places unset
     out = destination(out)
     if not same_shape(broadcast_shapes(out.shape, result.shape), out.shape):
         raise ValueError(

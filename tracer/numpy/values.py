@@ -7,6 +7,7 @@ import numpy as np
 
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.types import BOOL, FLOAT64
+from fusetrace.tracer.array import new
 from fusetrace.tracer.dispatch import UnsupportedError, implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
@@ -98,6 +99,13 @@ def _isclose(
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 
 
+@implements(np.allclose)
+def _allclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
+) -> Any:
+    return new(lift(_isclose(a, b, rtol, atol, equal_nan)).all().read(), form="python")
+
+
 @implements(np.nan_to_num)
 def _nan_to_num(x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     result = x = lift(x)
@@ -106,8 +114,8 @@ def _nan_to_num(x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: A
     if x.dtype.kind == "f":
         limits = np.finfo(x.dtype)
         high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
-        for found, new in ((x != x, nan), (x == np.inf, high), (x == -np.inf, low)):
-            result = np.where(found, cast(new, x.dtype), result)
+        for found, number in ((x != x, nan), (x == np.inf, high), (x == -np.inf, low)):
+            result = np.where(found, cast(number, x.dtype), result)
     result = copied(result, x.is_ordered) if copy or x.form != "array" else deliver(result, x)
     return result if x.shape else result[()]
 
