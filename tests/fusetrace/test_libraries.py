@@ -1,5 +1,6 @@
 """Standalone libraries, from C, C++ and Python."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -107,6 +108,14 @@ def test_two_link_into_one_program_and_need_only_the_c_library(tmp_path):
     source = '#include "twice.h"\n#include "thrice.h"\n'
     source += "int main(void) { double a, b; return twice(5, &a) || thrice(a, &b) || b != 30; }\n"
     assert output(build(tmp_path, "cc", "twice.a", "thrice.a", "-lm", source=source)) == ""
+
+
+def test_it_sorts(tmp_path):
+    ft.compile_library(tmp_path / "libmodel.so", lambda x: np.sort(x)[x.argsort()], ft.Spec(("n",), np.float64))
+    x, result = normal(5000), np.empty(5000)
+    model = ctypes.CDLL(str(tmp_path / "libmodel.so")).model
+    assert model(x.ctypes, result.ctypes, ctypes.c_int64(5000)) == 0
+    assert_same(result, np.sort(x)[x.argsort()])
 
 
 def test_it_is_threaded(tmp_path):

@@ -18,6 +18,7 @@ x[m] = v[x[m].astype(int) - 1]; y[rows] = x[rows] @ c[0, :5]
 t = x[m]; x[...] = 0; t += 1; y[m] = t; m[...] = False; out = t.sum()
 out = x[m].sum(), np.mean(x[m]), x[m].max(), np.min(y[~m]), x[m].std(), np.var(y[m], ddof=1), (x[m] > 2).any()
 out = x[rows].sum(0), x[:, columns].mean(1, keepdims=True), c[:, m].min(1), np.ptp(y[m]), y[rows, 0].prod()
+out = np.median(y[m]), np.median(x[rows], axis=0), np.percentile(y[m], [10, 80]), np.nanstd(y[m])
 out = x[m].size, x[rows].shape[0], np.count_nonzero(y[m]), x[m] @ y[m], x[rows].T @ y[rows], np.linalg.norm(x[m])
 out = x[x > 99].sum(), x[x > 99].mean(), x[x > 99].max(initial=3), (x[m] - x[m].mean()).max(), (v * x[rows]).sum()
 x[m] = y[np.flip(np.flip(m)) | (x > 0)]

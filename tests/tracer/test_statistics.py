@@ -28,6 +28,7 @@ np.allclose(a, a), np.allclose(n, n), np.allclose(n, n, equal_nan=True), np.arra
 np.roll(a, i[0]), np.roll(a, (i[1], -7), (0, 1)), np.roll(a, -i[0], (0, -1)), np.diagflat(a[:2, :2], 1), np.linspace(v, s, 3, axis=1)
 np.r_[v, 0, s], np.r_[1:4, v, 0:1:3j], np.r_["1,2,0", v, v], np.r_["-1", a, a], np.c_[v, a.T], np.c_[s, 1.5], np.r_[a, [v]], np.r_[1, 2, 3, 4][i]
 np.mgrid[:4, 1:3][0, i], np.mgrid[0:1:4j][i], ogrid[:4, :2][0][i], np.mgrid[0:s:3j], np.mgrid[0:s:4j, 0:2], np.ogrid[:2, s:9:3j]
+np.mgrid[0:1:0.25, 0:s:2j], np.isnan(np.linspace(s, 9, 1, retstep=True)[1]), np.power(i, i - 1, where=i > 0, out=i * 0)
 np.subtract.accumulate(a, 1), np.fmax.accumulate(n), np.hypot.accumulate(v), np.subtract.accumulate(a[:1]), np.subtract.reduce(a.ravel())
 np.fmin.reduce(n, 1, where=a > 0, initial=3), np.subtract.reduce(a, where=v > 0, initial=1), np.add(a, 1, where=a == a, out=None)
 """.strip().splitlines()
@@ -70,6 +71,12 @@ def test_sizes_may_vary():
     for args in [(normal(9), normal(4)), (normal(70), normal(11))]:
         assert_same(compiled(*args), f(*args), rtol=1e-12, atol=1e-13)
     assert compiled.cache_info().traces == 1
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) >= "2.5.0", reason="NumPy dropped them")
+def test_cross_products_in_the_plane():
+    with pytest.deprecated_call():
+        check(lambda a, v: (np.cross(a, v[:2]), np.cross(a, v), np.cross(v[1:], a[0])), sample(4, 2), sample(3))
 
 
 def test_bincount_never_truncates():

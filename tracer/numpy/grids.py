@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from fusetrace.ir.sizes import Poly
 from fusetrace.tracer.dispatch import RULES, UnsupportedError, implements
-from fusetrace.tracer.numpy.base import ArrayLike, cast, copied, iota, is_python_number, lift, result_type
+from fusetrace.tracer.numpy.base import ArrayLike, cast, copied, iota, is_python_number, lift, plain, result_type
 
 
 def _is_count(step: Any) -> bool:
@@ -23,9 +24,10 @@ def _points(part: slice) -> Any:
     if _is_count(step):
         count = int(abs(step))
         return cast(iota(count), result_type(start, stop, 1.0)) * ((stop - start) / max(count - 1, 1)) + start
-    if all(type(x) is int for x in (start, stop, step)):
-        return lift(np.arange(start, stop, step))
-    return RULES[np.arange].function(start, stop, step)
+    bounds = plain((start, stop, step))
+    if Poly in map(type, bounds):
+        return RULES[np.arange].function(*bounds)
+    return lift(np.arange(*bounds))
 
 
 def _grid(sparse: bool, key: Any) -> Any:

@@ -280,7 +280,7 @@ def _at(ufunc: np.ufunc, a: ArrayLike, indices: Any, *operands: ArrayLike) -> No
 def _keeps_kind(ufunc: np.ufunc, a: ArrayLike, b: ArrayLike) -> bool:
     """Whether `b` can be converted to the dtype of `a` first. An integer that wraps would change its order."""
     if ufunc in (np.maximum, np.minimum) and a.dtype.kind != "f":
-        return a.dtype.kind != "c" and result_type(a, b) == a.dtype
+        return a.dtype.kind != "c" and bool(result_type(a, b) == a.dtype)
     return bool(np.can_cast(result_type(a, b), a.dtype, "same_kind"))
 
 

@@ -189,10 +189,10 @@ def linspace(
     start, stop, intervals = cast(start, working), cast(stop, working), num - bool(endpoint)
     if num < 0:
         raise ValueError(f"Number of samples, {num}, must be non-negative.")
-    step = (stop - start) / intervals if intervals > 0 else (stop - start) * np.nan
-    counts = cast(iota(num, 0, step.ndim + 1), working)
-    points = counts * (step if intervals > 0 else stop - start) + start
-    points = np.where(iota(num, 0, step.ndim + 1) == intervals, stop, points) if intervals > 0 else points
+    step = (stop - start) / intervals if intervals > 0 else np.nan
+    counts = iota(num, 0, max(start.ndim, stop.ndim) + 1)
+    points = cast(counts, working) * (step if intervals > 0 else stop - start) + start
+    points = np.where(counts == intervals, stop, points) if intervals > 0 else points
     points = (
         points
         if dtype is None

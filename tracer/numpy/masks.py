@@ -29,7 +29,7 @@ _ADVICE = (
     "assigned with `y[mask] = ...`, or reduced. Otherwise keep the shape, with np.where(mask, x, 0)."
 )
 _ELEMENTWISE = (np.where, np.clip, np.round, np.around, np.nan_to_num, np.isclose, np.sinc, np.real, np.imag, np.copy)
-_SUMMARIES = (np.sum, np.prod, np.any, np.all, np.mean, np.var, np.std)
+_SUMMARIES = (np.sum, np.prod, np.any, np.all, np.mean, np.var, np.std, np.nansum, np.nanmean, np.nanvar, np.nanstd)
 _EXTREMES = {np.max: -1, np.amax: -1, np.min: 1, np.amin: 1}  # the sign of what they start from
 
 
@@ -194,6 +194,14 @@ def _norm(x: Masked, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     )
 
 
+def _by_rank(skipping: Callable[..., Any], x: Masked, *q: Any, axis: Any = None, **others: Any) -> Any:
+    """A median or quantile, for which what is not selected becomes a NaN that is skipped."""
+    if others or len(q) != (skipping is not np.nanmedian) or x.axis not in axes_argument(axis, x.ndim):
+        x.refuse("this form of a median or quantile")
+    result = skipping(np.where(x.where, x.values, np.nan), *q, axis=axis)
+    return np.where(np.isnan(x).any(axis), np.nan, result)[()]
+
+
 _DERIVED: dict[Any, Callable[..., Any]] = {
     np.count_nonzero: lambda x, *args, **kwargs: (x != 0).sum(*args, **kwargs),
     np.ptp: lambda x, *args, **kwargs: x.max(*args, **kwargs) - x.min(*args, **kwargs),
@@ -203,6 +211,9 @@ _DERIVED: dict[Any, Callable[..., Any]] = {
     np.result_type: lambda x, *others: np.result_type(x.dtype, *others),
     np.astype: Masked.astype,
     np.linalg.norm: _norm,
+    np.median: functools.partial(_by_rank, np.nanmedian),
+    np.quantile: functools.partial(_by_rank, np.nanquantile),
+    np.percentile: functools.partial(_by_rank, np.nanpercentile),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.tracer.array import new
-from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy import shortcuts
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
@@ -119,8 +119,11 @@ def _cross(
 ) -> Any:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     a, b = np.moveaxis(lift(a), axisa, 0), np.moveaxis(lift(b), axisb, 0)
-    if a.shape[0] == 2 or b.shape[0] == 2:
-        raise UnsupportedError("with vectors of two elements, which NumPy has deprecated")
+    if 2 in (a.shape[0], b.shape[0]):
+        np.cross(np.ones(a.shape[0]), np.ones(b.shape[0]))  # warns or raises, by the version of NumPy
+        if a.shape[0] == b.shape[0]:
+            return as_array(a[0] * b[1] - a[1] * b[0])
+        a, b = (np.concatenate([x, np.zeros_like(x[:1])])[:3] for x in (a, b))
     if not same_shape((a.shape[0], b.shape[0]), (3, 3)):
         raise ValueError("vectors must have three elements")
     return np.moveaxis(np.stack([a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)], -1), -1, axisc)

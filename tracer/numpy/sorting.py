@@ -161,10 +161,8 @@ def _interp(
     x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: ArrayLike = None, right: ArrayLike = None, period: Any = None
 ) -> Any:
     if np.iscomplexobj(fp):
-        real, imag = (
-            _interp(x, xp, *[y if y is None else part(lift(y)) for y in (fp, left, right)], period)
-            for part in (np.real, np.imag)
-        )
+        parts = [(None, None) if y is None else (lift(y).real, lift(y).imag) for y in (fp, left, right)]
+        real, imag = (_interp(x, xp, values, low, high, period) for values, low, high in zip(*parts))
         return real + 1j * imag
     x, xp, fp = (cast(ordered(array), FLOAT64) for array in (x, xp, fp))
     if xp.ndim != 1 or not same_shape(xp.shape, fp.shape):

@@ -65,6 +65,8 @@ def call_ufunc(
     if ufunc in _COMPARISONS:
         inputs = _comparable(*inputs)
     dtypes = _loop(ufunc, tuple(map(_kind, inputs)), dtype and np.dtype(dtype), casting)
+    if ufunc is np.power and where is not True and dtypes[1].kind == "i":  # an exponent is checked
+        inputs[1] = np.where(where, inputs[1], 0)
     formula = (dtypes[0].kind == "c" and COMPLEX_FORMULAS.get(ufunc.__name__)) or FORMULAS[ufunc.__name__]
     results = formula(*map(cast, inputs, dtypes))
     results = [_store(x, o, where, casting) for x, o in zip(results if ufunc.nout > 1 else [results], outs)]
