@@ -21,6 +21,7 @@ from numpy._core import _methods
 
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.dispatch import RULES
+from fusetrace.tracer.numpy.grids import INDEXERS
 from fusetrace.tracer.numpy.methods import OWN_RULES
 from fusetrace.tracer.numpy.ufuncs import METHODS, ufunc_rule
 
@@ -28,7 +29,12 @@ PAGE = Path(__file__).parents[1] / "docs" / "functions.md"
 NUMPY = "NumPy " + ".".join(np.__version__.split(".")[:2])
 HOMES = {"np": np, "np.linalg": np.linalg, "np.fft": np.fft, "np.lib.stride_tricks": np.lib.stride_tricks}
 ALWAYS_REFUSED = (np.shares_memory, np.may_share_memory)  # their rule only says why
-NO_EFFECT = {"subok": "a traced array has no subclass", "optimize": "the compiler chooses the order of a contraction"}
+NO_EFFECT = {
+    "subok": "a traced array has no subclass",
+    "optimize": "the compiler chooses the order of a contraction",
+    "overwrite_input": "the input is left as it is",
+    "assume_unique": "repeated values do no harm",
+}
 CHOICES = {"order": ["C", "F", "A", "K"], "mode": ["raise", "wrap", "clip"], "copy": [None, True, False]}
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 GATHERING = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -229,6 +235,13 @@ def page() -> str:
         "## Functions",
         _table(functions()),
         _paragraph(f"The scalar types convert: {_quoted(f'np.{kind.__name__}' for kind in scalar_types())}."),
+        _paragraph(f"These can be indexed: {_quoted(f'np.{index.__qualname__}' for index, _ in INDEXERS.values())}."),
+        _paragraph(
+            "`np.argsort` is always stable, and `np.partition` and `np.argpartition` sort in full. Sorting, searching, "
+            "histograms and the functions of `scipy.special` take real numbers. `np.bincount` of traced values needs a "
+            "`minlength` above the largest, and raises `ValueError` when the program meets a larger value. "
+            "The `bins` of a histogram are a number or edges, not the name of a method. `digamma` is listed as `psi`."
+        ),
         "## Ufuncs",
         _paragraph(f"NumPy's, with their aliases and operators: {_quoted(f.__name__ for f in ufuncs(np))}."),
         _paragraph(f"In `scipy.special`: {_quoted(f.__name__ for f in ufuncs(scipy.special))}."),

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetrace.tracer.dispatch import RULES, call, tracers_in
+from fusetrace.tracer.dispatch import RULES, Rule, call, tracers_in
 from fusetrace.tracer.numpy.grids import INDEXERS
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
 from fusetrace.tracer.sources import is_library, is_machinery, is_model_code, package_of
@@ -47,12 +47,15 @@ class _Indexed:
 def stand_in(function: Any, for_library: bool = False) -> Any:
     """`function`, seen by the trace. A library's calls are left alone unless they hold traced values."""
     if id(function) in INDEXERS:
-        return _Indexed(stand_in(INDEXERS[id(function)], for_library))
+        return _Indexed(_with_rule(*INDEXERS[id(function)], for_library))
+    rule = ufunc_rule(function, "__call__") if isinstance(function, np.ufunc) else RULES.get(function)
+    return _with_rule(function, rule, for_library)
 
+
+def _with_rule(function: Any, rule: Rule | None, for_library: bool) -> Callable[..., Any]:
     def traced(*args: Any, **kwargs: Any) -> Any:
         if for_library and all(x.is_real for x in tracers_in((*args, *kwargs.values()))):
             return function(*args, **kwargs)
-        rule = ufunc_rule(function, "__call__") if isinstance(function, np.ufunc) else RULES.get(function)
         return call(_zeroed(function, args, kwargs), rule, args, kwargs)
 
     traced.__name__ = traced.__qualname__ = function.__name__

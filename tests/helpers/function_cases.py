@@ -110,7 +110,20 @@ np.nan_to_num(a / v, False, 1, 2, 3), np.array_equal(a, a) & np.True_, np.array_
 np.apply_along_axis(lambda x, k, by: np.outer(x, x[:2]) * k + by, 1, c, 2, by=s), np.apply_along_axis(np.sum, 0, a), np.apply_along_axis(np.max, 0, v)
 np.piecewise(a, [a > 2, a == 1], [lambda x, k, by: x * k + by, 7, lambda x, k, by: x - x.min()], 2, by=1), np.piecewise(v, v > 1, [np.square])
 np.angle(a + 1j * v), np.angle(a, True), np.isreal(a + 1j * v), np.iscomplex(a + 1j * v), a.view(dtype=f"i{a.itemsize}"), a.all(0)
-special.erf(u), special.erfc(u), special.expit(u)
+np.sort(a, 0, "stable"), np.sort(v, stable=True), np.argsort(a, 0, "stable"), a.argsort(stable=True), np.argsort(u, stable=True), (x := a.copy()).sort(0, "stable"), x.sort(stable=True), x
+np.partition(a, 1, 0)[1], np.argpartition(u[:, None], 0, 0)[0], u[u.argpartition(2)[2]], np.lexsort((a, a[::-1]), 0), np.isin(a, v, invert=True, kind="sort")
+np.searchsorted(v, a, "right", v.argsort()), u.searchsorted(0.3), np.digitize(v, u, True), np.interp(m / 8, u, v, 1, 2), np.interp(m / 8, u, v, period=1)
+[f(a, 1, keepdims=True) for f in (np.median, np.nanmedian)], [f(a, [0.25, 0.5], 1, method="hazen", keepdims=True) for f in (np.quantile, np.nanquantile, np.percentile, np.nanpercentile)]
+[f(v, 0.5, method="inverted_cdf", weights=u) for f in (np.quantile, np.nanquantile, np.percentile, np.nanpercentile)]
+np.bincount(abs(i), v[:3], 5), np.histogram(a, 4, (-4, 5), True, a * a), np.histogram_bin_edges(a, 4, (0, s), a)
+np.cov(a.T, v, False, True, 2, [1, 2, 1, 3, 1, 1], u, dtype="f8"), np.corrcoef(a.T, v, False, dtype="f8")
+[f(a, 1, "f8", None, True, 2, v > 0) for f in (np.nansum, np.nanprod)], [f(a, 0, "f8") for f in (np.nancumsum, np.nancumprod)], np.nanmean(a, 1, "f8", None, True, where=u > 0.3)
+[f(a, 1, None, True, 2, v > 0) for f in (np.nanmax, np.nanmin)], [f(a, 1, keepdims=True) for f in (np.nanargmax, np.nanargmin)]
+[(f(a, 1, "f8", None, 1, True, where=u > 0.3), f(a, 0, mean=v[None] * 0, correction=2)) for f in (np.nanvar, np.nanstd)]
+np.gradient(a, s, axis=1, edge_order=2), np.trapezoid(a, u), np.trapezoid(a, dx=s, axis=0), np.convolve(v, a[:, 0], "same"), np.correlate(v, a[:, 0], "full"), np.polyval(v[:3], a)
+np.allclose(a, v, 0.1, 9, True), np.fill_diagonal(x := b.copy(), s, True), x, np.r_[v, s], np.c_[v, b], np.mgrid[0:s:3j], np.ogrid[:2, 0:s:3j]
+special.erf(u), special.erfc(u), special.expit(u), special.logit(u / 2), special.log_expit(u), special.ndtr(u), special.log_ndtr(u)
+special.gammaln(u), special.digamma(u), special.xlogy(u, u), special.xlog1py(u, u), special.entr(u), special.rel_entr(u, 2)
 """.strip().splitlines()
 
 # These need no traced array, so their rules run only when a size varies. Here n is such a size.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.sizes import Poly
-from fusetrace.tracer.dispatch import RULES, UnsupportedError, implements
+from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError
 from fusetrace.tracer.numpy.base import ArrayLike, cast, copied, iota, is_python_number, lift, plain, result_type
 
 
@@ -63,16 +63,15 @@ def _widened(x: ArrayLike, ndim: int, place: int) -> Any:
     return copied(x).reshape((1,) * before + x.shape + (1,) * (added - before))
 
 
-def _indexer(name: str, rule: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _indexer(name: str, rule: Callable[[Any], Any]) -> tuple[Callable[[Any], Any], Rule]:
     def index(key: Any) -> Any:
         return getattr(np, name)[key]
 
     index.__module__, index.__qualname__ = "numpy", name
-    implements(index)(rule)
-    return index
+    return index, Rule(rule)
 
 
-# By the id of each of NumPy's objects, a function that indexes it, and that has a rule.
+# By the id of each of NumPy's objects, a function that indexes it, and our rule for that.
 INDEXERS = {
     id(getattr(np, name)): _indexer(name, rule)
     for name, rule in {

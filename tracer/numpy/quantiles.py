@@ -12,6 +12,7 @@ from fusetrace.tracer.array import new
 from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
+    as_array,
     axes_argument,
     cast,
     check,
@@ -129,7 +130,8 @@ def _quantile(
     count = cast(samples.count, q.dtype if q.dtype.kind == "f" else INT64)
     if weights is not None:
         values = _weighted(samples, levels, weights_along(samples.a, axis, weights))
-    elif method in _PICKING or (method == "linear" and q.dtype.kind != "f"):
+        return as_array(samples.finish(values, q.shape, keepdims, out))
+    if method in _PICKING or (method == "linear" and q.dtype.kind != "f"):
         values = samples.at((_PICKING | _BLENDING)[method](count, levels))
     else:
         values = _blended(samples, _BLENDING[method](count, levels), method, is_weak)

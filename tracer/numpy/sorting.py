@@ -17,6 +17,7 @@ from fusetrace.tracer.numpy.base import (
     copied,
     destination,
     lift,
+    only,
     plain,
     result_type,
     stretch,
@@ -50,7 +51,8 @@ def _rows(a: ArrayLike, axis: Any) -> tuple[Any, int]:
 
 
 def _wants_stable(kind: Any, order: Any, stable: Any) -> bool:
-    np.sort(np.zeros(1), kind=kind, order=order, stable=stable)  # NumPy refuses what makes no sense
+    only("order", order, [None])
+    np.sort(np.zeros(1), kind=kind, stable=stable)  # NumPy refuses what makes no sense
     return bool(stable) or str(kind).lower().startswith(("s", "m"))
 
 
@@ -81,7 +83,8 @@ def sort_in_place(a: ArrayLike, axis: Any = -1, kind: Any = None, order: Any = N
 def _partition_by(function: Any) -> Any:
     def partition(a: ArrayLike, kth: Any, axis: Any = -1, kind: str = "introselect", order: Any = None) -> Any:
         """NumPy promises no order on either side of `kth`, so a sorted array will do."""
-        np.partition(np.zeros(1), 0, kind=kind, order=order)  # type: ignore[call-overload]
+        only("kind", kind, ["introselect"])
+        only("order", order, [None])
         size, places = _rows(a, axis)[0].shape[-1], np.ravel(plain(kth))
         if places.dtype.kind not in "iu":
             raise TypeError("Partition index must be integer")
