@@ -25,10 +25,10 @@ _COSTS = {
     name: cost
     for cost, names in {
         5: "divide sqrt sign",
-        20: "exp exp2 expm1 log log2 log1p tanh floor_divide remainder fmod",
-        30: "sin cos erf",
+        20: "exp exp2 expm1 log log2 log1p tanh cosh hypot floor_divide remainder fmod",
+        30: "sin cos sinh erf arcsin arccos arctan arctan2",
         90: "philox_low philox_high",
-        60: "power gcd cbrt hypot log10 tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erfc",
+        60: "power gcd cbrt log10 tan arcsinh arccosh arctanh erfc",
     }.items()
     for name in names.split()
 }

@@ -70,6 +70,13 @@ FITS = {
         lambda bits: (0, TRIG_END),
         {32: 4, 64: 7},
     ),
+    "ATAN": Fit(
+        "atan(t) = t + t*z*P(z), where z = t*t",
+        lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z,
+        lambda bits: (0, mp.tan(mp.pi / 8) ** 2 * 1.01),
+        {32: 5, 64: 11},
+    ),
     "ERF": Fit(
         "erf(x) = -expm1(-x - x*P(x)), up to where it rounds to 1",
         lambda x: -mp.log(mp.erfc(x)) / x - 1,

@@ -168,8 +168,8 @@ _SIGNED: Rules = {
     "right_shift": _shift("ashr"),
     "gcd": lambda x, y: _gcd(_signed_abs(x), _signed_abs(y)),
 }
-_OWN = ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos")
-_LIBM = "fmod cbrt hypot log10 tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erfc"
+_OWN = "exp exp2 expm1 log log2 log1p sinh cosh tanh erf sin cos arcsin arccos arctan arctan2 hypot"
+_LIBM = "fmod cbrt log10 tan arcsinh arccosh arctanh erfc"
 _FLOAT: Rules = {
     # LLVM fuses a multiplication and an addition only if both allow it, and `multiply` does not.
     "add": _instruction("fadd contract"),
@@ -185,7 +185,7 @@ _FLOAT: Rules = {
     "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x + 0.0)),
     "rint": _intrinsic("roundeven"),
     **{name: _intrinsic(name) for name in ("copysign", "floor", "ceil", "trunc", "sqrt")},
-    **{name: getattr(vector_math, name) for name in _OWN},
+    **{name: getattr(vector_math, name) for name in _OWN.split()},
     **{name: functools.partial(call_libm, name.replace("arc", "a")) for name in _LIBM.split()},
 }
 

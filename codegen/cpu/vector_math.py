@@ -35,6 +35,7 @@ FORMATS = {
 LOG2_E = 1 / math.log(2)
 # pi/2 in pieces of 33 bits, whose multiples are exact up to _LARGEST_ANGLE, and then the rest.
 _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
+_EIGHTH_TURN = (0.78515625, 0.00024191339744830962)  # pi/4 in two parts, of which the first has exact multiples
 _LARGEST_ANGLE = {32: 2.0**15, 64: 2.0**20}
 
 
@@ -123,6 +124,25 @@ def tanh(x: Val) -> Val:
     size = x.intrinsic("fabs")
     e = _moderate_expm1(at_most(size + size, FORMATS[x.type.bits].saturation))
     return (e / (e + 2)).intrinsic("copysign", x)
+
+
+def _half_exp(size: Val) -> Val:
+    """`e**size / 2`, which is finite a little further than `e**size` is."""
+    form = FORMATS[size.type.bits]
+    return _scale(*_reduce_by_ln2(at_most(size, form.exp_range[1] + 1), 2 * form.bias - 1))
+
+
+def sinh(x: Val) -> Val:
+    """The hyperbolic sine."""
+    size, saturation = x.intrinsic("fabs"), FORMATS[x.type.bits].saturation
+    e = _moderate_expm1(at_most(size, saturation))
+    return (size > saturation).select(_half_exp(size), (e + e / (e + 1)) * 0.5).intrinsic("copysign", x)
+
+
+def cosh(x: Val) -> Val:
+    """The hyperbolic cosine."""
+    half = _half_exp(x.intrinsic("fabs"))
+    return half + 0.25 / half
 
 
 def erf(x: Val) -> Val:
@@ -238,3 +258,49 @@ def sin(x: Val) -> Val:
 def cos(x: Val) -> Val:
     """The cosine."""
     return _sine(x, 1, "cos")
+
+
+def hypot(x: Val, y: Val) -> Val:
+    """The length of `(x, y)`. A power of two first moves very large or small sides to where their squares are safe."""
+    x, y = x.intrinsic("fabs"), y.intrinsic("fabs")
+    longer, bias = (x > y).select(x, y), FORMATS[x.type.bits].bias
+    is_large, is_small = longer > 2.0 ** (bias * 7 // 16), longer < 2.0 ** -(bias // 3)
+    down, up = 2.0 ** -(bias * 5 // 8), 2.0 ** (bias * 3 // 4)
+    scale, back = (is_large.select(a, is_small.select(b, x.like(1))) for a, b in ((down, up), (1 / down, 1 / up)))
+    a, b = x * scale, y * scale
+    return (x.eq(math.inf) | y.eq(math.inf)).select(math.inf, a.fma(a, b * b).intrinsic("sqrt") * back)
+
+
+def arctan2(y: Val, x: Val) -> Val:
+    """The angle of `(x, y)`, as a number of eighth turns and what a short polynomial adds to them."""
+    across, up = x.intrinsic("fabs"), y.intrinsic("fabs")
+    is_steep = up > across
+    low, high = is_steep.select(across, up), is_steep.select(up, across)
+    is_diagonal = (low > high * math.tan(math.pi / 8)) | low.eq(math.inf) & high.eq(math.inf)
+    half = (high > 1).select(0.5, x.like(1))  # so that the sum cannot overflow
+    a, b = low * half, high * half
+    t = low.eq(high).select(0, is_diagonal.select(a - b, low) / is_diagonal.select(a + b, high))
+    rest = t.fma(t * t * polynomial(t * t, coefficients.ATAN[x.type.bits]), t)
+    eighths = is_diagonal.select(1, x.like(0))
+    for is_mirrored, mirror in ((is_steep, 2), (x.bitcast() < 0, 4)):
+        eighths, rest = is_mirrored.select(mirror - eighths, eighths), is_mirrored.select(-rest, rest)
+    return eighths.fma(_EIGHTH_TURN[0], eighths.fma(_EIGHTH_TURN[1], rest)).intrinsic("copysign", y)
+
+
+def arctan(x: Val) -> Val:
+    """The inverse tangent."""
+    return arctan2(x, x.like(1))
+
+
+def arcsin(x: Val) -> Val:
+    """The inverse sine."""
+    return arctan2(x, _other_side(x))
+
+
+def arccos(x: Val) -> Val:
+    """The inverse cosine."""
+    return arctan2(_other_side(x), x)
+
+
+def _other_side(x: Val) -> Val:
+    return (x.intrinsic("fabs") < 0.5).select(x.fma(-x, 1), (1 - x) * (x + 1)).intrinsic("sqrt")

@@ -11,6 +11,7 @@ from oracle import plainly
 import fusetrace as ft
 
 FUNCTIONS = [np.exp, np.exp2, np.expm1, np.log, np.log2, np.log1p, np.tanh, np.sin, np.cos, scipy.special.erf]
+FUNCTIONS += [np.sinh, np.cosh, np.arcsin, np.arccos, np.arctan]
 pytestmark = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
@@ -32,7 +33,7 @@ def exact(function, *xs):
     if function is not scipy.special.erf and np.finfo(np.longdouble).nmant > 60:
         return slice(None), plainly(lambda: function(*[x.astype(np.longdouble) for x in xs]))
     own = {"exp2": lambda x: 2**x, "log2": lambda x: mpmath.log(x, 2)}
-    precise = own.get(function.__name__) or getattr(mpmath, function.__name__)
+    precise = own.get(function.__name__) or getattr(mpmath, function.__name__.replace("arc", "a"))
     rough = plainly(function, *xs)[::100]
     with mpmath.workprec(120):
         points = zip(rough, *[x[::100] for x in xs])
@@ -53,6 +54,18 @@ def assert_within_4_ulp(got, function, *xs):
 def test_error_bound(function, dtype, every_width):
     x = sweep(dtype, 50_000)
     assert_within_4_ulp(ft.jit(lambda x: function(x))(x), function, x)
+
+
+@pytest.mark.parametrize("function", [np.arctan2, np.hypot], ids=lambda f: f.__name__)
+def test_functions_of_two(function, dtype, every_width):
+    x, compiled, limits = sweep(dtype, 20_000), ft.jit(lambda x, y: function(x, y)), np.finfo(dtype)
+    for y in (np.roll(x, 1), plainly(np.multiply, x, np.random.default_rng(1).uniform(-3, 3, len(x)).astype(dtype))):
+        assert_within_4_ulp(compiled(x, y), function, x, y)
+    edges = np.array([0, limits.smallest_subnormal, 1, limits.max, np.inf, np.nan], dtype)
+    x, y = (grid.ravel() for grid in np.meshgrid([*edges, *-edges], [*edges, *-edges]))
+    got, want = compiled(x, y), plainly(function, x, y)
+    np.testing.assert_allclose(got, want, rtol=2 * limits.eps)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
 
 
 def test_power_over_the_whole_range_of_results(dtype, every_width):
