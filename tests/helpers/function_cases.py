@@ -118,7 +118,7 @@ np.searchsorted(v, a, "right", v.argsort()), u.searchsorted(0.3), np.digitize(v,
 np.bincount(abs(i), v[:3], 5), np.histogram(a, 4, (-4, 5), True, a * a), np.histogram_bin_edges(a, 4, (0, s), a)
 np.cov(a.T, v, False, True, 2, [1, 2, 1, 3, 1, 1], u, dtype="f8"), np.corrcoef(a.T, v, False, dtype="f8")
 [f(a, 1, "f8", None, True, 2, v > 0) for f in (np.nansum, np.nanprod)], [f(a, 0, "f8") for f in (np.nancumsum, np.nancumprod)], np.nanmean(a, 1, "f8", None, True, where=u > 0.3)
-[f(a, 1, None, True, 2, v > 0) for f in (np.nanmax, np.nanmin)], [f(a, 1, keepdims=True) for f in (np.nanargmax, np.nanargmin)]
+[f(a, 1, None, True, 2, v > 0) for f in (np.nanmax, np.nanmin)], [f(a, 1, keepdims=True) for f in (np.nanargmax, np.nanargmin)], [f(a, 0) for f in (np.nanmax, np.nanmin, np.nanmean, np.nansum, np.nanprod)]
 [(f(a, 1, "f8", None, 1, True, where=u > 0.3), f(a, 0, mean=v[None] * 0, correction=2)) for f in (np.nanvar, np.nanstd)]
 np.gradient(a, s, axis=1, edge_order=2), np.trapezoid(a, u), np.trapezoid(a, dx=s, axis=0), np.convolve(v, a[:, 0], "same"), np.correlate(v, a[:, 0], "full"), np.polyval(v[:3], a)
 np.allclose(a, v, 0.1, 9, True), np.fill_diagonal(x := b.copy(), s, True), x, np.r_[v, s], np.c_[v, b], np.mgrid[0:s:3j], np.ogrid[:2, 0:s:3j]
