@@ -41,6 +41,20 @@ def evaluate(trace: Trace, x: Operand) -> Array:
     return read(x, trace.known)
 
 
+def is_knowable(trace: Trace, x: Operand) -> bool:
+    """Whether all the parameters that `x` comes from have values. It reveals none."""
+    unknown, (params, ops) = trace.unknown, trace.unknown_until  # so that a long loop's questions take linear time
+    for param in trace.params[params:]:
+        origin = trace.origins[param]
+        if not (is_knowable(trace.parent, origin.outside) if origin.outside and trace.parent else origin.reveal):
+            unknown.add(param)
+    for op in trace.ops[ops:]:
+        if not unknown.isdisjoint(op.operands):
+            unknown.update(op.results)
+    trace.unknown_until = len(trace.params), len(trace.ops)
+    return x not in unknown
+
+
 def is_differentiated(trace: Trace, x: Operand) -> bool:
     """Whether a derivative that is being taken passes through `x`."""
     seen: set[Operand] = set()

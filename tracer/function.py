@@ -138,18 +138,31 @@ def trace_call(
     `once` may depend on any value. With `sizes`, those of the arguments may vary. It counts as inside of
     so many `maps`. `complete` changes the graph while the trace is still open, and so while rules can be traced.
     """
-    trace = CallTrace(function, args, kwargs, once)
-    trace.sizes, trace.maps = sizes, maps
-    with trace.opened():
-        try:
-            arguments = list(_visit_arguments(trace, parameter_names(function), static))
-            stand_in = trace.captures.capture(function, name_of(function))
-            values = trace.captures.replace(arguments)
-            result = _run(trace, stand_in, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
-        finally:
-            rebindings = collect_rebindings(trace.captures)
-        traced = _Results(trace).traced(name_of(function), result, rebindings)
-        traced.graph = complete(traced.graph) if complete else traced.graph
+
+    def record(trace: CallTrace) -> Traced:
+        trace.sizes, trace.maps = sizes, maps
+        with trace.opened():
+            try:
+                arguments = list(_visit_arguments(trace, parameter_names(function), static))
+                stand_in = trace.captures.capture(function, name_of(function))
+                values = trace.captures.replace(arguments)
+                result = _run(trace, stand_in, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
+            finally:
+                rebindings = collect_rebindings(trace.captures)
+            traced = _Results(trace).traced(name_of(function), result, rebindings)
+            traced.graph = complete(traced.graph) if complete else traced.graph
+        return traced
+
+    # A mask that is computed from floats or captured arrays is first left to the program, so that a change of
+    # those needs no new trace. If the function turns out to need its length, it is worked out after all.
+    first = CallTrace(function, args, kwargs, once)
+    first.defers_masks = not (once or sizes)
+    try:
+        traced = record(first)
+    except Exception:
+        if not first.has_deferred_masks:
+            raise
+        traced = record(CallTrace(function, args, kwargs, once))
     if sizes:
         sizes.close()
         traced.graph, traced.conditions = resize(traced.graph, {}), sizes.conditions

@@ -109,8 +109,11 @@ class Trace(Builder):
         self.in_numpy = False  # whether one of our NumPy functions is running, and not the user's code
         self.origins: dict[Operand, Origin] = {}
         self.known: dict[Operand, Array] = {}
+        self.unknown: set[Operand] = set()  # the values that cannot be known, among so many parameters and operations:
+        self.unknown_until = 0, 0
         self.outer: dict[Storage, tuple[Value, Operand]] = {}  # on entry, and now
         self.depends_on_layout = False
+        self.defers_masks = self.has_deferred_masks = False  # see `trace_call`
         self._constants: dict[tuple[object, ...], Operand] = {}
 
     @contextmanager

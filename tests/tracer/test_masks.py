@@ -70,3 +70,23 @@ def test_errors_at_run_time():
         ft.jit(lambda x: x[x > 9].max())(np.ones(3))
     with pytest.raises(ValueError, match="two different masks"):
         ft.jit(lambda x: (x[x > 0] * x[x < 0]).sum())(np.array([1.0, -1]))
+
+
+def test_a_mask_from_floats_needs_no_trace_for_each():
+    def escape_times(radius):
+        z, times = np.linspace(0, radius, 9), np.zeros(9, int)
+        for n in range(5):
+            inside = z < 2
+            times[inside] = n
+            z[inside] = z[inside] ** 2 + 0.3
+        return times
+
+    def positive_part(shift):
+        x = np.arange(5.0) - shift
+        return x[x > 0]
+
+    for function, traces in ((escape_times, 1), (positive_part, 2)):
+        compiled = ft.jit(function)
+        for value in (1.0, 2.5):
+            np.testing.assert_array_equal(compiled(value), function(value), strict=True)
+        assert compiled.cache_info().traces == traces

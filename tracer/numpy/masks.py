@@ -16,7 +16,7 @@ from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Operand
 from fusetrace.ir.types import BOOL
 from fusetrace.tracer.array import Tracer, new
-from fusetrace.tracer.concrete import NoValueError, evaluate
+from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable
 from fusetrace.tracer.dispatch import Overriding, guarded
 from fusetrace.tracer.numpy.base import axes_argument, cast, check, copied, is_python_number, lift
 from fusetrace.tracer.numpy.operators import OPERATORS
@@ -276,8 +276,14 @@ def _is_basic(part: Any) -> bool:
 def _is_unknown_mask(part: Any) -> bool:
     if not (isinstance(part, Tracer) and part.dtype == BOOL and part.ndim) or part.is_real:
         return False
+    trace, mask = current(), part.read()
+    if not is_knowable(trace, mask):
+        return True
+    if trace.root.defers_masks and mask in trace.producers:
+        trace.root.has_deferred_masks = True
+        return True
     try:
-        evaluate(current(), part.read())
+        evaluate(trace, mask)
     except NoValueError:
         return True
     return False
