@@ -126,7 +126,8 @@ class _Rewriter(Simplifier):
         """A routine sees memory, whatever its primitive says of types."""
         operands = tuple(self.flat(op.operands, [1] * len(op.operands)))
         results = tuple(Value(_types(x, 1)[0]) for x in op.results)
-        self.ops.append(Op(op.primitive, operands, op.params, results, op.source))
+        params = {**op.params, "interleaved": tuple(map(_is_complex, op.results + op.operands))}
+        self.ops.append(Op(op.primitive, operands, params, results, op.source))
         return [[x] for x in results]
 
     def formula(self, op: Op) -> list[Held]:

@@ -60,6 +60,10 @@ class DivisionError(Error, ZeroDivisionError):
     """A Python float was divided by zero."""
 
 
+class LinAlgError(Error, np.linalg.LinAlgError):
+    """A matrix does not suit a function of `np.linalg`."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """A compiled program could not get its working memory."""
 
@@ -75,6 +79,7 @@ class InternalError(Error, AssertionError):
 # Most specific first: an AxisError is also a ValueError and an IndexError.
 COUNTERPARTS: dict[type[Exception], type[Error]] = {
     np.exceptions.AxisError: InvalidAxisError,
+    np.linalg.LinAlgError: LinAlgError,
     IndexError: InvalidIndexError,
     OverflowError: OutOfRangeError,
     ZeroDivisionError: DivisionError,

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 
 from fusetrace.ir.errors import Error
-from fusetrace.ir.foreign.base import Foreign, foreign_calls
+from fusetrace.ir.foreign.base import Foreign, foreign_calls, true_types
 from fusetrace.ir.foreign.user import UserCall, kernel
 from fusetrace.ir.graph import Graph, Op
 from fusetrace.ir.types import INT64, Array, ArrayType
@@ -31,7 +31,7 @@ class _Server:
     def __init__(self, op: Op) -> None:
         assert isinstance(op.primitive, Foreign)
         self.op, self.primitive, self.address = op, op.primitive, id(self)
-        arrays = (*op.results, *op.operands)
+        arrays = true_types(op)
         ends = list(itertools.accumulate((len(x.shape) for x in arrays), initial=len(arrays)))
         self.layout = [(x.dtype, slice(*span)) for x, span in zip(arrays, itertools.pairwise(ends))]
         self.unpack = struct.Struct(f"{ends[-1]}q").unpack

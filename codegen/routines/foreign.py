@@ -12,7 +12,8 @@ from fusetrace.codegen.costs import PARALLEL_WORK
 from fusetrace.codegen.cpu.abi import FOREIGN_TABLE, Status
 from fusetrace.codegen.llvm import I32, I64, PTR, VOID, Module, Val
 from fusetrace.codegen.routines.plan import RoutinePlan
-from fusetrace.ir.foreign import user
+from fusetrace.ir.foreign import fft, linalg, user
+from fusetrace.ir.foreign.base import true_types
 from fusetrace.ir.graph import Op, Primitive
 
 _NATIVE_WORK = 2**22  # a kernel may take any time, so it counts as enough to release the GIL for
@@ -55,10 +56,12 @@ def _call_python(function: Val, words: Val, count: int) -> Val:
 
 
 def _plan(op: Op) -> RoutinePlan:
-    arrays, is_native = (*op.results, *op.operands), op.primitive is user.kernel
+    arrays, is_native = true_types(op), op.primitive is user.kernel
     sizes = tuple(size for x in arrays for size in x.shape)
     # This much work also keeps the call in a launch of its own.
     return RoutinePlan(_Caller(is_native, len(arrays), len(sizes)), sizes, _NATIVE_WORK if is_native else PARALLEL_WORK)
 
 
-PLANS: dict[Primitive, Callable[[Op], RoutinePlan]] = dict.fromkeys([user.kernel, user.callback], _plan)
+PLANS: dict[Primitive, Callable[[Op], RoutinePlan]] = dict.fromkeys(
+    [user.kernel, user.callback, linalg.linalg, fft.fft], _plan
+)

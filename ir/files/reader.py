@@ -16,6 +16,7 @@ from fusetrace.ir.builder import Builder, types_of
 from fusetrace.ir.errors import Source
 from fusetrace.ir.files.fields import LARGEST, entry, expect, integer, items, typed
 from fusetrace.ir.files.sizes import decode_size
+from fusetrace.ir.foreign import fft, linalg  # noqa: F401 (they register their primitives)
 from fusetrace.ir.graph import PRIMITIVES, Constant, Graph, Op, Operand
 from fusetrace.ir.ops.contraction import Labels
 from fusetrace.ir.ops.convolution import Sweep
@@ -122,7 +123,7 @@ class Reader:
             "sweeps": lambda stored: tuple(map(self._sweep, items(stored, MOST_AXES))),
             "dtype": _dtype,
             "reverse": lambda stored: typed(stored, bool),
-            "error message name": lambda stored: typed(stored, str),
+            "error message norm name": lambda stored: typed(stored, str),
             "combine": lambda stored: None if stored is None else typed(stored, str),
             "body if_true if_false": functools.partial(entry, self.graphs),
             "rules": functools.partial(entry, self.rules),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusetrace.ir.graph import Graph, Op, Params, Primitive
-from fusetrace.ir.types import Array, ArrayType
+from fusetrace.ir.types import Array, ArrayType, complex_dtype
 
 
 class Foreign(Primitive):
@@ -22,6 +22,13 @@ class Foreign(Primitive):
 
     def evaluate(self, *arrays: Array, **params: Any) -> Sequence[Any]:
         return self.call(arrays, self.infer(*arrays, **params), params)
+
+
+def true_types(op: Op) -> list[ArrayType]:
+    """Of the results and then the operands. The back end gives a complex one as reals, with a last axis of 2."""
+    arrays = (*op.results, *op.operands)
+    pairs = zip(arrays, op.params.get("interleaved") or [False] * len(arrays))
+    return [ArrayType(complex_dtype(x.dtype), x.shape[:-1]) if flag else x.type for x, flag in pairs]
 
 
 def foreign_calls(graph: Graph) -> list[Op]:

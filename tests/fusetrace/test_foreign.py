@@ -27,7 +27,7 @@ def smooth(x, rate, y):
     level = 0.0
     for n in range(len(x)):
         if x[n] > 1e6:
-            raise OverflowError("too large at " + str(n))
+            raise OverflowError("too large", n)
         y[n] = level = level + rate * (x[n] - level)
 
 
@@ -77,7 +77,8 @@ def test_a_kernel_with_several_outputs_that_start_as_zeros():
     def compact(x, keep, n, count, rows):
         for i in range(len(x)):
             if keep[i]:
-                rows[count[()]] = x[i]
+                for j in range(x.shape[1]):
+                    rows[count[()], j] = x[i, j]
                 count[()] += 1
 
     x = normal(3, 4, dtype=np.float32).T
@@ -100,7 +101,8 @@ def test_a_kernel_is_called_without_python():
 def test_a_numba_function_is_a_kernel_too():
     @numba.njit
     def twice(x, y):
-        y[:] = 2 * x
+        for n in range(len(x)):
+            y[n] = 2 * x[n]
 
     f = ft.kernel(twice, out=like)
     assert_same(ft.jit(f)(X), 2 * X)
@@ -124,7 +126,7 @@ def test_an_exception_stops_the_program():
     after = []
     note = ft.callback(after.append, out=None)
     f = ft.jit(lambda x: note(smooth(x, 0.5)))
-    with pytest.raises(OverflowError, match="too large at 1"):
+    with pytest.raises(OverflowError, match="'too large', 1"):
         f(np.array([0, 1e7]))
     assert not after
     f(np.zeros(2))
@@ -229,7 +231,7 @@ def test_cached_code_holds_no_address(tmp_path):
         import sys, numpy as np, fusetrace as ft
         assert "numba" not in sys.modules
         k = float(sys.argv[1])
-        def scale(x, y): y[:] = k * x
+        def scale(x, y): y[0] = k * x[0]
         f, g = (make(fun, out=ft.Spec(1, float)) for make, fun in ((ft.kernel, scale), (ft.callback, lambda x: x + k)))
         print(ft.jit(lambda x: g(f(x)))(np.ones(1)))"""
     entries = []
@@ -273,7 +275,7 @@ def test_to_numba():
 def test_to_numba_draws_and_passes_exceptions_on():
     f = ft.to_numba(lambda x: smooth(x + ft.random.random(2), 0.5), np.ones(2))
     assert f(np.ones(2))[0] != f(np.ones(2))[0]
-    with pytest.raises(OverflowError, match="too large at 0"):
+    with pytest.raises(OverflowError, match="'too large', 0"):
         f(np.full(2, 1e7))
 
 

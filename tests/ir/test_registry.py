@@ -86,6 +86,8 @@ CASES = {name: [elementwise_case(p)] for name, p in PRIMITIVES.items() if isinst
             x.reshape(1, 2, 1, 3), np.sin(x[:, 1:]).reshape(2, 1, 1, 2), [2], before=[-1], dilations=[2]
         ),
     ],
+    "linalg": [lambda x: np.linalg.solve(x[:, :2], x)],
+    "fft": [lambda x: np.fft.irfft(np.fft.rfft(x) ** 2, 3)],
     "scan": [lambda x: ft.scan(lambda c, row: (c * row + x[0], c * c), x[1], x, reverse=True)[1]],
     "cond": [lambda x: ft.cond(x[0, 0] > 0.5, np.sin, lambda y: y * x, x)],
     "while": [lambda x: ft.while_loop(lambda y: y[0, 0] < 2, lambda y: y * (x + 2), x, max_steps=4)],

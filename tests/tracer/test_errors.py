@@ -25,7 +25,7 @@ CASES = [
     (lambda x: x[: x.argmax()], ft.TracingError, "np.arange"),
     (lambda x: np.zeros(x.argmax()), ft.TracingError, "a size.*Python int"),
     (lambda x: np.unique(x), ft.TracingError, "cannot trace np.unique"),
-    (lambda x: np.linalg.pinv(x), ft.TracingError, "cannot trace np.linalg.pinv"),
+    (lambda x: np.linalg.eig(x), ft.TracingError, "cannot trace np.linalg.eig"),
     (lambda x: scipy.special.j0(x), ft.TracingError, "cannot trace j0"),
     (lambda x: x.tobytes(), ft.TracingError, "cannot trace ndarray.tobytes"),
     (lambda x: np.maximum.accumulate(x * 1j), ft.TracingError, "with complex numbers"),

@@ -32,6 +32,7 @@ from fusetrace.tracer.numpy.base import (
     supported,
 )
 from fusetrace.tracer.numpy.complex_numbers import squared_magnitude
+from fusetrace.tracer.numpy.linalg import singular_norm
 from fusetrace.tracer.numpy.ufuncs import METHODS
 from fusetrace.tracer.sizes import same_shape
 
@@ -339,7 +340,7 @@ def _norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = Fals
         sums = abs(x).sum(axes[abs(ord) != 1], keepdims=True)
         result = sums.max(axes, initial=0) if ord > 0 else sums.min(axes)
     elif len(axes) == 2 and ord in (2, -2, "nuc"):
-        raise UnsupportedError(f"with ord={ord!r}")
+        result = singular_norm(x, ord, axes)
     else:
         raise ValueError(f"Invalid norm order {ord!r} for {len(axes)} axes")
     return _keep(result, x, axes, keepdims)

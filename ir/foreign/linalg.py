@@ -1,0 +1,238 @@
+"""Linear algebra on stacks of matrices, by NumPy's LAPACK.
+
+The derivatives of the factorizations come from differentiating what defines each: `A = L L^H`, `A V = V W`,
+`A = Q R` and `A = U S V^H`. Where vectors are not unique, they are taken not to turn within their own span.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.foreign.matrices import Matrix
+from fusetrace.ir.foreign.numpy_calls import NumPyCall
+from fusetrace.ir.graph import Addend, Flags, Operand, Operands, Params, Tangents
+from fusetrace.ir.ops import elementwise, movement
+from fusetrace.ir.sizes import Size, bounds_of
+from fusetrace.ir.types import FLOAT16, INEXACT, Array, ArrayType, part_dtype
+
+
+class Function(NamedTuple):
+    """In the `signature`, a letter is one of the last axes, `k` is the parameter `size`, and `!` marks a real array.
+
+    `jvp` takes the operands, their tangents, of which some may be None, and the results.
+    """
+
+    signature: str
+    run: Callable[..., Any]
+    jvp: Callable[..., Sequence[Matrix | None]]
+    raises: bool = True
+
+
+class Linalg(NumPyCall):
+    """A function of `FUNCTIONS`. `size` is the lesser of the first operand's rows and columns."""
+
+    def infer(self, *xs: Operand, name: str, size: Size) -> list[ArrayType]:
+        self.require(name in FUNCTIONS, "unknown function")
+        inputs, outputs = (side.split(",") for side in FUNCTIONS[name].signature.split("->"))
+        self.require(len(xs) == len(inputs) and len(xs[0].shape) >= 2, "has the wrong operands")
+        dtype, lead = xs[0].dtype, xs[0].shape[:-2]
+        self.require(dtype.kind in INEXACT and dtype != FLOAT16 and size in xs[0].shape[-2:], "takes other matrices")
+        sizes = {axis: n for x, axes in zip(xs, inputs) for axis, n in zip(axes, x.shape[len(lead) :])} | {"k": size}
+
+        def type_of(axes: str) -> ArrayType:
+            core = [sizes.get(axis, -1) for axis in axes.strip("!")]
+            return ArrayType(part_dtype(dtype) if "!" in axes else dtype, (*lead, *core))
+
+        self.require([(x.dtype, x.shape) for x in xs] == list(map(type_of, inputs)), "operands must fit each other")
+        return list(map(type_of, outputs))
+
+    def run(self, arrays: Sequence[Array], types: Sequence[ArrayType], params: Params) -> Any:
+        return FUNCTIONS[params["name"]].run(*arrays)
+
+    def has_effect(self, params: Params) -> bool:
+        return FUNCTIONS[params["name"]].raises
+
+    def jvp(self, b: Builder, xs: Operands, ts: Tangents, results: Operands, name: str, size: Size) -> Tangents:
+        stacked = len(xs[0].shape) - 2
+        parts = FUNCTIONS[name].jvp(*[x and Matrix.of(b, x, stacked) for x in (*xs, *ts, *results)])
+        return [movement.reshape_to(b, t.value, x.shape) if t else None for t, x in zip(parts, results, strict=True)]
+
+    def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags, name: str, size: Size) -> list[Addend]:
+        if not name.startswith("solve") or linear[0]:
+            return [None] * len(xs)
+        return [None, _solve(Matrix(b, xs[0]).T, Matrix(b, ct)).value]
+
+    def batch(self, b: Builder, count: Size, xs: Operands, batched: Flags, **params: Any) -> tuple[Operands, Flags]:
+        if params["name"].startswith("solve") and not batched[0]:  # one factorization, for more columns
+            sides = movement.move_axis(b, xs[1], 0, last := len(xs[1].shape) - 1)
+            joined = movement.reshape_to(b, sides, (*sides.shape[:-2], sides.shape[-2] * count))
+            (x,) = b.apply(self, [xs[0], joined], params)
+            return [movement.move_axis(b, movement.reshape_to(b, x, sides.shape), last, 0)], [True]
+        results = b.apply(self, [movement.with_batch(b, count, x, flag) for x, flag in zip(xs, batched)], params)
+        return results, [True] * len(results)
+
+
+linalg = Linalg("linalg")
+
+
+def _apply(name: str, size: Size, *xs: Matrix) -> list[Matrix]:
+    results = xs[0].b.apply(linalg, [x.value for x in xs], {"name": name, "size": size})
+    return [Matrix.of(xs[0].b, x, len(xs[0].lead)) for x in results]
+
+
+def _solve(a: Matrix, b: Matrix) -> Matrix:
+    return _apply("solve_or_nan", a.rows, a, b)[0]
+
+
+def _inverse(a: Matrix) -> Matrix:
+    return _apply("inv_or_nan", a.rows, a)[0]
+
+
+def _or_nan(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For derivatives, in which a singular matrix gives NaN, as a division by zero would."""
+
+    def lenient(a: Array, *others: Array) -> Any:
+        try:
+            return function(a, *others)
+        except np.linalg.LinAlgError:
+            is_singular = (np.linalg.slogdet(a).sign == 0)[..., None, None]
+            regular = np.where(is_singular, np.eye(a.shape[-1], dtype=a.dtype), a)
+            return np.where(is_singular, np.nan, function(regular, *others))
+
+    return lenient
+
+
+def _cofactors(a: Array) -> Array:
+    """The gradient of the determinant. A singular matrix has one too, which its singular values give."""
+    result: Array = np.linalg.det(a)[..., None, None] * _or_nan(np.linalg.inv)(a).mT
+    if (failed := ~np.isfinite(result).all((-2, -1)) & np.isfinite(a).all((-2, -1))).any():
+        u, s, vh = np.linalg.svd(a[failed])
+        others = np.where(np.eye(a.shape[-1], dtype=bool), 1, s[:, None]).prod(-1)
+        result[failed] = np.linalg.det(u @ vh)[:, None, None] * ((u * others[:, None]) @ vh).conj()
+    return result
+
+
+def _solve_jvp(a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None, x: Matrix) -> list[Matrix | None]:
+    change = db if da is None else -(da @ x) if db is None else db - da @ x
+    return [change and _solve(a, change)]
+
+
+def _inv_jvp(a: Matrix, da: Matrix, x: Matrix) -> list[Matrix]:
+    return [-(x @ da @ x)]
+
+
+def _det_jvp(a: Matrix, da: Matrix, det: Matrix) -> list[Matrix]:
+    return [(_apply("det_gradient", a.rows, a)[0] * da).total()]
+
+
+def _cofactors_jvp(a: Matrix, da: Matrix, c: Matrix) -> list[Matrix]:
+    inverse = _inverse(a).T
+    return [(inverse * da).total() * c - c @ da.T @ inverse]
+
+
+def _slogdet_jvp(a: Matrix, da: Matrix, sign: Matrix, log: Matrix) -> list[Matrix | None]:
+    trace = (_inverse(a).T * da).total()
+    return [(trace - trace.real) * sign if a.is_complex else None, trace.real]
+
+
+def _cholesky_jvp(a: Matrix, da: Matrix, lower: Matrix) -> list[Matrix]:
+    inverse = _inverse(lower)
+    p = inverse @ da.hermitian() @ inverse.H
+    return [(lower @ (p.below() + p.on_diagonal() * p.filled(0.5))).where(elementwise.less_equal)]
+
+
+def _over_gaps(values: Matrix) -> Matrix:
+    """`1 / (values[column] - values[row])`, and 0 on the diagonal."""
+    return (values - values.T).where(elementwise.not_equal, 1).reciprocal().where(elementwise.not_equal)
+
+
+def _diagonal(left: Matrix, right: Matrix) -> Matrix:
+    """Of `left.H @ right`, as a row, without the rest of that product."""
+    return (left.H.T * right).column_sums()
+
+
+def _eigh_jvp(a: Matrix, da: Matrix, w: Matrix, v: Matrix) -> list[Matrix]:
+    moved = da.hermitian() @ v
+    return [_diagonal(v, moved).real, v @ (_over_gaps(w) * (v.H @ moved))]
+
+
+def _eigvalsh_jvp(a: Matrix, da: Matrix, w: Matrix) -> list[Matrix]:
+    return _eigh_jvp(a, da, *_apply("eigh", a.rows, a))[:1]
+
+
+def _completed(basis: Matrix, change: Matrix) -> Matrix:
+    """The tangent of a unitary `basis`, given that of its first columns."""
+    if basis.columns == (count := change.columns):
+        return change
+    return change.beside(-(basis.first_columns(count) @ (change.H @ basis.later_columns(count))))
+
+
+def _qr_jvp(da: Matrix, basis: Matrix, whole: Matrix, k: Size) -> list[Matrix]:
+    q, r = basis.first_columns(k), whole.T.first_columns(k).T
+    moved = da.first_columns(k) @ _inverse(r.first_columns(k))
+    c = q.H @ moved
+    turn = c.below() - c.below().H
+    turn = turn + (c - c.real).on_diagonal() if c.is_complex else turn  # the diagonal of R stays real
+    dq = q @ (turn - c) + moved
+    dr = (q.H @ da - turn @ r).T.where(elementwise.less_equal)
+    return [_completed(basis, dq), (dr if whole.rows == k else dr.beside(whole.T.later_columns(k).filled(0))).T]
+
+
+def _svd_jvp(a: Matrix, da: Matrix, left: Matrix, s: Matrix, right: Matrix) -> list[Matrix]:
+    k = s.columns
+    u, v = left.first_columns(k), right.H.first_columns(k)
+    moved = da @ v
+    p, gaps, over_s = u.H @ moved, _over_gaps(s * s), s.reciprocal()
+    turn = gaps * (p * s + (p * s).H)
+    du = u @ (turn + (p - p.real).on_diagonal() * over_s if p.is_complex else turn)
+    dv = v @ (gaps * (s.T * p + (s.T * p).H))
+    du = du if a.rows == k else du + _outside(u, moved * over_s)
+    dv = dv if a.columns == k else dv + _outside(v, (da.H @ u) * over_s)
+    return [_completed(left, du), _diagonal(u, moved).real, _completed(right.H, dv).H]
+
+
+def _outside(basis: Matrix, x: Matrix) -> Matrix:
+    """The part of `x` that is orthogonal to the columns of `basis`."""
+    return x - basis @ (basis.H @ x)
+
+
+def _svdvals_jvp(a: Matrix, da: Matrix, s: Matrix) -> list[Matrix]:
+    u, _, vh = _apply("svd", s.columns, a)
+    return [_diagonal(u, da @ vh.H).real]
+
+
+def _pinv_jvp(a: Matrix, cutoff: Matrix, da: Matrix | None, _: Matrix | None, p: Matrix) -> list[Matrix | None]:
+    """Right while the rank stays the same."""
+    if da is None:
+        return [None]
+    if bounds_of(a.rows - a.columns)[1] < 0:  # no product is then as large as the longer side squared
+        return [part and part.H for part in _pinv_jvp(a.H, cutoff, da.H, None, p.H)]
+    pulled, pushed = p @ p.H @ da.H, da.H @ p.H @ p
+    return [pulled - pulled @ a @ p + pushed - p @ a @ pushed - p @ da @ p]
+
+
+FUNCTIONS = {
+    "solve": Function("kk,kr->kr", np.linalg.solve, _solve_jvp),
+    "solve_or_nan": Function("kk,kr->kr", _or_nan(np.linalg.solve), _solve_jvp, raises=False),
+    "inv": Function("kk->kk", np.linalg.inv, _inv_jvp),
+    "inv_or_nan": Function("kk->kk", _or_nan(np.linalg.inv), _inv_jvp, raises=False),
+    "det": Function("kk->", np.linalg.det, _det_jvp, raises=False),
+    "det_gradient": Function("kk->kk", _cofactors, _cofactors_jvp, raises=False),
+    "slogdet": Function("kk->,!", np.linalg.slogdet, _slogdet_jvp, raises=False),
+    "cholesky": Function("kk->kk", np.linalg.cholesky, _cholesky_jvp),
+    "eigh": Function("kk->k!,kk", np.linalg.eigh, _eigh_jvp),
+    # The same as "eigh", but with the signs that LAPACK gives the vectors when it reads the other triangle.
+    "eigh_upper": Function("kk->k!,kk", lambda a: np.linalg.eigh(a.mT.conj(), "U"), _eigh_jvp),
+    "eigvalsh": Function("kk->k!", np.linalg.eigvalsh, _eigvalsh_jvp),
+    "qr": Function("mn->mk,kn", np.linalg.qr, lambda a, da, q, r: _qr_jvp(da, q, r, q.columns)),
+    "qr_complete": Function(  # of a tall matrix
+        "mk->mm,mk", functools.partial(np.linalg.qr, mode="complete"), lambda a, da, q, r: _qr_jvp(da, q, r, a.columns)
+    ),
+    "svd": Function("mn->mk,k!,kn", functools.partial(np.linalg.svd, full_matrices=False), _svd_jvp),
+    "svd_full": Function("mn->mm,k!,nn", np.linalg.svd, _svd_jvp),
+    "svdvals": Function("mn->k!", np.linalg.svdvals, _svdvals_jvp),
+    "pinv": Function("mn,!->nm", np.linalg.pinv, _pinv_jvp),
+}
