@@ -13,7 +13,9 @@ from fusetrace.ir.foreign import user
 from fusetrace.ir.sizes import settled
 from fusetrace.ir.types import Array, ArrayType
 from fusetrace.tracer.array import Tracer, VaryingSize, new
+from fusetrace.tracer.dispatch import Overriding
 from fusetrace.tracer.function import name_of
+from fusetrace.tracer.originals import with_originals
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active, current, suspended
 from fusetrace.tracer.transforms.bodies import as_traced, is_numeric
@@ -108,10 +110,12 @@ class _Opaque:
         sizes: tuple[Any, ...] = spec.shape
         return ArrayType(spec.dtype, tuple(settled(n.count) if isinstance(n, VaryingSize) else n for n in sizes))
 
-    def emit(self, code: user.Code, inputs: list[Any], types: list[ArrayType]) -> list[Any]:
-        if reach([self.fun])[0]:
+    def refuse_tracers(self, fun: Function) -> None:
+        if active() and reach([fun])[0]:
             advice = "Pass it as an argument, or make the function outside the traced one."
             raise TracingError(f"{self.title} captures an array that is being traced. {advice}", user_source())
+
+    def emit(self, code: user.Code, inputs: list[Any], types: list[ArrayType]) -> list[Any]:
         trace, operands = current(), [as_traced(x, f"the arguments of {self.title}").read() for x in inputs]
         trace.source = user_source()
         params = {"code": code, "dtypes": tuple(x.dtype for x in types), "shapes": tuple(x.shape for x in types)}
@@ -145,6 +149,7 @@ class _Kernel(_Opaque):
         if kwargs or not types or not all(map(is_numeric, args)):
             message = f"{self.title} takes only arrays and numbers, by position, and needs at least one output"
             raise InvalidTypeError(message, user_source())
+        self.refuse_tracers(self.fun)
         arrays = [x if isinstance(x, Tracer) else np.asarray(x) for x in args]
         inputs = tuple((x.dtype.newbyteorder("="), x.ndim) for x in arrays)
         with suspended():
@@ -157,13 +162,15 @@ class _Callback(_Opaque):
     def bind(self, args: Any, kwargs: Any, types: list[ArrayType], is_bare: bool) -> tuple[user.Code, list[Any]]:
         leaves, structure = flatten((args, kwargs))
         forms = [_form(x) for x in leaves]
-        statics = [None if form else x for x, form in zip(leaves, forms)]
+        held = self.fun, tuple(None if form else x for x, form in zip(leaves, forms))
+        fun, statics = with_originals(held) if active() else held
+        self.refuse_tracers(fun)
 
         def call(arrays: Sequence[Array]) -> Any:
             given = iter(arrays)
             parts = (_FORMS[form](next(given)) if form else x for x, form in zip(statics, forms))
             args, kwargs = structure.build(parts)
-            return self.fun(*args, **kwargs)
+            return fun(*args, **kwargs)
 
         return _PythonCode(self, call, is_bare), [x for x, form in zip(leaves, forms) if form]
 
@@ -172,6 +179,8 @@ _FORMS: dict[str, Callable[[Array], Any]] = {"array": np.array, "scalar": lambda
 
 
 def _form(leaf: Any) -> str | None:
+    if isinstance(leaf, Overriding):
+        leaf.refuse("an ft.callback")
     if isinstance(leaf, Tracer):
         return leaf.form
     return None if not is_array(leaf) else "array" if isinstance(leaf, np.ndarray) else "scalar"

@@ -139,6 +139,8 @@ def _in_numpy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], rev
     def wrap(result: Any) -> Any:
         if type(result) in (list, tuple):
             return type(result)(map(wrap, result))
+        if isinstance(result, tuple) and hasattr(result, "_make"):  # a named tuple
+            return result._make(map(wrap, result))
         if type(result) is not np.ndarray:
             return result
         for array, given in inputs:

@@ -61,7 +61,18 @@ def test_gpt2_gives_numpys_tokens_with_small_weights():
     assert example["generate"](compiled, [5, 7], 20, 17) == example["generate"](plain, [5, 7], 20, 17)
 
 
-@pytest.mark.parametrize("name", ["demo", "straight_through", "implicit_gradient", "per_example_gradients", "fit_ode"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "demo",
+        "straight_through",
+        "implicit_gradient",
+        "per_example_gradients",
+        "fit_ode",
+        "numba_kernel",
+        "gaussian_process",
+    ],
+)
 def test_example(name, capsys):
     """Each example checks its own result."""
     runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")

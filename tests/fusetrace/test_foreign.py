@@ -197,6 +197,22 @@ def test_a_callback_reads_what_it_captures_when_it_runs():
         ft.jit(lambda x: ft.callback(lambda: x, out=like(x))())(X)
 
 
+def test_a_callback_that_is_made_while_tracing_reaches_the_callers_objects():
+    def f(log, x):
+        ft.callback(log.append, out=None)(x)
+        return ft.callback(lambda y: log.append(y * X), out=None)(x)
+
+    jitted, first, second = ft.jit(f), [], []
+    for log in (first, second, second):
+        jitted(log, X.copy())
+    assert_same((first, second), ([X, X * X], [X, X * X] * 2))
+
+
+def test_a_callback_refuses_a_selection():
+    with pytest.raises(ft.TracingError, match=r"an ft\.callback"):
+        ft.jit(lambda x: ft.callback(print, out=None)(x[x > 0]))(X)
+
+
 def test_a_callback_may_run_compiled_code():
     inner = ft.callback(ft.jit(lambda x: np.exp(x)), out=like)
     check(lambda x: inner(np.sin(x)) + 1, normal(300_000), rtol=1e-14)

@@ -121,6 +121,10 @@ def test_derivatives_where_matrices_are_degenerate():
     check(lambda a: (la.cond(a, 1), la.slogdet(a), la.matrix_rank(a)), singular, rtol=1e-14)
 
 
+def test_a_named_result_of_constants_takes_a_traced_index():
+    check(lambda n: la.eigh(np.diag(np.arange(3.0))).eigenvalues[n], np.int64(1))
+
+
 def test_a_batch_calls_numpy_once():
     def f(a, b):
         return la.solve(a[0], b), la.solve(a, b), fft.rfft(b, axis=0), la.qr(b).R
