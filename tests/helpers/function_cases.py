@@ -122,6 +122,12 @@ np.cov(a.T, v, False, True, 2, [1, 2, 1, 3, 1, 1], u, dtype="f8"), np.corrcoef(a
 [(f(a, 1, "f8", None, 1, True, where=u > 0.3), f(a, 0, mean=v[None] * 0, correction=2)) for f in (np.nanvar, np.nanstd)]
 np.gradient(a, s, axis=1, edge_order=2), np.trapezoid(a, u), np.trapezoid(a, dx=s, axis=0), np.convolve(v, a[:, 0], "same"), np.correlate(v, a[:, 0], "full"), np.polyval(v[:3], a)
 np.allclose(a, v, 0.1, 9, True), np.fill_diagonal(x := b.copy(), s, True), x, np.r_[v, s], np.c_[v, b], np.mgrid[0:s:3j], np.ogrid[:2, 0:s:3j]
+np.linalg.solve(m, a), np.linalg.inv(m), np.linalg.det(m), np.linalg.slogdet(m), np.linalg.cholesky(m, upper=True), np.linalg.eigh(m, "U"), np.linalg.eigvalsh(m, "U")
+np.linalg.qr(m, "r"), np.linalg.svd(m, False, False, True), np.linalg.svdvals(m), np.linalg.pinv(m, 0.1, True), np.linalg.pinv(m, rtol=0.1), np.linalg.lstsq(m, u[:4], 0.1)
+np.linalg.cond(m, 1), np.linalg.matrix_rank(m, 7.0, True), np.linalg.matrix_rank(m, rtol=0.5), np.linalg.matrix_power(m, -2)
+np.linalg.tensorsolve(m.reshape(2, 2, 4), u[:4], (0, 1)), np.linalg.tensorinv(m.reshape(4, 2, 2), 1), np.fft.fftshift(a, 1), np.fft.ifftshift(b, 1)
+[f(a, 5, 0, "ortho") for f in (np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft, np.fft.hfft, np.fft.ihfft)]
+[f(c, (3, 4), (2, 0), "ortho") for f in (np.fft.fft2, np.fft.ifft2, np.fft.rfft2, np.fft.irfft2, np.fft.fftn, np.fft.ifftn, np.fft.rfftn, np.fft.irfftn)]
 special.erf(u), special.erfc(u), special.expit(u), special.logit(u / 2), special.log_expit(u), special.ndtr(u), special.log_ndtr(u)
 special.gammaln(u), special.digamma(u), special.xlogy(u, u), special.xlog1py(u, u), special.entr(u), special.rel_entr(u, 2)
 """.strip().splitlines()

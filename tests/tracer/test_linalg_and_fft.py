@@ -33,7 +33,12 @@ def all_of_linalg(x):
         (la.cholesky(p), la.cholesky(p, upper=True), la.eigh(a, "U"), la.eigvalsh(a, UPLO="U")),
         *[la.qr(y, mode) for y in (x, wide) for mode in ("reduced", "complete", "r")],
         *[(la.svd(y), la.svd(y, False), la.svdvals(y), la.pinv(y), la.matrix_rank(y)) for y in (x, wide)],
-        (la.svd(a, compute_uv=False, hermitian=True), la.pinv(a, hermitian=True), la.pinv(x, 0.6)),
+        (
+            la.svd(a, compute_uv=False, hermitian=True),
+            la.svd(a, hermitian=True),
+            la.pinv(a, hermitian=True),
+            la.pinv(x, 0.6),
+        ),
         (la.pinv(x / 2, rtol=None), la.matrix_rank(x, 2.0), la.matrix_rank(x, rtol=0.6), la.cond(a, 1), la.cond(x, -2)),
         *[la.norm(x, ord, (2, 1), keepdims=True) for ord in (2, -2, "nuc")],
         *[la.matrix_power(a, n) for n in (0, 1, 5, -2)],

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.foreign.linalg import linalg
-from fusetrace.ir.sizes import Size
+from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import FLOAT16, FLOAT64, INT32, DType, part_dtype
 from fusetrace.tracer.array import as_number, new
-from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     as_array,
+    axes_argument,
     broadcast_shapes,
     cast,
     check,
@@ -91,6 +92,24 @@ implements(np.linalg.slogdet)(lambda a: _SlogdetResult(*_lapack("slogdet", _matr
 implements(np.linalg.svdvals)(lambda x, /: _lapack("svdvals", _matrices(x))[0])
 
 
+@implements(np.linalg.tensorsolve)
+def _tensorsolve(a: ArrayLike, b: ArrayLike, axes: Any = None) -> Any:
+    a, b = lift(a), lift(b)
+    moved = () if axes is None else axes_argument(axes, a.ndim)
+    a = np.transpose(a, [*[axis for axis in range(a.ndim) if axis not in moved], *moved])
+    shape = a.shape[b.ndim :]
+    return _solve(a.reshape(product(a.shape[: b.ndim]), product(shape)), b.flatten()).reshape(shape)
+
+
+@implements(np.linalg.tensorinv)
+def _tensorinv(a: ArrayLike, ind: Any = 2) -> Any:
+    a, ind = lift(a), operator.index(plain(ind))
+    if ind <= 0:
+        raise ValueError("Invalid ind argument.")
+    rows, columns = a.shape[:ind], a.shape[ind:]
+    return np.linalg.inv(a.reshape(product(rows), product(columns))).reshape(columns + rows)
+
+
 @implements(np.linalg.cholesky)
 def _cholesky(a: ArrayLike, /, *, upper: bool = False) -> Any:
     a = _matrices(a, square=True)
@@ -128,7 +147,10 @@ def _svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, herm
     if not plain(compute_uv):
         return _lapack("svdvals", a)[0]
     if hermitian:
-        raise UnsupportedError("with hermitian=True")
+        w, v = _eigh(a)
+        order = np.argsort(abs(w), stable=True)[..., ::-1]
+        w, v = np.take_along_axis(w, order, -1), np.take_along_axis(v, order[..., None, :], -1)
+        return _SVDResult(v, abs(w), _adjoint(np.where(w[..., None, :] < 0, -v, v)))
     return _SVDResult(*_lapack("svd_full" if plain(full_matrices) else "svd", a))
 
 
