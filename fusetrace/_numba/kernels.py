@@ -51,6 +51,9 @@ class NativeCode:
             message = f"Numba cannot compile the ft.kernel `{self.name}`, whose inputs are read-only"
             raise TracingError(f"{message} and are followed by its outputs: {error}", user_source()) from None
         self.compiled = compiler.dispatcher.overloads[signature]
+        if self.compiled.signature.return_type != numba.none:
+            message = f"the ft.kernel `{self.name}` returns a value, but must write its outputs and return nothing"
+            raise InvalidTypeError(message, user_source())
 
     def __repr__(self) -> str:
         return self.name
@@ -79,17 +82,14 @@ class NativeCode:
         pairs = [(kind, next(words)) for kind in (*self.outputs, *self.inputs)]
         values, count = [_argument(context, builder, *pair, words) for pair in pairs], len(self.outputs)
         context.add_linking_libs([self.compiled.library])
-        status, result = context.call_internal_no_propagate(
+        status, _ = context.call_internal_no_propagate(
             builder, self.compiled.fndesc, self.compiled.signature, values[count:] + values[:count]
         )
-        with builder.if_else(status.is_error) as (failed, returned):
-            with failed:
-                python = context.get_python_api(builder)
-                state = python.gil_ensure()
-                context.call_conv.raise_error(builder, python, status)
-                python.gil_release(state)
-            with returned:
-                context.nrt.decref(builder, self.compiled.signature.return_type, result)
+        with builder.if_then(status.is_error, likely=False):
+            python = context.get_python_api(builder)
+            state = python.gil_ensure()
+            context.call_conv.raise_error(builder, python, status)
+            python.gil_release(state)
         return builder.zext(status.is_error, STATUS)
 
 

@@ -122,6 +122,11 @@ def test_a_kernel_cannot_write_to_its_inputs():
         ft.kernel(vandal, out=like)(X)
 
 
+def test_a_kernel_that_returns_its_result_is_refused():
+    with pytest.raises(TypeError, match="must write its outputs and return nothing"):
+        ft.kernel(lambda x, y: x[0], out=like)(X)
+
+
 def test_an_exception_stops_the_program():
     after = []
     note = ft.callback(after.append, out=None)

@@ -192,7 +192,11 @@ def test_varying_sizes_and_files(tmp_path):
         ft.compile_library(tmp_path / "f.so", f, x)
 
 
-def test_a_file_can_name_only_the_listed_functions():
+def test_a_file_can_name_only_the_listed_functions(tmp_path, monkeypatch):
+    ft.export_function(tmp_path / "f.ftfn", la.det, np.eye(2))
+    monkeypatch.delitem(linalg.FUNCTIONS, "det")
+    with pytest.raises(ValueError, match="unknown function"):
+        ft.import_function(tmp_path / "f.ftfn")
     for name, shape in (("test", (2, 2)), ("inv", (2, 3)), ("solve", (2, 2))):
         with pytest.raises(InternalError):
             linalg.linalg.infer(Constant(np.ones(shape)), name=name, size=2)

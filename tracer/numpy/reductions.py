@@ -10,7 +10,7 @@ from fusetrace.ir.ops import complex_parts, reduction
 from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, part_dtype
 from fusetrace.tracer.array import as_number, new
-from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy import serial
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
