@@ -9,7 +9,7 @@ import functools
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import Parameter
 from pathlib import Path
@@ -40,6 +40,7 @@ BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 GATHERING = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
+@functools.cache
 def parameters_of(function: Any) -> list[Parameter] | None:
     """None if it does not say, as for the functions written in C before NumPy 2.4."""
     try:
@@ -109,11 +110,13 @@ def bare(rule: Any) -> Any:
     return bare(rule.func) if isinstance(rule, functools.partial) else rule
 
 
-def _calls(rule: Any, name: str) -> Iterator[ast.Call]:
-    if inspect.isfunction(function := bare(rule)) and function.__name__ != "<lambda>":
-        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == name:
-                yield node
+@functools.cache
+def _calls(rule: Any, name: str) -> list[ast.Call]:
+    """Where a rule's own source calls a name."""
+    if not inspect.isfunction(function := bare(rule)) or function.__name__ == "<lambda>":
+        return []
+    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function.__code__))))
+    return [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == name]
 
 
 def _allowed(rule: Any, name: str, seen: set[Any]) -> list[Any] | None:
