@@ -6,6 +6,9 @@ import einops
 import einops.array_api
 import numpy as np
 import pytest
+import scipy.fft
+import scipy.signal
+import scipy.spatial.transform
 import scipy.special
 import scipy.stats
 from oracle import assert_same, check, normal
@@ -20,6 +23,8 @@ stats.zscore(x), stats.skew(x), stats.kurtosis(x[0]), stats.gmean(x * x), stats.
 """
 WITH_THE_SETTING = """
 special.rel_entr(x * x, W), special.xlogy(x, W), stats.tmean(x), stats.describe(x).variance
+abs(scipy.fft.rfft(x)), scipy.fft.fft2(x).real, scipy.signal.fftconvolve(x[0], x[1]), stats.entropy(x * x)
+scipy.spatial.transform.Rotation.from_rotvec(x[0, :3]).apply(x[1, :3])
 """
 EINOPS = """
 E.rearrange(x, "a (b c) -> c a b", b=2), E.rearrange([x, x * x], "n a b -> a (n b)"), E.repeat(x, "a b -> a (b 2) 3")
@@ -30,7 +35,8 @@ E.unpack(*E.pack([x, x[:, 0] ** 2], "a *"), "a *"), E.pack([x, x.T], "*")[0], ei
 
 def holds_under_transforms(expression, **names):
     """Against the same line on plain arrays, and against central differences of that."""
-    names |= {"special": scipy.special, "stats": scipy.stats, "W": normal(4, 6, seed=1) ** 2, "__name__": __name__}
+    names |= {"scipy": scipy, "special": scipy.special, "stats": scipy.stats, "__name__": __name__}
+    names["W"] = normal(4, 6, seed=1) ** 2
     f, x, step = eval(f"lambda x: ({expression})", names), normal(4, 6), normal(4, 6, seed=2)
     total = lambda x: sum(np.sin(y).sum() for y in ft.tree.leaves(f(x)))
     slope = (total(x + 1e-6 * step) - total(x - 1e-6 * step)) / 2e-6
@@ -58,10 +64,11 @@ def test_scipy_with_its_setting():
     assert run(script, SCIPY_ARRAY_API=1) == "[-inf]"
 
 
-def test_an_error_inside_scipy_names_its_setting(monkeypatch):
+@pytest.mark.parametrize("function", [scipy.fft.rfft, scipy.stats.circvar])
+def test_an_error_inside_scipy_names_its_setting(function, monkeypatch):
     monkeypatch.delenv("SCIPY_ARRAY_API", raising=False)
     with pytest.raises(ft.TracingError, match="SCIPY_ARRAY_API=1"):
-        ft.jit(lambda x: scipy.stats.pearsonr(x[0], x[1]).statistic)(normal(2, 5))
+        ft.jit(lambda x: function(x))(normal(2, 5))
 
 
 @pytest.mark.parametrize("module", [einops, einops.array_api], ids=lambda module: module.__name__)
@@ -81,6 +88,10 @@ def test_the_namespace_computes_as_numpys_does():
             xp.astype(xp.asarray(x, device="cpu"), xp.int16, device=x.device),
             xp.linalg.vector_norm(xp.ones_like(x, device=x.device) * x, axis=0),
             xp.cumulative_sum(x, axis=1, include_initial=True) * xp.pi + xp.arange(7),
+            xp.linalg.solve(x @ x.mT + xp.eye(4), x),
+            xp.linalg.slogdet(x @ x.mT).logabsdet,
+            xp.fft.irfft(xp.fft.rfft(x) * xp.fft.rfftfreq(6, device=x.device)),
+            xp.sort(x, stable=True),
             xp.isdtype(x.dtype, "real floating") and xp.result_type(x, xp.float32) == xp.float64,
             xp.__array_namespace_info__().default_device(),
             xp.__array_api_version__,

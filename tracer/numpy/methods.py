@@ -17,7 +17,7 @@ from fusetrace.tracer.numpy.base import ArrayLike, only, supported
 from fusetrace.tracer.numpy.complex_numbers import conjugated
 from fusetrace.tracer.numpy.operators import OPERATORS
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
-from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.sources import scipy_advice, user_source
 from fusetrace.tracer.views import Interleaved, Reinterpreted
 
 _BRANCH_ADVICE = (
@@ -202,7 +202,7 @@ def _other_attribute(x: Tracer, name: str) -> Any:
         return _method(name, lambda: None).__get__(x)
     if x.is_real:
         return getattr(x.lend(), name)
-    raise TracingError(f"a traced array has no memory, and so no `{name}`", user_source())
+    raise TracingError(f"a traced array has no memory, and so no `{name}`.{scipy_advice()}", user_source())
 
 
 _MEMBERS: dict[str, Any] = {
