@@ -231,7 +231,8 @@ def page() -> str:
             f"`python tools/list_functions.py` writes this page from the tracer's rules and the signatures of {NUMPY}. "
             "What it lists can be compiled, differentiated and batched. Any other function, and any form under "
             '"Refuses", raises `ft.TracingError`, unless its arguments are known while tracing: NumPy then runs it. '
-            "A size, an axis or a count must always be known while tracing."
+            "A size, an axis or a count must always be known while tracing. "
+            "[Foreign code](foreign-code.md) has the limits of `np.linalg` and `np.fft`."
         ),
         "These parameters are accepted and cannot change a result:",
         "\n".join(f"- `{name}`: {reason}." for name, reason in NO_EFFECT.items()),
