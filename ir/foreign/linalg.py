@@ -1,7 +1,8 @@
 """Linear algebra on stacks of matrices, by NumPy's LAPACK.
 
 The derivatives of the factorizations come from differentiating what defines each: `A = L L^H`, `A V = V W`,
-`A = Q R` and `A = U S V^H`. Where vectors are not unique, they are taken not to turn within their own span.
+`A = Q R` and `A = U S V^H`. A complex vector keeps the phase that LAPACK gives it, and the extra columns of a
+complete basis are taken not to turn within their own span.
 """
 
 import functools
@@ -107,12 +108,21 @@ def _or_nan(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _cofactors(a: Array) -> Array:
     """The gradient of the determinant. A singular matrix has one too, which its singular values give."""
-    result: Array = np.linalg.det(a)[..., None, None] * _or_nan(np.linalg.inv)(a).mT
-    if (failed := ~np.isfinite(result).all((-2, -1)) & np.isfinite(a).all((-2, -1))).any():
+    det = np.linalg.det(a)
+    result: Array = det[..., None, None] * _or_nan(np.linalg.inv)(a).mT
+    is_lost = ~np.isfinite(result).all((-2, -1)) | (abs(det) < np.finfo(a.dtype).tiny)
+    if (failed := is_lost & np.isfinite(a).all((-2, -1))).any():
         u, s, vh = np.linalg.svd(a[failed])
         others = np.where(np.eye(a.shape[-1], dtype=bool), 1, s[:, None]).prod(-1)
         result[failed] = np.linalg.det(u @ vh)[:, None, None] * ((u * others[:, None]) @ vh).conj()
     return result
+
+
+def _least_squares(a: Array, b: Array, cutoff: Array) -> Any:
+    """`pinv(a) @ b`, a factor at a time, since forming the product first loses the fit of an ill-conditioned `a`."""
+    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    weights = np.divide(1, s, out=np.zeros_like(s), where=s > cutoff[..., None] * s[..., :1])
+    return vh.conj().mT @ (weights[..., None] * (u.conj().mT @ b))
 
 
 def _solve_jvp(a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None, x: Matrix) -> list[Matrix | None]:
@@ -154,13 +164,27 @@ def _diagonal(left: Matrix, right: Matrix) -> Matrix:
     return (left.H.T * right).column_sums()
 
 
-def _eigh_jvp(a: Matrix, da: Matrix, w: Matrix, v: Matrix) -> list[Matrix]:
+def _phase_drift(vectors: Matrix, change: Matrix, last: bool = False) -> Matrix:
+    """How fast `change` turns the first or last element of each column, which LAPACK keeps real.
+
+    An element near zero is left out: dividing by it would spoil even what does not depend on the phase.
+    """
+    element, moved = ((x.T.later_columns(x.rows - 1) if last else x.T.first_columns(1)).T for x in (vectors, change))
+    element = element.real
+    is_clear = (element * element).exceeds(element.filled(element.eps**0.5))
+    divisor = element + element.filled(1) - is_clear
+    return (moved - moved.real) * (is_clear * divisor.reciprocal())
+
+
+def _eigh_jvp(a: Matrix, da: Matrix, w: Matrix, v: Matrix, upper: bool = False) -> list[Matrix]:
     moved = da.hermitian() @ v
-    return [_diagonal(v, moved).real, v @ (_over_gaps(w) * (v.H @ moved))]
+    dv = v @ (_over_gaps(w) * (v.H @ moved))
+    return [_diagonal(v, moved).real, dv - v * _phase_drift(v, dv, upper) if v.is_complex and v.rows != 0 else dv]
 
 
 def _eigvalsh_jvp(a: Matrix, da: Matrix, w: Matrix) -> list[Matrix]:
-    return _eigh_jvp(a, da, *_apply("eigh", a.rows, a))[:1]
+    _, v = _apply("eigh", a.rows, a)
+    return [_diagonal(v, da.hermitian() @ v).real]
 
 
 def _completed(basis: Matrix, change: Matrix) -> Matrix:
@@ -185,12 +209,16 @@ def _svd_jvp(a: Matrix, da: Matrix, left: Matrix, s: Matrix, right: Matrix) -> l
     k = s.columns
     u, v = left.first_columns(k), right.H.first_columns(k)
     moved = da @ v
-    p, gaps, over_s = u.H @ moved, _over_gaps(s * s), s.reciprocal()
-    turn = gaps * (p * s + (p * s).H)
+    p, gaps, over_s = u.H @ moved, _over_gaps(s), s.reciprocal()
+    share = s * (s + s.T).where(elementwise.not_equal, 1).reciprocal()  # the squares of `s` may overflow
+    turn = gaps * (p * share + (p * share).H)
     du = u @ (turn + (p - p.real).on_diagonal() * over_s if p.is_complex else turn)
-    dv = v @ (gaps * (s.T * p + (s.T * p).H))
+    dv = v @ (gaps * (share.T * p + (share.T * p).H))
     du = du if a.rows == k else du + _outside(u, moved * over_s)
     dv = dv if a.columns == k else dv + _outside(v, (da.H @ u) * over_s)
+    if p.is_complex and k != 0:
+        drift = _phase_drift(v, dv) if a.columns == k else _phase_drift(u, du)
+        du, dv = du - u * drift, dv - v * drift
     return [_completed(left, du), _diagonal(u, moved).real, _completed(right.H, dv).H]
 
 
@@ -204,14 +232,46 @@ def _svdvals_jvp(a: Matrix, da: Matrix, s: Matrix) -> list[Matrix]:
     return [_diagonal(u, da @ vh.H).real]
 
 
+def _is_wide(a: Matrix) -> bool:
+    return bounds_of(a.rows - a.columns)[1] < 0
+
+
 def _pinv_jvp(a: Matrix, cutoff: Matrix, da: Matrix | None, _: Matrix | None, p: Matrix) -> list[Matrix | None]:
     """Right while the rank stays the same."""
     if da is None:
         return [None]
-    if bounds_of(a.rows - a.columns)[1] < 0:  # no product is then as large as the longer side squared
+    if _is_wide(a):  # no product is then as large as the longer side squared
         return [part and part.H for part in _pinv_jvp(a.H, cutoff, da.H, None, p.H)]
     pulled, pushed = p @ p.H @ da.H, da.H @ p.H @ p
-    return [pulled - pulled @ a @ p + pushed - p @ a @ pushed - p @ da @ p]
+    return [pulled - pulled @ a @ p + pushed - p @ a @ pushed - p @ da @ p + _past_cutoff(a, cutoff, da)]
+
+
+def _past_cutoff(a: Matrix, cutoff: Matrix, da: Matrix) -> Matrix:
+    """What singular values that are dropped, but are not zero, add to the tangent of `pinv` of a tall matrix."""
+    if a.columns == 0:
+        return da.T
+    (s,) = _apply("svdvals", a.columns, a)
+    largest = s.first_columns(1)
+    is_kept = s.exceeds(cutoff * largest)
+    is_cut = (s.filled(1) - is_kept) * s.exceeds(largest * s.filled(16 * s.eps))
+    # With none, factor zeros instead, so that repeated singular values leave the higher derivatives finite.
+    u, s, vh = _apply("svd", a.columns, a * is_cut.total().exceeds(largest.filled(0)))
+    pairs = is_kept.T * is_cut
+    rest = pairs.filled(1) - pairs
+    high, low = pairs * s.T + rest, pairs * s
+    ratio = low * high.reciprocal()
+    weight = ratio * (high - low).reciprocal() * (high + low).reciprocal()
+    e, other = u.H @ da @ vh.H, weight * ratio
+    return vh.H @ ((weight + weight.T) * e + (other + other.T) * e.H) @ u.H
+
+
+def _lstsq_jvp(
+    a: Matrix, b: Matrix, cutoff: Matrix, da: Matrix | None, db: Matrix | None, _: Matrix | None, x: Matrix
+) -> list[Matrix | None]:
+    params = {"name": "pinv", "size": a.rows if _is_wide(a) else a.columns}
+    p = Matrix(a.b, a.b.apply(linalg, [a.value, movement.reshape_to(a.b, cutoff.value, a.lead)], params)[0])
+    (dp,) = _pinv_jvp(a, cutoff, da, None, p)
+    return [db and p @ db] if dp is None else [dp @ b if db is None else dp @ b + p @ db]
 
 
 FUNCTIONS = {
@@ -225,7 +285,9 @@ FUNCTIONS = {
     "cholesky": Function("kk->kk", np.linalg.cholesky, _cholesky_jvp),
     "eigh": Function("kk->k!,kk", np.linalg.eigh, _eigh_jvp),
     # The same as "eigh", but with the signs that LAPACK gives the vectors when it reads the other triangle.
-    "eigh_upper": Function("kk->k!,kk", lambda a: np.linalg.eigh(a.mT.conj(), "U"), _eigh_jvp),
+    "eigh_upper": Function(
+        "kk->k!,kk", lambda a: np.linalg.eigh(a.mT.conj(), "U"), functools.partial(_eigh_jvp, upper=True)
+    ),
     "eigvalsh": Function("kk->k!", np.linalg.eigvalsh, _eigvalsh_jvp),
     "qr": Function("mn->mk,kn", np.linalg.qr, lambda a, da, q, r: _qr_jvp(da, q, r, q.columns)),
     "qr_complete": Function(  # of a tall matrix
@@ -235,4 +297,5 @@ FUNCTIONS = {
     "svd_full": Function("mn->mm,k!,nn", np.linalg.svd, _svd_jvp),
     "svdvals": Function("mn->k!", np.linalg.svdvals, _svdvals_jvp),
     "pinv": Function("mn,!->nm", np.linalg.pinv, _pinv_jvp),
+    "lstsq": Function("mn,mr,!->nr", _least_squares, _lstsq_jvp),
 }

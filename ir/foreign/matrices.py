@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import PRIMITIVES, Constant, Operand, Primitive
 from fusetrace.ir.ops import elementwise, indexing, movement, reduction
@@ -53,6 +55,11 @@ class Matrix:
         """As many of `number`."""
         return Matrix(self.b, movement.full(self.b, self.value.type, number))
 
+    @property
+    def eps(self) -> float:
+        """The relative precision of the elements."""
+        return float(np.finfo(self.value.dtype).eps)
+
     def reciprocal(self) -> Matrix:
         """Of each element."""
         return self._emit(elementwise.divide, Constant(1, self.value.dtype), self.value)
@@ -94,6 +101,11 @@ class Matrix:
         )
         other = Constant(otherwise, self.value.dtype)
         return self._emit(elementwise.select, b.emit(comparison, column, row), self.value, other)
+
+    def exceeds(self, other: Matrix) -> Matrix:
+        """1 where a real element is greater than that of `other`, and otherwise 0."""
+        flags = other._with(elementwise.less, self).value
+        return Matrix(self.b, elementwise.cast(self.b, flags, self.value.dtype))
 
     def below(self) -> Matrix:
         """With zeros on the diagonal and above it."""

@@ -94,6 +94,8 @@ DIFFERENTIABLE = {
     "qr": lambda x: (la.qr(x), la.qr(x.mT), complete_qr(x)),
     "svd": lambda x: (svd(x, True), svd(x.mT, True), svd(square(x), False), la.svdvals(x)),
     "pinv": lambda x: (la.pinv(x), la.pinv(x.mT), la.pinv(x[..., :2] @ x[..., 3:, :], 1e-9)),
+    "phases": lambda x: (la.eigh(square(x)), la.eigh(square(x), "U"), la.svd(x, False), la.svd(x.mT, False)),
+    "cutoff": lambda x: (la.pinv(x, 0.6), la.lstsq(x[0].T, x[1, 0], 0.6)[0], la.lstsq(x[0], x[1])[:2]),
     "fft": lambda x: (fft.ifft2(x), fft.rfftn(x.real), fft.rfft(x.real, 4), fft.irfft(x, 5, 1, "ortho"), fft.hfft(x)),
 }
 
@@ -124,6 +126,23 @@ def test_derivatives_where_matrices_are_degenerate():
     for f in (lambda a: la.eigh(a).eigenvalues, lambda a: la.svd(a).S):
         assert_same(ft.grad(lambda a: f(a).sum())(np.eye(3)), np.eye(3), atol=1e-15)  # noqa: B023
     check(lambda a: (la.cond(a, 1), la.slogdet(a), la.matrix_rank(a)), singular, rtol=1e-14)
+
+
+def test_derivatives_of_very_small_and_large_matrices():
+    assert_same(ft.grad(la.det)(np.diag([1e-200, 1e-200, 1])), np.diag([1e-200, 1e-200, 0]), rtol=1e-12, atol=0)
+    gradient, a = ft.jit(ft.grad(lambda a: la.svd(a).U[0, 0] ** 2)), data(3, 3)
+    for scale in (1e-200, 1e200):
+        assert_same(gradient(a * scale) * scale, gradient(a), rtol=1e-9)
+
+
+def test_pinv_has_second_derivatives_at_repeated_singular_values():
+    got, want = (ft.hessian(lambda a: f(a)[0, 1])(np.eye(2)) for f in (la.pinv, la.inv))  # noqa: B023
+    assert_same(got, want, atol=1e-14)
+
+
+def test_lstsq_fits_an_ill_conditioned_matrix():
+    a = np.vander(times := np.linspace(0, 1, 30), 16)
+    assert_same(a @ ft.jit(la.lstsq)(a, np.sin(3 * times))[0], np.sin(3 * times), atol=1e-13)
 
 
 def test_a_named_result_of_constants_takes_a_traced_index():

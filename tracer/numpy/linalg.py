@@ -177,7 +177,8 @@ def _lstsq(a: ArrayLike, b: ArrayLike, rcond: Any = None) -> Any:
     a, b = (cast(x, np.result_type(dtype, FLOAT64)) for x in (a, b))  # as NumPy does
     rcond = cast(_usual_cutoff(a, FLOAT64) if rcond is None else rcond, FLOAT64)
     rcond = np.where((rcond <= 0) | (rcond >= 1), np.finfo(FLOAT64).eps / 2, rcond)  # as LAPACK does
-    s, x = _svd(a, compute_uv=False), _pinv(a, rcond) @ b
+    s, (x,) = _svd(a, compute_uv=False), _lapack("lstsq", a, b[:, None] if b.ndim == 1 else b, rcond)
+    x = x[:, 0] if b.ndim == 1 else x
     rank, errors = (s > rcond * s.max(initial=0)).sum(), b - a @ x
     residuals = np.atleast_1d(np.real(errors * np.conjugate(errors)).sum(0))
     if at_least(a.shape[1], a.shape[0]):
