@@ -62,8 +62,8 @@ def lower(graph: Graph, written: Sequence[int]) -> Lowered:
 
 
 class _Lowering:
-    def __init__(self, constants: Mapping[Operand, Buffer], check_numbers: Mapping[Op, int], depth: int) -> None:
-        self.constants, self.check_numbers, self.depth = constants, check_numbers, depth
+    def __init__(self, constants: Mapping[Operand, Buffer], table_rows: Mapping[Op, int], depth: int) -> None:
+        self.constants, self.table_rows, self.depth = constants, table_rows, depth
         self.buffers = dict(constants)
         self.inlined: dict[Operand, Op] = {}
         self.steps: list[Step] = []
@@ -212,8 +212,8 @@ class _Lowering:
     def routine(self, op: Op) -> None:
         """A routine touches more than its pointers say, so it stands between fences."""
         plan = ROUTINES[op.primitive](op)
-        if op in self.check_numbers:  # foreign code, which is found by its number
-            plan = plan._replace(sizes=(*plan.sizes, self.check_numbers[op]))
+        if op in self.table_rows:  # foreign code, which is found in a table of its own
+            plan = plan._replace(sizes=(*plan.sizes, self.table_rows[op]))
         inputs = [self.buffers.get(x) or self.copy(x) for x in op.operands]
         outputs = [self.buffers[x] for x in op.results]
         e, counters, index = self.begin(plan.lead)
@@ -236,7 +236,7 @@ class _Lowering:
     ) -> None:
         bodies = []
         for block in steps:
-            bodies.append((inner := _Lowering(self.constants, self.check_numbers, self.depth + 1)).steps)
+            bodies.append((inner := _Lowering(self.constants, self.table_rows, self.depth + 1)).steps)
             inner.run(block)
         held = [self.buffers[x] for x in (*op.operands, *op.results) if x in self.buffers] + [predicate] * bool(
             predicate
@@ -257,7 +257,7 @@ class _Lowering:
     def check(self, op: Op) -> None:
         e, counters, _ = self.begin(())
         ok, detail = (e.element(x, ()) for x in op.operands)
-        e.body.append(Check(ok, detail, self.check_numbers[op]))
+        e.body.append(Check(ok, detail, self.table_rows[op]))
         self.finish(e, counters, op)
 
 

@@ -89,6 +89,7 @@ class _Opaque:
         self.title = f"the ft.{self.primitive} `{self.name}`"
 
     def __call__(self, out: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.check_arguments(args, kwargs)
         declared = out(*args, **kwargs) if callable(out) else out
         specs = [] if declared is None else list(declared) if isinstance(declared, tuple | list) else [declared]
         types = list(map(self.type_of, specs))
@@ -98,6 +99,19 @@ class _Opaque:
         else:
             results = [x if x.shape else x[()] for x in code.run(list(map(np.asarray, inputs)), types)]
         return None if declared is None else results[0] if isinstance(declared, Spec) else tuple(results)
+
+    def check_arguments(self, args: Any, kwargs: Any) -> None:
+        """Before `out` sees them."""
+        leaves = flatten((args, kwargs))[0]
+        self.refuse_masks(leaves, user_source())
+        for leaf in leaves:
+            if isinstance(leaf, Overriding):
+                leaf.refuse(f"an ft.{self.primitive}")
+
+    def refuse_masks(self, leaves: Sequence[Any], source: Any) -> None:
+        if any(isinstance(x, np.ma.MaskedArray) for x in leaves):
+            message = f"{self.title} cannot take or return a masked array. Pass its data and its mask apart."
+            raise InvalidTypeError(message, source)
 
     def bind(self, args: Any, kwargs: Any, types: list[ArrayType], is_bare: bool) -> tuple[user.Code, list[Any]]:
         """The code for this call, and the arguments that it gets at run time."""
@@ -145,10 +159,14 @@ class _Kernel(_Opaque):
 
             return Compiler(self.fun, self.name)
 
+    def check_arguments(self, args: Any, kwargs: Any) -> None:
+        super().check_arguments(args, kwargs)
+        if kwargs or not all(map(is_numeric, args)):
+            raise InvalidTypeError(f"{self.title} takes only arrays and numbers, by position", user_source())
+
     def bind(self, args: Any, kwargs: Any, types: list[ArrayType], is_bare: bool) -> tuple[user.Code, list[Any]]:
-        if kwargs or not types or not all(map(is_numeric, args)):
-            message = f"{self.title} takes only arrays and numbers, by position, and needs at least one output"
-            raise InvalidTypeError(message, user_source())
+        if not types:
+            raise InvalidTypeError(f"{self.title} needs at least one output", user_source())
         self.refuse_tracers(self.fun)
         arrays = [x if isinstance(x, Tracer) else np.asarray(x) for x in args]
         inputs = tuple((x.dtype.newbyteorder("="), x.ndim) for x in arrays)
@@ -179,8 +197,6 @@ _FORMS: dict[str, Callable[[Array], Any]] = {"array": np.array, "scalar": lambda
 
 
 def _form(leaf: Any) -> str | None:
-    if isinstance(leaf, Overriding):
-        leaf.refuse("an ft.callback")
     if isinstance(leaf, Tracer):
         return leaf.form
     return None if not is_array(leaf) else "array" if isinstance(leaf, np.ndarray) else "scalar"
@@ -199,6 +215,7 @@ class _PythonCode:
         if not isinstance(parts, tuple | list) or len(parts) != len(types):
             wanted = f"a tuple of {len(types)}" if types else "None"
             raise InvalidValueError(f"{self.owner.title} must return {wanted}, as its `out` says", self.source)
+        self.owner.refuse_masks(parts, self.source)
         return [self.checked(x, type) for x, type in zip(parts, types)]
 
     def checked(self, result: Any, wanted: ArrayType) -> Array:

@@ -1,6 +1,7 @@
 """Compiles a user's kernel with Numba, behind the entry that `codegen.routines.foreign` calls."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,7 +34,11 @@ class Compiler:
     def __init__(self, fun: Any, name: str) -> None:
         options = {"boundscheck": True, "error_model": "numpy", "nogil": True}
         if is_jitted(fun):
-            fun, options = fun.py_func, {k: v for k, v in fun.targetoptions.items() if k != "nopython"}
+            fun, options = fun.py_func, {**fun.targetoptions, "locals": fun.locals}
+            options.pop("nopython", None)
+        if not inspect.isfunction(fun):
+            message = f"ft.kernel takes a plain or `numba.njit` function, not {fun!r}. ft.callback takes any other."
+            raise InvalidTypeError(message, user_source())
         self.name, self.dispatcher = name, numba.njit(**options)(fun)
         self.code = functools.cache(functools.partial(NativeCode, self))
 

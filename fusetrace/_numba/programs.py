@@ -41,7 +41,27 @@ def as_numba(fun: Callable[..., Any], example_args: tuple[Any, ...]) -> Callable
     scope = {"np": np, "Invalid": InvalidValueError, "threads": program.threads(), "run": program.runner()}
     exec("\n    ".join(program.source()), scope)
     compiled: Callable[..., Any] = numba.njit(kinds, nogil=True)(scope["call"])
-    return compiled
+    return _with_exact_integers(compiled, signature)
+
+
+def _with_exact_integers(compiled: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
+    """Numba would round or wrap a number to fit a signature, so a function with none looks at them first."""
+    names = [f"x{n}" for n in range(len(signature.inputs))]
+    lines = []
+    for x, leaf in zip(names, signature.inputs):
+        if leaf.form != "array" and leaf.type.dtype.kind in "biu":
+            message = f"{signature.name} was compiled for `{leaf.path}` of {leaf.type.dtype}, which cannot hold this"
+            lines.append(f"if {_dtype_source(leaf)}({x}) != {x}: raise Invalid({message!r})")
+    if not lines:
+        return compiled
+    scope: dict[str, Any] = {"np": np, "Invalid": InvalidValueError, "compiled": compiled}
+    exec("\n    ".join([f"def call({', '.join(names)}):", *lines, f"return compiled({', '.join(names)})"]), scope)
+    checked: Callable[..., Any] = numba.njit(nogil=True)(scope["call"])
+    return checked
+
+
+def _dtype_source(leaf: Leaf) -> str:
+    return f"np.{leaf.type.dtype.type.__name__.replace('bool', 'bool_')}"
 
 
 def _check(signature: Signature, count: int) -> None:
@@ -88,7 +108,7 @@ class _Program:
                 yield f"if {x}.shape != {leaf.type.shape}: raise Invalid({message!r})"
             arrays.append(f"np.ascontiguousarray({x})" if leaf.form == "array" else f"np.full(1, {x})")
         for y, leaf in zip(outputs, signature.outputs):
-            yield f"{y} = np.empty({leaf.type.shape}, np.{leaf.type.dtype.type.__name__.replace('bool', 'bool_')})"
+            yield f"{y} = np.empty({leaf.type.shape}, {_dtype_source(leaf)})"
         yield "count = threads()"
         yield f"arena = np.empty({executable.arena_bytes + ALIGNMENT} + count * {executable.scratch_bytes}, np.uint8)"
         yield f"run(count, ({', '.join(['arena', *arrays, *outputs])},))"

@@ -11,6 +11,7 @@ from fusetrace.codegen.costs import estimate
 from fusetrace.codegen.loops import (
     Body,
     Buffer,
+    Call,
     Counter,
     Index,
     Store,
@@ -38,6 +39,8 @@ def bytes_moved(kernel: Kernel) -> tuple[Bytes, Bytes]:
             if buffer in in_memory:
                 counters = index_symbols(at)
                 amount = _bytes(buffer, tuple(loop.extent for loop in path if loop.counter in counters))
+                if isinstance(statement, Call):  # a routine gets a pointer, and covers all that follows
+                    amount = _bytes(buffer, buffer.type.shape)
                 if (updates or not is_write) and (buffer, at) not in writes:
                     reads[buffer, at] = amount
                 if is_write:

@@ -313,3 +313,42 @@ def test_to_numba_draws_and_passes_exceptions_on():
 def test_to_numba_refuses(fun, example, message):
     with pytest.raises(TypeError, match=message):
         ft.to_numba(fun, example)
+
+
+def test_a_kernel_keeps_the_types_of_its_locals():
+    @numba.njit(locals={"narrow": numba.float32})
+    def rounded(x, out):
+        narrow = x
+        out[()] = narrow
+
+    assert ft.kernel(rounded, out=ft.Spec((), np.float64))(0.1) == np.float64(np.float32(0.1))
+
+
+def test_arguments_are_checked_before_out_sees_them():
+    def copy(x, out):
+        out[:] = x
+
+    like = lambda x: ft.Spec(x.shape, x.dtype)
+    kernel, masked = ft.kernel(copy, out=like), np.ma.array([1.0, 2.0], mask=[True, False])
+    for f in (kernel, ft.callback(np.sum, out=like), lambda x: ft.callback(lambda _: x, out=like)(x.data)):
+        with pytest.raises(TypeError, match="masked array"):
+            f(masked)
+    with pytest.raises(TypeError, match="only arrays and numbers"):
+        kernel([1.0])
+    with pytest.raises(TypeError, match=r"ft.callback takes any other"):
+        ft.kernel(np.sin, out=like)(np.ones(2))
+    with pytest.raises(ft.TracingError, match=r"an ft.kernel"):
+        ft.jit(lambda x: kernel(x[x > 0]))(np.ones(2))
+
+
+def test_to_numba_neither_rounds_nor_wraps_an_integer():
+    f = ft.to_numba(lambda n: n + 1, np.int8(0))
+    assert f(3) == 4
+    for call in (lambda: f(300), numba.njit(lambda: f(2.5))):
+        with pytest.raises(ValueError, match="int8, which cannot hold"):
+            call()
+
+
+def test_the_summary_counts_all_that_a_routine_moves():
+    for f in (np.linalg.inv, np.sort):
+        assert "800 B read, 800 B written" in ft.lower(f, np.eye(10)).summary()
