@@ -16,14 +16,14 @@ from fusetrace.ir.foreign.matrices import Matrix
 from fusetrace.ir.foreign.numpy_calls import NumPyCall
 from fusetrace.ir.graph import Addend, Flags, Operand, Operands, Params, Tangents
 from fusetrace.ir.ops import elementwise, movement
-from fusetrace.ir.sizes import Size, bounds_of
+from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import FLOAT16, INEXACT, Array, ArrayType, part_dtype
 
 
 class Function(NamedTuple):
     """In the `signature`, a letter is one of the last axes, `k` is the parameter `size`, and `!` marks a real array.
 
-    `jvp` takes the operands, their tangents, of which some may be None, and the results.
+    `jvp` takes `k`, the operands, their tangents, of which some may be None, and the results.
     """
 
     signature: str
@@ -58,7 +58,7 @@ class Linalg(NumPyCall):
 
     def jvp(self, b: Builder, xs: Operands, ts: Tangents, results: Operands, name: str, size: Size) -> Tangents:
         stacked = len(xs[0].shape) - 2
-        parts = FUNCTIONS[name].jvp(*[x and Matrix.of(b, x, stacked) for x in (*xs, *ts, *results)])
+        parts = FUNCTIONS[name].jvp(size, *[x and Matrix.of(b, x, stacked) for x in (*xs, *ts, *results)])
         return [movement.reshape_to(b, t.value, x.shape) if t else None for t, x in zip(parts, results, strict=True)]
 
     def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags, name: str, size: Size) -> list[Addend]:
@@ -125,30 +125,30 @@ def _least_squares(a: Array, b: Array, cutoff: Array) -> Any:
     return vh.conj().mT @ (weights[..., None] * (u.conj().mT @ b))
 
 
-def _solve_jvp(a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None, x: Matrix) -> list[Matrix | None]:
+def _solve_jvp(k: Size, a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None, x: Matrix) -> list[Matrix | None]:
     change = db if da is None else -(da @ x) if db is None else db - da @ x
     return [change and _solve(a, change)]
 
 
-def _inv_jvp(a: Matrix, da: Matrix, x: Matrix) -> list[Matrix]:
+def _inv_jvp(k: Size, a: Matrix, da: Matrix, x: Matrix) -> list[Matrix]:
     return [-(x @ da @ x)]
 
 
-def _det_jvp(a: Matrix, da: Matrix, det: Matrix) -> list[Matrix]:
+def _det_jvp(k: Size, a: Matrix, da: Matrix, det: Matrix) -> list[Matrix]:
     return [(_apply("det_gradient", a.rows, a)[0] * da).total()]
 
 
-def _cofactors_jvp(a: Matrix, da: Matrix, c: Matrix) -> list[Matrix]:
+def _cofactors_jvp(k: Size, a: Matrix, da: Matrix, c: Matrix) -> list[Matrix]:
     inverse = _inverse(a).T
     return [(inverse * da).total() * c - c @ da.T @ inverse]
 
 
-def _slogdet_jvp(a: Matrix, da: Matrix, sign: Matrix, log: Matrix) -> list[Matrix | None]:
+def _slogdet_jvp(k: Size, a: Matrix, da: Matrix, sign: Matrix, log: Matrix) -> list[Matrix | None]:
     trace = (_inverse(a).T * da).total()
     return [(trace - trace.real) * sign if a.is_complex else None, trace.real]
 
 
-def _cholesky_jvp(a: Matrix, da: Matrix, lower: Matrix) -> list[Matrix]:
+def _cholesky_jvp(k: Size, a: Matrix, da: Matrix, lower: Matrix) -> list[Matrix]:
     inverse = _inverse(lower)
     p = inverse @ da.hermitian() @ inverse.H
     return [(lower @ (p.below() + p.on_diagonal() * p.filled(0.5))).where(elementwise.less_equal)]
@@ -176,13 +176,13 @@ def _phase_drift(vectors: Matrix, change: Matrix, last: bool = False) -> Matrix:
     return (moved - moved.real) * (is_clear * divisor.reciprocal())
 
 
-def _eigh_jvp(a: Matrix, da: Matrix, w: Matrix, v: Matrix, upper: bool = False) -> list[Matrix]:
+def _eigh_jvp(k: Size, a: Matrix, da: Matrix, w: Matrix, v: Matrix, upper: bool = False) -> list[Matrix]:
     moved = da.hermitian() @ v
     dv = v @ (_over_gaps(w) * (v.H @ moved))
     return [_diagonal(v, moved).real, dv - v * _phase_drift(v, dv, upper) if v.is_complex and v.rows != 0 else dv]
 
 
-def _eigvalsh_jvp(a: Matrix, da: Matrix, w: Matrix) -> list[Matrix]:
+def _eigvalsh_jvp(k: Size, a: Matrix, da: Matrix, w: Matrix) -> list[Matrix]:
     _, v = _apply("eigh", a.rows, a)
     return [_diagonal(v, da.hermitian() @ v).real]
 
@@ -194,7 +194,7 @@ def _completed(basis: Matrix, change: Matrix) -> Matrix:
     return change.beside(-(basis.first_columns(count) @ (change.H @ basis.later_columns(count))))
 
 
-def _qr_jvp(da: Matrix, basis: Matrix, whole: Matrix, k: Size) -> list[Matrix]:
+def _qr_jvp(k: Size, a: Matrix, da: Matrix, basis: Matrix, whole: Matrix) -> list[Matrix]:
     q, r = basis.first_columns(k), whole.T.first_columns(k).T
     moved = da.first_columns(k) @ _inverse(r.first_columns(k))
     c = q.H @ moved
@@ -205,8 +205,7 @@ def _qr_jvp(da: Matrix, basis: Matrix, whole: Matrix, k: Size) -> list[Matrix]:
     return [_completed(basis, dq), (dr if whole.rows == k else dr.beside(whole.T.later_columns(k).filled(0))).T]
 
 
-def _svd_jvp(a: Matrix, da: Matrix, left: Matrix, s: Matrix, right: Matrix) -> list[Matrix]:
-    k = s.columns
+def _svd_jvp(k: Size, a: Matrix, da: Matrix, left: Matrix, s: Matrix, right: Matrix) -> list[Matrix]:
     u, v = left.first_columns(k), right.H.first_columns(k)
     moved = da @ v
     p, gaps, over_s = u.H @ moved, _over_gaps(s), s.reciprocal()
@@ -227,31 +226,27 @@ def _outside(basis: Matrix, x: Matrix) -> Matrix:
     return x - basis @ (basis.H @ x)
 
 
-def _svdvals_jvp(a: Matrix, da: Matrix, s: Matrix) -> list[Matrix]:
-    u, _, vh = _apply("svd", s.columns, a)
+def _svdvals_jvp(k: Size, a: Matrix, da: Matrix, s: Matrix) -> list[Matrix]:
+    u, _, vh = _apply("svd", k, a)
     return [_diagonal(u, da @ vh.H).real]
 
 
-def _is_wide(a: Matrix) -> bool:
-    return bounds_of(a.rows - a.columns)[1] < 0
-
-
-def _pinv_jvp(a: Matrix, cutoff: Matrix, da: Matrix | None, _: Matrix | None, p: Matrix) -> list[Matrix | None]:
+def _pinv_jvp(
+    k: Size, a: Matrix, cutoff: Matrix, da: Matrix | None, _: Matrix | None, p: Matrix
+) -> list[Matrix | None]:
     """Right while the rank stays the same."""
     if da is None:
         return [None]
-    if _is_wide(a):  # no product is then as large as the longer side squared
-        return [part and part.H for part in _pinv_jvp(a.H, cutoff, da.H, None, p.H)]
+    if a.columns != k:  # no product is then as large as the longer side squared
+        return [part and part.H for part in _pinv_jvp(k, a.H, cutoff, da.H, None, p.H)]
     pulled, pushed = p @ p.H @ da.H, da.H @ p.H @ p
     return [pulled - pulled @ a @ p + pushed - p @ a @ pushed - p @ da @ p + _past_cutoff(a, cutoff, da)]
 
 
 def _past_cutoff(a: Matrix, cutoff: Matrix, da: Matrix) -> Matrix:
     """What singular values that are dropped, but are not zero, add to the tangent of `pinv` of a tall matrix."""
-    if a.columns == 0:
-        return da.T
     (s,) = _apply("svdvals", a.columns, a)
-    largest = s.first_columns(1)
+    largest = s.on_diagonal().total()  # the first, if there is one
     is_kept = s.exceeds(cutoff * largest)
     is_cut = (s.filled(1) - is_kept) * s.exceeds(largest * s.filled(16 * s.eps))
     # With none, factor zeros instead, so that repeated singular values leave the higher derivatives finite.
@@ -266,11 +261,11 @@ def _past_cutoff(a: Matrix, cutoff: Matrix, da: Matrix) -> Matrix:
 
 
 def _lstsq_jvp(
-    a: Matrix, b: Matrix, cutoff: Matrix, da: Matrix | None, db: Matrix | None, _: Matrix | None, x: Matrix
+    k: Size, a: Matrix, b: Matrix, cutoff: Matrix, da: Matrix | None, db: Matrix | None, _: Matrix | None, x: Matrix
 ) -> list[Matrix | None]:
-    params = {"name": "pinv", "size": a.rows if _is_wide(a) else a.columns}
+    params = {"name": "pinv", "size": k}
     p = Matrix(a.b, a.b.apply(linalg, [a.value, movement.reshape_to(a.b, cutoff.value, a.lead)], params)[0])
-    (dp,) = _pinv_jvp(a, cutoff, da, None, p)
+    (dp,) = _pinv_jvp(k, a, cutoff, da, None, p)
     return [db and p @ db] if dp is None else [dp @ b if db is None else dp @ b + p @ db]
 
 
@@ -289,10 +284,8 @@ FUNCTIONS = {
         "kk->k!,kk", lambda a: np.linalg.eigh(a.mT.conj(), "U"), functools.partial(_eigh_jvp, upper=True)
     ),
     "eigvalsh": Function("kk->k!", np.linalg.eigvalsh, _eigvalsh_jvp),
-    "qr": Function("mn->mk,kn", np.linalg.qr, lambda a, da, q, r: _qr_jvp(da, q, r, q.columns)),
-    "qr_complete": Function(  # of a tall matrix
-        "mk->mm,mk", functools.partial(np.linalg.qr, mode="complete"), lambda a, da, q, r: _qr_jvp(da, q, r, a.columns)
-    ),
+    "qr": Function("mn->mk,kn", np.linalg.qr, _qr_jvp),
+    "qr_complete": Function("mk->mm,mk", functools.partial(np.linalg.qr, mode="complete"), _qr_jvp),  # tall only
     "svd": Function("mn->mk,k!,kn", functools.partial(np.linalg.svd, full_matrices=False), _svd_jvp),
     "svd_full": Function("mn->mm,k!,nn", np.linalg.svd, _svd_jvp),
     "svdvals": Function("mn->k!", np.linalg.svdvals, _svdvals_jvp),

@@ -211,6 +211,13 @@ def test_varying_sizes_and_files(tmp_path):
         ft.compile_library(tmp_path / "f.so", f, x)
 
 
+def test_derivatives_of_wide_matrices_with_varying_sizes():
+    gradient = ft.grad(lambda a: la.pinv(a, 0.6).sum() + la.lstsq(a, a[:, 0] ** 2)[0].sum())
+    compiled = ft.jit(gradient, shapeless=True)
+    for a in (data(2, 4), data(3, 5), data(0, 3)):
+        assert_same(compiled(a), gradient(a), rtol=1e-9)
+
+
 def test_a_file_can_name_only_the_listed_functions(tmp_path, monkeypatch):
     ft.export_function(tmp_path / "f.ftfn", la.det, np.eye(2))
     monkeypatch.delitem(linalg.FUNCTIONS, "det")
