@@ -88,7 +88,11 @@ def _exp(z: Pair) -> Pair:
     size = z.re.unless(is_large, z.re.multiply(0.5)).exp()
     rest = z.one().re.unless(is_large, size)
     result = Pair(size.multiply(z.im.cos()).multiply(rest), size.multiply(z.im.sin()).multiply(rest))
-    return Pair(result.re, result.im.unless(z.im.equal(0), z.im))
+    # With no angle to go by, a size of zero or infinity still decides the result.
+    has_no_angle = (z.im - z.im).not_equal(0)
+    result = result.unless(has_no_angle.bitwise_and(z.re.equal(-math.inf)), 0, 0)
+    re = result.re.unless(has_no_angle.bitwise_and(z.re.equal(math.inf)), math.inf)
+    return Pair(re, result.im.unless(z.im.equal(0), z.im))
 
 
 def _expm1(z: Pair) -> Pair:

@@ -134,6 +134,7 @@ special.gammaln(u), special.digamma(u), special.xlogy(u, u), special.xlog1py(u, 
 
 # These need no traced array, so their rules run only when a size varies. Here n is such a size.
 SIZED = """
+a[np.nonzero(a > 0)].sum(), v[np.flatnonzero(v)].sum(), a[a.nonzero()].sum()
 np.zeros(n, a.dtype, "F", device="cpu"), np.ones((n, 2), a.dtype, "F", device="cpu"), np.empty((n, 0), a.dtype, "C", device="cpu"), np.ndarray((n, 0), a.dtype)
 np.arange(n), np.arange(1, n, 2, dtype=a.dtype, device="cpu"), np.eye(n, 3, 1, a.dtype, "F", device="cpu"), np.tri(n, 3, -1, a.dtype), np.identity(n, a.dtype)
 """.strip().splitlines()

@@ -184,3 +184,10 @@ def test_fft_by_stages():
     x, y = points(32), np.zeros(32, complex)
     ft.jit(f)(x, y)
     assert_same(y, np.fft.fft(x), rtol=1e-13)
+
+
+@BOTH
+def test_exp_of_infinite_parts(dtype, rtol):
+    z = grid([0.0, 1, -2.5, np.inf, -np.inf, np.nan], dtype)
+    got, expected = ft.jit(lambda z: np.exp(z))(z), plainly(np.exp, z)
+    np.testing.assert_allclose([got.real, got.imag], [expected.real, expected.imag], rtol)

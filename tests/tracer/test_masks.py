@@ -22,6 +22,17 @@ out = np.median(y[m]), np.median(x[rows], axis=0), np.percentile(y[m], [10, 80])
 out = x[m].size, x[rows].shape[0], np.count_nonzero(y[m]), x[m] @ y[m], x[rows].T @ y[rows], np.linalg.norm(x[m])
 out = x[x > 99].sum(), x[x > 99].mean(), x[x > 99].max(initial=3), (x[m] - x[m].mean()).max(), (v * x[rows]).sum()
 x[m] = y[np.flip(np.flip(m)) | (x > 0)]
+k = x.astype(int); k[k > 0] **= k[k > 0] - 1; out = k, np.angle(1j * y[m] + 1).max(), np.vdot(1j * x[m], y[m])
+out = np.zeros(m.shape), np.median(x[rows], 0), np.percentile(y[m], q=30); out[0][np.where(m)] = 1
+out = np.zeros(m.shape); out[m] = np.interp(y[m], [0, 1], [2, 4]) + np.polyval([1, 2], x[m]) + np.ones_like(x[m])
+x[m] = np.searchsorted([0, 2], y[m]) + np.digitize(y[m], [1, 2]) + np.asarray(y[m]); out = np.allclose(x[m], y[m])
+out = np.nanmax(y[m]), np.argmax(y[m]), y[m].argmin(), np.maximum.reduce(y[m]), np.add.reduce(x[rows])
+out = np.average(y[m], weights=x[m]), np.average(y[rows], 0, x[rows, 0] + 1), x[m].sum(where=y[m] > 0)
+out = (x[rows, 0].reshape(-1, 1) * y[rows]).sum(0), x[m].ravel().sum(), x[rows].sum(1, where=y[rows] > 0).max()
+t = y[m]; out = t[t > 0].sum(); t[t < 0] = 7; t[t > 1] *= 2; y[m] = t; t = x[rows]; t[:, 1] = 8; x[rows] = t
+y[np.where(m)] = 4; i, j = np.nonzero(x < 0); c[1, i, j] += x[i, j]; c[:, i, 0] = 1; out = i.sum(), c[2, :, j].sum(0)
+i = np.where(rows)[0]; x[i] = y[i - 1]; y[np.flatnonzero(v > 99)] = 5; c[None, ..., np.flatnonzero(columns)] *= 2
+k = abs(y).astype(int) % 5; v[k[m]] = x[m]; np.add.at(c, (0, k[m], k[m]), y[m]); np.subtract.at(x, k[m], 1)
 """.strip().splitlines()
 
 
@@ -58,11 +69,27 @@ def test_what_is_not_selected_adds_no_nan_to_a_gradient():
         lambda x: x.__setitem__(slice(2), x[x > 0]),
         lambda x: np.add(x[x > 0], 1, out=x),
         lambda x: sum(x[x > 0]),
+        lambda x: np.where(x > 0),
+        lambda x: np.nonzero(x)[0][0],
+        lambda x: np.interp(x, x[x > 0], x[x > 0]),
+        lambda x: x[x > 0].reshape(-1, 2).sum(),
     ],
 )
 def test_other_uses_show_the_way_out(function):
     with pytest.raises(ft.TracingError, match=r"np\.where\(mask, x, 0\)(.|\n)*test_masks.py"):
         ft.jit(function)(np.array([1.0, -1, 2]))
+
+
+def test_selected_positions_under_transforms():
+    def f(x):
+        y = x * x
+        y[np.where(x > 0)[0] // 2] = np.sqrt(x[x > 0])
+        return y.sum()
+
+    xs = np.array([[1.0, 4, -1, -3], [-1, -2, -3, -4]])
+    assert_same(ft.jit(ft.vmap(ft.grad(f)))(xs), np.array([[0, 8.25, -2, -6], [-2, -4, -6, -8]]))
+    compiled = ft.jit(f, shapeless=True)
+    assert_same([compiled(x) for x in (xs[0], xs.ravel())], [f(x) for x in (xs[0], xs.ravel())])
 
 
 def test_errors_at_run_time():

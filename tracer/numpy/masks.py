@@ -17,8 +17,8 @@ from fusetrace.ir.graph import Operand
 from fusetrace.ir.types import BOOL
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable
-from fusetrace.tracer.dispatch import Overriding, guarded
-from fusetrace.tracer.numpy.base import axes_argument, cast, check, copied, is_python_number, lift
+from fusetrace.tracer.dispatch import Overriding, UnsupportedError, guarded, implements
+from fusetrace.tracer.numpy.base import cast, check, copied, is_python_number, lift
 from fusetrace.tracer.numpy.operators import OPERATORS
 from fusetrace.tracer.sizes import same_shape
 from fusetrace.tracer.sources import user_source
@@ -28,9 +28,8 @@ _ADVICE = (
     "needs the length of `x[mask]`, which depends on the data. Such a selection can be computed on element by element, "
     "assigned with `y[mask] = ...`, or reduced. Otherwise keep the shape, with np.where(mask, x, 0)."
 )
-_ELEMENTWISE = (np.where, np.clip, np.round, np.around, np.nan_to_num, np.isclose, np.sinc, np.real, np.imag, np.copy)
-_SUMMARIES = (np.sum, np.prod, np.any, np.all, np.mean, np.var, np.std, np.nansum, np.nanmean, np.nanvar, np.nanstd)
-_EXTREMES = {np.max: -1, np.amax: -1, np.min: 1, np.amin: 1}  # the sign of what they start from
+# The functions that a selection can be given to, which `selection_functions.py` lists.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
 class Masked(Overriding):
@@ -79,68 +78,43 @@ class Masked(Overriding):
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         ufunc = getattr(function, "__self__", function)
-        is_call = isinstance(ufunc, np.ufunc) and function.__name__ not in ("reduce", "accumulate", "outer", "at")
-        if function in (np.dot, np.matmul) or (is_call and ufunc is np.matmul):
-            return self._product(*args, **kwargs)
-        if (is_call and not ufunc.signature) or (
-            function in _ELEMENTWISE and (len(args) > 1 or function is not np.where)
-        ):
-            return self._map(function, args, kwargs, protects=ufunc is np.power)
-        if args and args[0] is self and not any(isinstance(x, Masked) for x in (*args[1:], *kwargs.values())):
-            if function in _SUMMARIES or function in _EXTREMES:
-                return self._reduce(function, *args[1:], **kwargs)
-            if function in _DERIVED:
-                return _DERIVED[function](*args, **kwargs)
+        if isinstance(ufunc, np.ufunc) and function.__name__ not in ("reduce", "accumulate", "reduceat", "outer", "at"):
+            if not ufunc.signature:
+                return self.map(function, args, kwargs, protects=ufunc is np.power)
+            function = ufunc
+        if function in FUNCTIONS and (result := FUNCTIONS[function](self, *args, **kwargs)) is not NotImplemented:
+            return result
         return self.refuse(f"`{getattr(function, '__name__', function)}`")
 
     def aligned(self, x: Any) -> Any:
         """`x` as an operand beside the values."""
         from_end = self.ndim - self.axis
         if isinstance(x, Masked) and x.ndim - x.axis == from_end:
-            self._require_same_mask(x)
+            self.require_same_mask(x)
             return x.values
         if isinstance(x, Masked) or (np.ndim(x) >= from_end and np.shape(x)[-from_end] != 1):
             self.refuse("combining a selection with an array of another length")
         return x
 
-    def _require_same_mask(self, other: "Masked") -> None:
+    def require_same_mask(self, other: "Masked") -> None:
+        """Refuse a selection by another mask, now or when the program runs."""
         if not _same_value(self.source, other.source):
             if not same_shape(self.mask.array_type.shape, other.mask.array_type.shape):
                 self.refuse("combining selections by masks of different shapes")
             message = "selections by two different masks cannot be combined. Use np.where, which keeps the shape."
             guarded("x[mask]", check, ((self.mask == other.mask).all(), ValueError, message), {})
 
-    def _map(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], protects: bool = False) -> Any:
+    def map(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], protects: bool = False) -> Any:
+        """An elementwise call. If it `protects`, an integer exponent that is not selected cannot be negative."""
         (out,) = kwargs.get("out", (None,)) if isinstance(kwargs.get("out", ()), tuple) else (kwargs["out"],)
         if out is not None and not isinstance(out, Masked):
             self.refuse("writing a selection to a whole array")
         values = [self.aligned(x) for x in args]
-        if protects and isinstance(args[1], Masked) and args[1].dtype.kind == "i":  # an exponent is checked
-            values[1] = np.where(args[1].where, values[1], 0)
+        if protects and isinstance(args[1], Masked) and args[1].dtype.kind == "i":
+            values[1] = args[1].filled()
         options = {name: self.aligned(out if name == "out" else x) for name, x in kwargs.items()}
         result = function(*values, **options)
         return out if out is not None else tuple(map(self.like, result)) if type(result) is tuple else self.like(result)
-
-    def _reduce(self, function: Any, axis: Any = None, *args: Any, keepdims: bool = False, **kwargs: Any) -> Any:
-        axes = axes_argument(axis, self.ndim)
-        if self.axis not in axes:
-            result = function(self.values, axis, *args, keepdims=keepdims, **kwargs)
-            return self.like(result, self.axis - sum(n < self.axis and not keepdims for n in axes))
-        where = self.where & self.aligned(kwargs.pop("where", True))
-        if function in _EXTREMES and "initial" not in kwargs:
-            message = f"zero-size array to reduction operation {function.__name__} which has no identity"
-            guarded("x[mask]", check, (self.mask.any(), ValueError, message), {})
-            kwargs["initial"] = _bound(self.dtype, _EXTREMES[function])
-        return function(self.filled(), axis, *args, keepdims=keepdims, where=where, **kwargs)
-
-    def _product(self, a: Any, b: Any) -> Any:
-        if isinstance(a, Masked) and a.axis < a.ndim - 1 and not isinstance(b, Masked) and 0 < np.ndim(b) < 3:
-            return a.like(a.filled() @ b, a.axis)
-        is_summed = [isinstance(x, Masked) and x.ndim < 3 and x.axis == n % x.ndim for x, n in ((a, -1), (b, 0))]
-        if not all(is_summed):
-            self.refuse("this product")
-        a._require_same_mask(b)
-        return a.filled() @ b.filled()
 
     def filled(self) -> Any:
         """The values, with zeros where they are not selected, so that a NaN there reaches no derivative."""
@@ -155,7 +129,24 @@ class Masked(Overriding):
         """As for an ndarray."""
         return self.like(self.values.T, self.ndim - 1 - self.axis)
 
+    def reshape(self, *shape: Any) -> "Masked":
+        """As for an ndarray, if the first axis is the selected one before and after."""
+        first, *rest = shape[0] if len(shape) == 1 and type(shape[0]) in (tuple, list) else shape
+        if self.axis or not (_is_int(first) and first == -1) or math.prod(rest) != math.prod(self.values.shape[1:]):
+            self.refuse("this reshape")
+        return self.like(self.values.reshape(self.values.shape[0], *rest), 0)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        target = self[index]
+        np.copyto(target.values, _converted(target.aligned(value), self.dtype), where=target.where)
+        if isinstance(index, Masked):
+            self.values[...] = target.values
+
     def __getitem__(self, index: Any) -> "Masked":
+        if isinstance(index, Masked) and index.dtype == BOOL and index.ndim == 1 and not self.axis:
+            self.require_same_mask(index)
+            both = self.mask & index.values
+            return Masked(copied(self.values), both, 0, both.read())
         parts = _spelt_out(index, self.ndim)
         taken = [n for n, part in enumerate(parts) if part is not None]
         if not all(map(_is_basic, parts)) or len(taken) < self.ndim or parts[taken[self.axis]] != slice(None):
@@ -167,13 +158,9 @@ class Masked(Overriding):
             raise AttributeError(f"'ndarray' object has no attribute {name!r}")
         if name in ("real", "imag"):
             return self.like(getattr(self.values, name))
-        function = getattr(np, name, None)
-        is_known = function in (*_SUMMARIES, *_EXTREMES, *_ELEMENTWISE, *_DERIVED, np.dot, np.conj)
-        return (
-            (lambda *args, **kwargs: self.call(function, (self, *args), kwargs))
-            if is_known
-            else self.refuse(f"`.{name}`")
-        )
+        if (function := getattr(np, name, None)) not in (*FUNCTIONS, np.conj):
+            self.refuse(f"`.{name}`")
+        return lambda *args, **kwargs: self.call(function, (self, *args), kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return self.call(getattr(ufunc, method), inputs, kwargs)
@@ -185,47 +172,19 @@ class Masked(Overriding):
         return f"<traced selection of {self.values.array_type}>"
 
 
-def _norm(x: Masked, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if axis is not None and x.axis not in (axes := axes_argument(axis, x.ndim)):
-        kept = x.axis - sum(n < x.axis and not keepdims for n in axes)
-        return x.like(np.linalg.norm(x.filled(), ord, axis, keepdims), kept)
-    return (
-        np.linalg.norm(x.filled(), ord, axis, keepdims) if ord in (None, 1, 2, np.inf, "fro") else x.refuse("this norm")
-    )
-
-
-def _by_rank(skipping: Callable[..., Any], x: Masked, *q: Any, axis: Any = None, **others: Any) -> Any:
-    """A median or quantile, for which what is not selected becomes a NaN that is skipped."""
-    if others or len(q) != (skipping is not np.nanmedian) or x.axis not in axes_argument(axis, x.ndim):
-        x.refuse("this form of a median or quantile")
-    result = skipping(np.where(x.where, x.values, np.nan), *q, axis=axis)
-    return np.where(np.isnan(x).any(axis), np.nan, result)[()]
-
-
-_DERIVED: dict[Any, Callable[..., Any]] = {
-    np.count_nonzero: lambda x, *args, **kwargs: (x != 0).sum(*args, **kwargs),
-    np.ptp: lambda x, *args, **kwargs: x.max(*args, **kwargs) - x.min(*args, **kwargs),
-    np.size: lambda x, *axis: x.shape[axis[0]] if axis else x.size,
-    np.shape: lambda x: x.shape,
-    np.ndim: lambda x: x.ndim,
-    np.result_type: lambda x, *others: np.result_type(x.dtype, *others),
-    np.astype: Masked.astype,
-    np.linalg.norm: _norm,
-    np.median: functools.partial(_by_rank, np.nanmedian),
-    np.quantile: functools.partial(_by_rank, np.nanquantile),
-    np.percentile: functools.partial(_by_rank, np.nanpercentile),
-}
-
-
 def _operator(name: str) -> Callable[..., Any]:
     def method(self: Masked, *others: Any) -> Any:
         if name.startswith("__i") and name != "__invert__":  # a selection is a copy, so this changes only itself
-            getattr(self.values, name)(self.aligned(others[0]))
+            if "matmul" in name:
+                self.refuse("`@=`")
+            self.map(getattr(operator, name), (self, *others), {}, "pow" in name)
             return self
         plain = name.replace("__r", "__") if name.replace("__r", "__") in OPERATORS else name
         function = divmod if "divmod" in name else getattr(operator, plain)
         operands = (self, *others) if plain == name else (*others, self)
-        return self._product(*operands) if "matmul" in name else self._map(function, operands, {}, "pow" in name)
+        if "matmul" in name:
+            return self.call(np.matmul, operands, {})
+        return self.map(function, operands, {}, "pow" in name)
 
     return method
 
@@ -239,15 +198,8 @@ for _name, _what in {
     "float": "`float`",
     "int": "`int`",
     "array": "converting to an array",
-    "setitem": "assigning along a selection",
 }.items():
     setattr(Masked, f"__{_name}__", functools.partialmethod(lambda x, what, *_, **__: x.refuse(what), _what))
-
-
-def _bound(dtype: Any, sign: int) -> Any:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
-    return sign > 0 if dtype == BOOL else sign * np.inf
 
 
 def _same_value(a: Operand, b: Operand, depth: int = 8) -> bool:
@@ -311,7 +263,7 @@ def _locate(x: Any, index: Any) -> tuple[Any, Any, int, bool] | None:
     if not same_shape(covered, mask.array_type.shape):
         guarded("x[mask]", _mismatch, (mask.array_type.shape, covered), {})
     picks = [n for n, part in enumerate(given) if part is mask or _is_int(part)]
-    return view, mask, axis, picks[-1] - picks[0] >= len(picks)
+    return view, mask, axis, _is_scattered(picks)
 
 
 def _mismatch(shape: Any, covered: Any) -> None:
@@ -324,21 +276,75 @@ def _selection(view: Any, mask: Any, axis: int, goes_first: bool) -> Masked:
     return Masked(np.moveaxis(values, axis, 0) if goes_first else values, flat, 0 if goes_first else axis, mask.read())
 
 
+def _positions(x: Any, index: Any) -> tuple[Masked, list[Any], int] | None:
+    """For selections of positions among basic indices: the first of them, the index with position 0 for what is not
+    selected, and the axis of the result at which theirs start."""
+    given = index if type(index) is tuple else (index,)
+    if (first := next((part for part in given if isinstance(part, Masked)), None)) is None:
+        return None
+    for part in given:
+        if isinstance(part, Masked) and part.dtype.kind in "iu" and part.ndim == first.ndim:
+            first.aligned(part)
+        elif not (_is_basic(part) or part is Ellipsis):
+            first.refuse("this index")
+    parts = [part.filled() if isinstance(part, Masked) else part for part in given]
+    marks = tuple(0 if isinstance(part, Masked) else part for part in given)
+    if _is_scattered([n for n, part in enumerate(marks) if _is_int(part)]):
+        return first, parts, 0
+    return first, parts, next(n for n, part in enumerate(_spelt_out(marks, x.ndim)) if _is_int(part))
+
+
+def _is_scattered(picks: Sequence[int]) -> bool:
+    """Whether other parts lie between these parts of an index, so that NumPy puts their axes first."""
+    return picks[-1] - picks[0] >= len(picks)
+
+
+def _converted(value: Any, dtype: Any) -> Any:
+    return guarded("x[mask] = value", cast, (value if is_python_number(value) else lift(value), dtype), {})
+
+
+def _set_positions(x: Any, index: Any, value: Any) -> None:
+    """What is not selected repeats the last write that is, or else writes back what it finds."""
+    target = x[index]
+    target[...] = value
+    if (size := target.mask.shape[0]) != 0:
+        steps = np.arange(size)
+        order = np.where(target.mask, steps, np.where(target.mask, steps, 0).max())
+        parts = index if type(index) is tuple else (index,)
+        parts = tuple(np.take(p.filled(), order, p.axis) if isinstance(p, Masked) else p for p in parts)
+        x[parts] = np.take(target.values, order, target.axis)
+
+
+@implements(np.nonzero)
+def nonzero(a: Any) -> tuple[Masked, ...]:
+    """`np.nonzero`, as selections of positions, if `a` depends on data."""
+    if not (a := lift(a)).ndim or is_knowable(current(), a.read()):
+        raise UnsupportedError("whose result needs its length")
+    mask = a.astype(bool)
+    grids = np.meshgrid(*[lift(np.arange(size)) for size in mask.shape], indexing="ij")
+    return tuple(_selection(grid, mask, 0, False) for grid in grids)
+
+
+implements(np.flatnonzero)(lambda a: nonzero(lift(a).ravel())[0])
+
+
 def getitem(x: Any, index: Any) -> Masked | None:
-    """`x[index]`, if the index is an unknown mask among basic indices, or a selection of positions."""
-    if isinstance(index, Masked) and index.dtype.kind in "iu":
-        return index.like(x[index.filled()], index.axis)
+    """`x[index]`, if the index has an unknown mask, or selections of positions, among basic indices."""
+    if positions := _positions(x, index):
+        first, parts, start = positions
+        return first.like(x[tuple(parts)], start + first.axis)
     found = _locate(x, index)
     return _selection(*found) if found else None
 
 
 def setitem(x: Any, index: Any, value: Any) -> bool:
-    """`x[index] = value`, for the same indices as `getitem` but selections. Returns whether it was one."""
+    """`x[index] = value`, for the same indices as `getitem`. Returns whether it was one."""
+    if _positions(x, index):
+        _set_positions(x, index, value)
+        return True
     if (found := _locate(x, index)) is None:
         return False
     (view, _, axis, goes_first), old = found, _selection(*found)
-    value = old.aligned(value)
-    value = guarded("x[mask] = value", cast, (value if is_python_number(value) else lift(value), view.dtype), {})
-    np.copyto(old.values, value, where=old.where)
+    old[...] = value
     view[...] = (np.moveaxis(old.values, 0, axis) if goes_first else old.values).reshape(view.shape)
     return True

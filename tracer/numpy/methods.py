@@ -35,7 +35,7 @@ _ARRAY_ADVICE = (
     "In place of as_strided, use sliding_window_view."
 )
 _SAME_AS_FUNCTION = (
-    "argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min prod ravel repeat round "
+    "argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min nonzero prod ravel repeat round "
     "searchsorted squeeze std sum swapaxes take trace var"
 )
 OWN_RULES: dict[str, Rule] = {}  # of the methods that are not the function of their name

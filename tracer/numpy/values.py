@@ -8,7 +8,7 @@ import numpy as np
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.types import BOOL, FLOAT64
 from fusetrace.tracer.array import new
-from fusetrace.tracer.dispatch import UnsupportedError, implements
+from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
     as_array,
@@ -25,12 +25,13 @@ from fusetrace.tracer.numpy.base import (
     stretch,
 )
 from fusetrace.tracer.numpy.complex_numbers import by_parts
+from fusetrace.tracer.numpy.masks import nonzero
 
 
 @implements(np.where)
 def _where(condition: ArrayLike, *choices: ArrayLike) -> Any:
     if not choices:
-        raise UnsupportedError("with one argument, whose result has a shape that depends on the data")
+        return nonzero(condition)
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
     dtype = result_type(*choices)
