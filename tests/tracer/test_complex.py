@@ -191,3 +191,15 @@ def test_exp_of_infinite_parts(dtype, rtol):
     z = grid([0.0, 1, -2.5, np.inf, -np.inf, np.nan], dtype)
     got, expected = ft.jit(lambda z: np.exp(z))(z), plainly(np.exp, z)
     np.testing.assert_allclose([got.real, got.imag], [expected.real, expected.imag], rtol)
+
+
+def test_sorting():
+    def f(z):
+        return np.sort(z, None), np.sort(z, 0), np.argsort(z, stable=True), np.lexsort((z.real[::-1], z))
+
+    values = grid([1, np.nan, -2, 1, np.inf, 0.5])
+    z = np.random.default_rng(0).permutation(values).reshape(4, 9)
+    parts = lambda results: [(x.real.copy(), x.imag.copy()) for x in results]
+    assert_same(parts(ft.jit(f)(z)), parts(f(z)))
+    slopes = ft.jit(ft.grad(lambda x: np.sort(x * (1 + 2j))[0].imag))(np.array([3.0, 1, 2]))
+    assert_same(slopes, np.array([0.0, 2, 0]))

@@ -31,6 +31,9 @@ out = np.average(y[m], weights=x[m]), np.average(y[rows], 0, x[rows, 0] + 1), x[
 out = (x[rows, 0].reshape(-1, 1) * y[rows]).sum(0), x[m].ravel().sum(), x[rows].sum(1, where=y[rows] > 0).max()
 t = y[m]; out = t[t > 0].sum(); t[t < 0] = 7; t[t > 1] *= 2; y[m] = t; t = x[rows]; t[:, 1] = 8; x[rows] = t
 y[np.where(m)] = 4; i, j = np.nonzero(x < 0); c[1, i, j] += x[i, j]; c[:, i, 0] = 1; out = i.sum(), c[2, :, j].sum(0)
+out = np.histogram(y[m], 4), np.histogram(y[m], [-1, 0, 3], weights=x[m]), np.histogram(x[x > 99], 2)
+out = np.histogram(y[rows], 2, (0, 4), density=True)
+k = abs(y).astype(int) % 5; out = np.bincount(k[m], minlength=5), np.bincount(k[m], x[m], 6)
 i = np.where(rows)[0]; x[i] = y[i - 1]; y[np.flatnonzero(v > 99)] = 5; c[None, ..., np.flatnonzero(columns)] *= 2
 k = abs(y).astype(int) % 5; v[k[m]] = x[m]; np.add.at(c, (0, k[m], k[m]), y[m]); np.subtract.at(x, k[m], 1)
 """.strip().splitlines()

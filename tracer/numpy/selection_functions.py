@@ -129,6 +129,31 @@ def _add_at(function: Any, x: Masked, a: Any, index: Any, b: Any) -> Any:
     return function(a, parts, np.where(target.where, steps, np.zeros((), steps.dtype)))
 
 
+def _tally_weights(x: Masked, weights: Any) -> Any:
+    """Weights that are zero for what is not selected."""
+    if weights is None:
+        return np.broadcast_to(x.where, x.values.shape).astype(np.intp)
+    if not isinstance(weights, Masked) or weights.axis != x.axis:
+        x.refuse("weighting a selection by a whole array")
+    x.require_same_mask(weights)
+    return weights.filled()
+
+
+def _bincount(x: Masked, /, weights: Any = None, minlength: Any = 0) -> Any:
+    if minlength == 0:
+        x.refuse("`bincount` with no `minlength`")
+    counts = np.bincount(x.filled(), _tally_weights(x, weights), minlength)
+    return counts.astype(np.intp) if weights is None else counts
+
+
+def _histogram(x: Masked, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
+    """What is not selected takes a value that leaves the range alone. NumPy's range for no values is 0 to 1."""
+    if _selected(bins, range):
+        return NotImplemented
+    inside = np.where(x.mask.any(), x.max(initial=_bound(x.dtype, -1)), 0.5)
+    return np.histogram(np.where(x.where, x.values, inside), bins, range, density, _tally_weights(x, weights))
+
+
 def _norm(x: Masked, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if axis is not None and x.axis not in (axes := axes_argument(axis, x.ndim)):
         return _across(x, axes, keepdims, np.linalg.norm(x.filled(), ord, axis, keepdims))
@@ -165,6 +190,8 @@ _OF_FIRST: dict[Any, Callable[..., Any]] = {
     np.full_like: lambda x, fill_value, dtype=None: x.like(np.full_like(x.values, x.aligned(fill_value), dtype)),
     np.reshape: lambda x, shape: x.reshape(shape),
     np.ravel: lambda x: x.reshape(-1),
+    np.bincount: _bincount,
+    np.histogram: _histogram,
     np.average: _average,
     np.linalg.norm: _norm,
     np.median: _median,

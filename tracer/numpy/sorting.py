@@ -22,6 +22,7 @@ from fusetrace.tracer.numpy.base import (
     result_type,
     stretch,
 )
+from fusetrace.tracer.numpy.complex_numbers import is_complex
 from fusetrace.tracer.sizes import at_least, same_shape
 from fusetrace.tracer.trace import current
 
@@ -45,9 +46,23 @@ def pick_in_rows(x: ArrayLike, positions: ArrayLike) -> Any:
 
 def _rows(a: ArrayLike, axis: Any) -> tuple[Any, int]:
     """`a` with the axis to sort last, and where that axis belongs."""
-    a = ordered(a)
+    a = cast(a, a.dtype) if is_complex(a := lift(a)) else ordered(a)
     a, axis = (a.flatten(), 0) if axis is None else (a, axis_argument(axis, a.ndim))
     return np.moveaxis(a, axis, -1), axis
+
+
+def _order(*keys: ArrayLike) -> Any:
+    """The positions that sort each row by the last key, and its ties by the keys before."""
+    first, *others = (part for key in keys for part in _real_keys(key))
+    order = apply(sorting.argsort, first)
+    for rows in others:
+        order = pick_in_rows(order, apply(sorting.argsort, pick_in_rows(rows, order)))
+    return order
+
+
+def _real_keys(z: ArrayLike) -> list[Any]:
+    """Complex numbers go by their real parts first, and those with a NaN go last."""
+    return [z.imag, z.real, 2 * np.isnan(z.real) + np.isnan(z.imag)] if is_complex(z) else [z]
 
 
 def _wants_stable(kind: Any, order: Any, stable: Any) -> bool:
@@ -61,8 +76,8 @@ def sort(a: ArrayLike, axis: Any = -1, kind: Any = None, order: Any = None, *, s
     """`np.sort`."""
     rows, axis = _rows(a, axis)
     # Only the signs of zeros can show whether a sort was stable.
-    if _wants_stable(kind, order, stable) and rows.dtype.kind == "f":
-        result = pick_in_rows(rows, apply(sorting.argsort, rows))
+    if (_wants_stable(kind, order, stable) and rows.dtype.kind == "f") or is_complex(rows):
+        result = pick_in_rows(rows, _order(rows))
     else:
         result = apply(sorting.sort, rows)
     return copied(np.moveaxis(result, -1, axis), lift(a).is_ordered)
@@ -72,7 +87,7 @@ def sort(a: ArrayLike, axis: Any = -1, kind: Any = None, order: Any = None, *, s
 def _argsort(a: ArrayLike, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
     _wants_stable(kind, order, stable)
     rows, axis = _rows(np.atleast_1d(lift(a)), axis)
-    return copied(np.moveaxis(apply(sorting.argsort, rows), -1, axis))
+    return copied(np.moveaxis(_order(rows), -1, axis))
 
 
 def sort_in_place(a: ArrayLike, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> None:
@@ -107,11 +122,8 @@ def _lexsort(keys: Any, axis: int = -1) -> Any:
         raise TypeError("need sequence of keys with len > 0 in lexsort")
     if not all(same_shape(key.shape, keys[0].shape) for key in keys):
         raise ValueError("all keys need to be the same shape")
-    (first, axis), *others = (_rows(key, axis_argument(axis, key.ndim)) for key in keys)
-    order = apply(sorting.argsort, first)
-    for rows, _ in others:
-        order = pick_in_rows(order, apply(sorting.argsort, pick_in_rows(rows, order)))
-    return copied(np.moveaxis(order, -1, axis))
+    axis = axis_argument(axis, keys[0].ndim)
+    return copied(np.moveaxis(_order(*[_rows(key, axis)[0] for key in keys]), -1, axis))
 
 
 @implements(np.searchsorted)
