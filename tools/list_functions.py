@@ -232,7 +232,7 @@ def page() -> str:
             "What it lists can be compiled, differentiated and batched. Any other function, and any form under "
             '"Refuses", raises `ft.TracingError`, unless its arguments are known while tracing: NumPy then runs it. '
             "A size, an axis or a count must always be known while tracing. "
-            "[Foreign code](foreign-code.md) has the limits of `np.linalg` and `np.fft`."
+            "`np.linalg` and `np.fft` have [further limits](limits.md#linear-algebra-and-ffts)."
         ),
         "These parameters are accepted and cannot change a result:",
         "\n".join(f"- `{name}`: {reason}." for name, reason in NO_EFFECT.items()),

@@ -1,12 +1,14 @@
-"""The code in the docs, docstrings and examples runs."""
+"""The code in the docs, docstrings and examples runs, and the manual's links and names lead somewhere."""
 
 import doctest
+import functools
 import importlib
 import pkgutil
 import re
 import runpy
 from pathlib import Path
 
+import list_api
 import numpy as np
 import pytest
 from oracle import normal
@@ -14,16 +16,82 @@ from oracle import normal
 import fusetrace as ft
 
 ROOT = Path(__file__).parents[2]
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def blocks(page):
+    return FENCE.findall(page.read_text())
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+def links(page):
+    """The file and the anchor of each link within the project."""
+    targets = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    parts = [target.partition("#") for target in targets if "://" not in target]
+    return [((page.parent / name).resolve() if name else page.resolve(), anchor) for name, _, anchor in parts]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each([page for page in PAGES if "```python" in page.read_text()])
+def test_page(page, tmp_path, monkeypatch, capsys):
+    """A page's Python blocks run in order, and a text block is what the block before it prints."""
     monkeypatch.chdir(tmp_path)
-    scope = {"__name__": "page"}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(block, scope)
+    scope, printed = {"__name__": "page"}, None
+    for language, block in blocks(page):
+        if language == "python":
+            exec(compile(block, "example.py", "exec"), scope)
+            printed = capsys.readouterr().out
+        elif language == "text":
+            assert block.strip() == printed.strip()
     assert "ft" in scope
+
+
+@each(PAGES)
+def test_no_python_block_escapes_the_run(page):
+    assert 2 * len(blocks(page)) == page.read_text().count("```")
+    for language, block in blocks(page):
+        assert language in ("python", "text", "sh", "c") or not (language or re.search(r"\b(ft|np|nn)\.", block))
+
+
+@each(PAGES)
+def test_links(page):
+    assert not [file for file, _ in links(page) if not file.exists()]
+    assert not [(file.name, anchor) for file, anchor in links(page) if anchor and anchor not in anchors(file)]
+
+
+@each(PAGES)
+def test_the_names_and_files_that_a_page_mentions_exist(page):
+    for module, path in re.findall(r"`(ft|nn|optim)\.(\w+(?:\.\w+)*)", prose(page)):
+        functools.reduce(getattr, path.split("."), list_api.MODULES[module])
+    folders = "benchmarks|codegen|docs|examples|fusetrace|ir|runtime|tests|tools|tracer"
+    paths = re.findall(rf"[` ]((?:{folders})/[\w/]*(?:\.\w+)?)[` ]", prose(page))
+    assert not [path for path in paths if not (ROOT / path).exists()]
+
+
+def test_the_readme_leads_to_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {file for file, _ in links(PAGES[0])}
+
+
+def test_the_api_reference_is_current():
+    assert list_api.PAGE.read_text() == list_api.page(), "run `python tools/list_api.py`"
+
+
+def test_every_public_name_has_a_summary():
+    entries = [entry for module in list_api.MODULES.values() for entry in list_api.entries(module)]
+    assert not [call for call, value in entries if not list_api.summary(value)]
 
 
 def test_docstrings():
