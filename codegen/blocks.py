@@ -11,7 +11,7 @@ from fusetrace.codegen.loops import Buffer, Counter
 from fusetrace.ir.builder import cut
 from fusetrace.ir.graph import Graph, Op, Operand, Primitive, Value, is_literal
 from fusetrace.ir.ops import indexing, movement
-from fusetrace.ir.regions.base import in_place_pairs
+from fusetrace.ir.regions.base import in_place_pairs, reusing_pairs
 
 T = TypeVar("T")
 
@@ -140,7 +140,9 @@ def of_loop(op: Op, buffers: Mapping[Operand, Buffer], step: Counter | None = No
 
 def of_branch(op: Op, graph: Graph, buffers: Mapping[Operand, Buffer]) -> Block:
     """One branch of a `cond`."""
-    block, pairs = Block(list(graph.ops)), in_place_pairs(op)
+    block = Block(list(graph.ops))
+    reused = {n: at for n, at in reusing_pairs(op).items() if buffers[op.results[n]] is buffers.get(op.operands[at])}
+    pairs = {**in_place_pairs(op), **reused}
     for position, param in enumerate(graph.params, 1):
         if position not in pairs.values():
             block.bind(param, op.operands[position], buffers)

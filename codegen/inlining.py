@@ -16,7 +16,7 @@ from fusetrace.ir.ops.indexing import concatenate, gather, scatter, slice_, upda
 from fusetrace.ir.ops.movement import broadcast, count, iota, reshape, transpose
 from fusetrace.ir.ops.reduction import reduce
 from fusetrace.ir.ops.windows import windows
-from fusetrace.ir.regions.base import in_place_pairs
+from fusetrace.ir.regions.base import reusing_pairs
 from fusetrace.ir.sizes import Shape, Size, bounds_of, product
 
 VIEWS = (broadcast, reshape, transpose, slice_, windows)
@@ -81,7 +81,7 @@ def overwrites(ops: Sequence[Op], kept: set[Operand]) -> dict[Operand, Overwrite
     last_use = {x: position for position, op in enumerate(ops) for x in op.operands}
     found = {}
     for position, op in enumerate(ops):
-        for result, operand in in_place_pairs(op).items():
+        for result, operand in reusing_pairs(op).items():
             x = op.operands[operand]
             is_also_read = bool(op.regions) and op.operands.count(x) > 1
             if last_use[x] == position and not (x in kept or isinstance(x, Constant) or is_also_read):

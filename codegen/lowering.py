@@ -79,13 +79,12 @@ class _Lowering:
                 self.inlined[op.result] = op
                 continue
             starts = {op.results[result]: op.operands[operand] for result, operand in in_place_pairs(op).items()}
+            reused = {overwritten[x].successor: x for x in op.operands if x in overwritten}
             for result in op.results:
-                if (x := starts.get(result)) is None:
-                    self.buffers[result] = Buffer(result.type)
+                if result in reused:
+                    self.buffers[result] = self.buffers[reused[result]]
                 else:
-                    self.buffers[result] = (
-                        self.buffers[x] if x in overwritten and overwritten[x].successor is result else self.copy(x)
-                    )
+                    self.buffers[result] = self.copy(starts[result]) if result in starts else Buffer(result.type)
             if op.primitive in ROUTINES:
                 self.routine(op)
             elif op.regions or not any(0 in x.shape for x in op.results):

@@ -8,6 +8,7 @@ from fusetrace.ir.graph import Graph, Op, Operand, Value
 from fusetrace.ir.ops.elementwise import Elementwise
 from fusetrace.ir.ops.indexing import scatter, slice_, update
 from fusetrace.ir.passes.dead_code import remove_dead_code
+from fusetrace.ir.passes.reshaped_writes import write_through_reshapes
 from fusetrace.ir.sizes import bounds_of
 
 
@@ -20,7 +21,8 @@ def order_writes(graph: Graph) -> Graph:
 
 
 def _in_regions(op: Op) -> Op:
-    return replace(op, params={name: order_writes(p) if isinstance(p, Graph) else p for name, p in op.params.items()})
+    bodies = {name: order_writes(write_through_reshapes(p)) for name, p in op.params.items() if isinstance(p, Graph)}
+    return replace(op, params={**op.params, **bodies})
 
 
 def _skip_unread(ops: Sequence[Op], outputs: Sequence[Operand]) -> list[Op] | None:

@@ -57,6 +57,10 @@ class Region(Primitive):
         """For each result that starts as a copy of an operand, the position of that operand."""
         return {}
 
+    def replaces(self, op: Op) -> Mapping[int, int]:
+        """For other results, the position of an operand whose memory they can have if nothing else needs it."""
+        return {}
+
 
 def settle(flags: Flags, count: int, step: Callable[[list[bool]], tuple[T, Flags]]) -> tuple[T, list[bool], list[bool]]:
     """Grow the flags of a loop's `count` carries until its body sets no more.
@@ -83,8 +87,14 @@ def either(a: Flags, b: Flags) -> list[bool]:
 
 
 def in_place_pairs(op: Op) -> Mapping[int, int]:
-    """For each result of `op` that can take over an operand's memory, the position of that operand."""
+    """For each result of `op` that starts as an operand, in its memory or in a copy, the position of that operand."""
     if not isinstance(op.primitive, Region):
         return {0: 0} if op.primitive in (indexing.update, indexing.scatter) else {}
     pairs = op.primitive.in_place(op)
     return {result: operand for result, operand in pairs.items() if list(pairs.values()).count(operand) == 1}
+
+
+def reusing_pairs(op: Op) -> Mapping[int, int]:
+    """For each result of `op` that can take over an operand's memory, the position of that operand."""
+    pairs = in_place_pairs(op)
+    return {**pairs, **op.primitive.replaces(op)} if isinstance(op.primitive, Region) else pairs

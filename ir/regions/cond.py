@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fusetrace.ir.builder import Builder, build, cut, merge, pick, types_of
 from fusetrace.ir.graph import Constant, Flags, Graph, Op, Operand, Operands, Params, Tangents
@@ -13,7 +13,7 @@ from fusetrace.ir.passes.dead_code import narrowed, remove_dead_code, used_param
 from fusetrace.ir.passes.jvp import jvp
 from fusetrace.ir.passes.split import Split, Splitter, split
 from fusetrace.ir.passes.transpose import Transposer, not_linear, transpose
-from fusetrace.ir.regions.base import Region, either, in_place_pairs, present
+from fusetrace.ir.regions.base import Region, either, in_place_pairs, present, reusing_pairs
 from fusetrace.ir.types import BOOL, Array, ArrayType
 
 T = TypeVar("T")
@@ -128,18 +128,38 @@ class Cond(Region):
 
     def in_place(self, op: Op) -> Mapping[int, int]:
         """The results that, in both branches, are one operand or the result of writes to it."""
-        starts = [_starts(op.params[name]) for name in BRANCHES]
-        return {n: 1 + first for n, (first, second) in enumerate(zip(*starts)) if first == second and first is not None}
+        starts = zip(*[_origins(op.params[name], in_place_pairs) for name in BRANCHES])
+        return {n: first for n, (first, second) in enumerate(starts) if first and first == second}
+
+    def replaces(self, op: Op) -> Mapping[int, int]:
+        """The arrays that a branch passes on or computes from one operand, as after `w -= g`."""
+        taken, pairs = self.in_place(op), {}
+        free = set(range(1, len(op.operands))) - set(taken.values())
+        starts = zip(*[_origins(op.params[name], _written_or_recomputed) for name in BRANCHES])
+        for n, candidates in enumerate(starts):
+            position = next((position for position in candidates if position in free), None)
+            if position and n not in taken and op.results[n].shape:
+                pairs[n] = position
+                free.remove(position)
+        return pairs
 
 
-def _starts(graph: Graph) -> list[Any]:
-    """For each output, the position of the parameter that it is an in-place successor of, or None."""
-    start: dict[Operand, int | None] = {x: n for n, x in enumerate(graph.params)}
-    for op in graph.ops:
-        start.update(
-            (op.results[result], start.get(op.operands[operand])) for result, operand in in_place_pairs(op).items()
-        )
-    return [start.get(x) for x in graph.outputs]
+def _origins(branch: Graph, sources: Callable[[Op], Mapping[int, int]]) -> list[int | None]:
+    """For each output, the position among the operands of the `cond` that it descends from, or None.
+
+    `sources` gives the operand that each result of an operation descends from.
+    """
+    origins: dict[Operand, int | None] = {x: n for n, x in enumerate(branch.params, 1)}
+    for op in branch.ops:
+        origins |= {op.results[result]: origins.get(op.operands[operand]) for result, operand in sources(op).items()}
+    return [origins.get(x) for x in branch.outputs]
+
+
+def _written_or_recomputed(op: Op) -> Mapping[int, int]:
+    """The target of an operator such as `-=` is its first operand."""
+    if isinstance(op.primitive, elementwise.Elementwise) and op.operands[0].type == op.result.type:
+        return {0: 0}
+    return reusing_pairs(op)
 
 
 cond = Cond("cond")
