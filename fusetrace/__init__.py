@@ -12,7 +12,7 @@ The names in `__all__` are the public interface. The packages `ir`, `tracer`, `c
 are the compiler's stages, and are internal.
 """
 
-from fusetrace import random, tree
+from fusetrace import _habits, random, tree
 from fusetrace._control import cond, fori_loop, scan, while_loop
 from fusetrace._custom import checkpoint, custom_function, custom_vjp
 from fusetrace._export.functions import ImportedFunction, export_function, exporter, import_function
@@ -65,3 +65,5 @@ __all__ = [
     "vmap",
     "while_loop",
 ]
+
+_habits.explain_missing_names(__name__)

@@ -1,6 +1,7 @@
 """Where a trace begins, and how a transform runs when there is no `jit` around it."""
 
 import functools
+import reprlib
 import sys
 import traceback
 from collections.abc import Callable, Collection
@@ -52,10 +53,17 @@ def in_trace(function: Callable[P, R]) -> Callable[P, R]:
     return entered
 
 
+def check_function(fun: object, taker: str, example: str) -> None:
+    """Refuse what cannot be called, which is most often the result of a call."""
+    if not callable(fun):
+        found = f"an array of shape {fun.shape}" if isinstance(fun, np.ndarray) else reprlib.repr(fun)
+        advice = f"Pass the function itself, and its arguments apart: {example}."
+        raise InvalidTypeError(f"{taker} takes a function, not {found}. {advice}", user_source())
+
+
 def derived(fun: Callable[..., Any], body: Callable[..., Any]) -> Callable[..., Any]:
     """`body`, which is a transform of `fun`, with the name and signature of `fun`."""
-    if not callable(fun):
-        raise InvalidTypeError(f"a transform takes a function, not {fun!r}", user_source())
+    check_function(fun, "a transform", "ft.grad(f)(x), not ft.grad(f(x))")
     body.__name__ = body.__qualname__ = name_of(fun)
     return in_trace(functools.update_wrapper(body, fun, updated=()))
 

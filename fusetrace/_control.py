@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fusetrace._calls import in_trace
+from fusetrace._calls import check_function, in_trace
 from fusetrace.tracer.transforms import control
 
 
@@ -30,6 +30,8 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     >>> cond(np.False_, np.sqrt, np.negative, np.float64(4))
     np.float64(-4.0)
     """
+    for branch in (if_true, if_false):
+        check_function(branch, "each branch of cond", "ft.cond(pred, f, g, x). For two values, use np.where")
     return control.branch(pred, (if_true, if_false), operands)
 
 

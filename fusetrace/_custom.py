@@ -81,7 +81,18 @@ class custom_function:
 
 
 class _Checkpoint(custom_function):
+    """It shares the public attributes of what it wraps, so that it can take a module's place."""
+
     _needs_outputs = False
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or not hasattr(self.__wrapped__, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
 
 
 def custom_vjp(forward: Function, vjp: Function) -> custom_function:
@@ -95,5 +106,6 @@ def checkpoint(fun: Function) -> custom_function:
     """`fun`, with its intermediates computed again in the backward pass instead of kept.
 
     Values and gradients are the same, random draws repeat, and state is updated once.
+    The attributes of a module, such as `training`, can be reached through the result.
     """
     return _Checkpoint(fun)

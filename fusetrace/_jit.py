@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
-from fusetrace._calls import checked_trace, importable_name
+from fusetrace._calls import check_function, checked_trace, importable_name
 from fusetrace.ir.errors import Error, InvalidTypeError, InvalidValueError
 from fusetrace.tracer.function import Traced, captured, name_of, parameter_names
 from fusetrace.tracer.sizes import Sizes
@@ -85,7 +85,8 @@ def jit(
         return configured
     if isinstance(fun, staticmethod | classmethod):
         return type(fun)(configured(fun.__func__))
-    if not callable(fun) or inspect.isgeneratorfunction(fun) or inspect.iscoroutinefunction(fun):
+    check_function(fun, "jit", "ft.jit(f)(x), not ft.jit(f(x))")
+    if inspect.isgeneratorfunction(fun) or inspect.iscoroutinefunction(fun):
         raise InvalidTypeError(f"jit takes a function that returns its results, not {fun!r}", user_source())
     return Jitted(fun, _static_arguments(fun, static_argnums, static_argnames), bool(shapeless))
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from fusetrace import _habits
 from fusetrace._control import fori_loop, scan
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, TracingError
 from fusetrace.ir.ops.random import lanes, philox, philox_high, philox_low
@@ -294,3 +295,5 @@ _default = Generator()
 random, uniform, integers = _default.random, _default.uniform, _default.integers
 normal, standard_normal = _default.normal, _default.standard_normal
 permutation, choice = _default.permutation, _default.choice
+
+_habits.explain_missing_names(__name__)

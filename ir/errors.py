@@ -52,6 +52,10 @@ class MissingKeyError(Error, KeyError):
     """A name matches nothing."""
 
 
+class MissingAttributeError(Error, AttributeError):
+    """A name is another library's."""
+
+
 class OutOfRangeError(Error, OverflowError):
     """A number does not fit its type."""
 

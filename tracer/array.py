@@ -15,8 +15,9 @@ from fusetrace.ir.graph import Operand, Value
 from fusetrace.ir.ops import movement
 from fusetrace.ir.sizes import Poly, Shape, Size, settled, strides_of
 from fusetrace.ir.types import INT64, Array, ArrayType, DType
+from fusetrace.tracer.advice import library_advice
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_differentiated
-from fusetrace.tracer.sources import scipy_advice, user_source
+from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import OUTSIDE, Storage, active, current
 from fusetrace.tracer.views import Picked, Reshaped, Transposed, View, extend
 
@@ -166,7 +167,7 @@ class Tracer:
         try:
             array = evaluate(current(), self.read()).view()
         except NoValueError as missing:
-            advice += scipy_advice()
+            advice = library_advice() or advice
             message = f"{need} needs the value of a traced {self.array_type}, which comes from {missing}"
             raise TracingError(f"{message} and is not known while tracing. {advice}".strip(), user_source()) from None
         array.flags.writeable = False

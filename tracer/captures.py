@@ -36,7 +36,7 @@ from fusetrace.tracer.callables import (
 )
 from fusetrace.tracer.containers import DICTS, INSTANCES, LISTS, TUPLES, Kind, Registered, is_users, slots_of
 from fusetrace.tracer.creation import MAKERS, stand_in
-from fusetrace.tracer.inputs import Inputs, Place, import_array, is_foreign_array, why_untraceable
+from fusetrace.tracer.inputs import Inputs, Place, import_array, is_foreign_array, is_table, why_untraceable
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.statics import KEYED
 
@@ -171,7 +171,10 @@ class Captures:
         if type(obj) in (float, complex):
             return self.inputs.add(place, True) if role is Role.ARGUMENT else None
         if not isinstance(obj, np.ndarray | np.generic):
-            if role is Role.CAPTURED or not is_foreign_array(obj):
+            if role is Role.ARGUMENT and is_table(obj):
+                message = f"the argument `{place.path}` is a {type(obj).__name__}, whose methods are not an ndarray's"
+                raise InvalidTypeError(f"{message}. Pass its `.to_numpy()`.", user_source())
+            if role is Role.CAPTURED or not is_foreign_array(obj) or is_table(obj):
                 return None
             self.guards.same_type(place)
             place = self.guards.apply(place, import_array)

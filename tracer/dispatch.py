@@ -1,12 +1,14 @@
 """Routes each NumPy call on traced arrays: to NumPy itself, to our version of it, or to an error."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from fusetrace.ir.errors import COUNTERPARTS, Error, TracingError, counterpart
+from fusetrace.ir.errors import COUNTERPARTS, Error, InvalidTypeError, TracingError, counterpart
 from fusetrace.ir.types import DTYPE_NAMES, Array
+from fusetrace.tracer.advice import CALLBACK, NUMPY_KEYWORDS
 from fusetrace.tracer.array import Tracer, entangle, wrap_real
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active, current
@@ -88,7 +90,7 @@ def call(function: Any, rule: Rule | None, args: Sequence[Any], kwargs: Mapping[
         return guarded(_name(function), rule.function, args, kwargs)
     except UnsupportedError as error:
         what = f"{_name(function)} {error}".strip()
-    advice = f"fusetrace cannot trace {what}: write it with other functions, or call it outside the traced one."
+    advice = f"fusetrace cannot trace {what}: write it with other functions, or call it outside or through {CALLBACK}."
     try:
         return _in_numpy(function, args, kwargs, lambda x: x.value(_name(function), advice))
     except ValueError as error:
@@ -106,8 +108,11 @@ def guarded(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs
     except tuple(COUNTERPARTS) as error:
         if isinstance(error, Error):
             raise
-        if "an unexpected keyword argument" in str(error) and not error.__traceback__.tb_next:  # type: ignore[union-attr]
-            raise UnsupportedError(f"with the argument {str(error).split()[-1]}") from None
+        unexpected = re.search(r"an unexpected keyword argument '(\w+)'", str(error))
+        if unexpected and not error.__traceback__.tb_next:  # type: ignore[union-attr]
+            if ours := NUMPY_KEYWORDS.get(keyword := unexpected[1]):
+                raise InvalidTypeError(f"{name} has no argument {keyword!r}. Use {ours!r}.", trace.source) from None
+            raise UnsupportedError(f"with the argument {keyword!r}") from None
         raise counterpart(type(error))(f"{name}: {error}", trace.source) from error
     finally:
         trace.in_numpy = outer

@@ -179,6 +179,11 @@ def is_foreign_array(obj: object) -> bool:
     return any(hasattr(type(obj), protocol) for protocol in ("__dlpack__", "__array__"))
 
 
+def is_table(obj: object) -> bool:
+    """Whether `obj` is like pandas' tables, whose methods skip NaN and align labels, and so are not an ndarray's."""
+    return hasattr(type(obj), "to_numpy") and is_foreign_array(obj)
+
+
 def import_array(obj: Any) -> Array:
     """Another library's array as an ndarray. It is read-only unless it surely shares the memory."""
     try:

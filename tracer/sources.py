@@ -1,7 +1,6 @@
 """Tells the user's code from that of libraries, and finds the line that is being traced."""
 
 import functools
-import os
 import site
 import sys
 import sysconfig
@@ -38,14 +37,6 @@ def user_source() -> Source | None:
     while frame is not None and is_machinery(frame):
         frame = frame.f_back
     return frame and Source(frame.f_code.co_filename, frame.f_lineno)
-
-
-def scipy_advice() -> str:
-    """A sentence to add to an error, if the line is SciPy's and SciPy takes every array for NumPy's."""
-    source, scipy = user_source(), sys.modules.get("scipy")
-    if not (source and scipy and source.file.startswith(tuple(scipy.__path__))) or os.environ.get("SCIPY_ARRAY_API"):
-        return ""
-    return " Many of SciPy's functions can be traced if SCIPY_ARRAY_API=1 is set before SciPy is imported."
 
 
 def is_standard(module: object) -> bool:

@@ -13,7 +13,7 @@ from fusetrace._export import trees
 from fusetrace._export.signature import Leaf, Signature, as_input, readings, type_of
 from fusetrace._export.spec import Spec
 from fusetrace.ir.builder import Builder, cut
-from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, TracingError
+from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, TracingError
 from fusetrace.ir.graph import Constant, Graph, Operand
 from fusetrace.ir.ops import elementwise, indexing
 from fusetrace.ir.passes.close_rules import close_rules
@@ -80,7 +80,11 @@ class _Freezer:
     def stand_in(self, leaf: Any) -> Any:
         """An object of its own for each input, since one that is given twice is still two."""
         if isinstance(leaf, Spec):
-            array = np.empty([1 if isinstance(size, str) else size for size in leaf.shape], leaf.dtype)
+            try:
+                array = np.empty([1 if isinstance(size, str) else size for size in leaf.shape], leaf.dtype)
+            except (MemoryError, ValueError):
+                advice = "Give a large size a name, as in ft.Spec(('n', 3), dtype), and it is taken from each call."
+                raise OutOfMemoryError(f"{leaf} is too large for this machine. {advice}", user_source()) from None
             self.sizes.given[id(array)] = leaf.shape
             return array
         if isinstance(leaf, np.ndarray) and (kind := type_of(leaf)):

@@ -1,5 +1,6 @@
 """Models: modules, layers, losses and training. Names, layouts and defaults are PyTorch's."""
 
+from fusetrace import _habits
 from fusetrace.nn import _layers, _spatial, _training
 from fusetrace.nn._declarations import buffer, layer, option, param
 from fusetrace.nn._gradients import value_and_grad
@@ -12,3 +13,5 @@ __all__ = ["Module", "buffer", "layer", "option", "param", "value_and_grad"]
 __all__ += _layers.__all__
 __all__ += _spatial.__all__
 __all__ += _training.__all__
+
+_habits.explain_missing_names(__name__)

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 
+from fusetrace._habits import MODULE_HABITS
 from fusetrace._state import live, made_here
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, MissingKeyError
 from fusetrace.nn import _paths
 from fusetrace.nn._declarations import Declaration, Option, State, declared
 from fusetrace.nn._paths import Matcher, Parameter, parameters_of
+from fusetrace.tracer.advice import missing_attribute
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.tree import flatten
@@ -87,7 +89,12 @@ class Module(metaclass=_Completing):
         vars(self).update(options)
 
     def __getattribute__(self, name: str) -> Any:
-        return object.__getattribute__(self if name.startswith("__") else live(self), name)
+        try:
+            return object.__getattribute__(self if name.startswith("__") else live(self), name)
+        except AttributeError:
+            if hasattr(type(self), name):  # the fault is inside a property or a declaration
+                raise
+            raise missing_attribute(f"{type(self).__name__!r} object", name, MODULE_HABITS) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(live(self)).get(name)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from fusetrace._habits import OPTIMIZER_HABITS
 from fusetrace._state import live, made_here
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.nn._paths import is_module
@@ -13,6 +14,8 @@ from fusetrace.optim._checks import number
 from fusetrace.optim._pairs import Pair, pairs_of
 from fusetrace.optim._schedules import Schedule
 from fusetrace.optim._store import Arrays, Store
+from fusetrace.tracer.advice import missing_attribute
+from fusetrace.tracer.function import parameter_names
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
 from fusetrace.tracer.tree import flatten
@@ -39,6 +42,12 @@ class Optimizer:
 
     _holds_arrays = True
 
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        # Python would only say that `lr` is given twice.
+        if args and "lr" in kwargs and parameter_names(cls.__init__)[1:2] == ["lr"]:
+            _refuse_parameters(args[0])
+        return super().__new__(cls)
+
     def __init__(self, lr: float | Schedule) -> None:
         made_here(self)
         self._store = Store()
@@ -48,6 +57,13 @@ class Optimizer:
     def __repr__(self) -> str:
         settings = {"lr": self._schedule or self.lr, **self._attributes()}
         return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in settings.items())})"
+
+    if not TYPE_CHECKING:  # which would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if hasattr(type(self), name):  # a property has failed, so let it say why
+                return object.__getattribute__(self, name)
+            raise missing_attribute(f"{type(self).__name__!r} object", name, OPTIMIZER_HABITS)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learning_rate" and self._is_ours():  # MLX's and Keras's name, which nothing would read
@@ -66,9 +82,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, lr: Any) -> None:
-        if is_module(lr) or isinstance(lr, Mapping | list | Iterator):
-            advice = "An optimizer takes no parameter list: pass the model to its `update`."
-            raise InvalidTypeError(f"lr is a number or a function of the step. {advice}", user_source())
+        _refuse_parameters(lr)
         if not callable(lr):
             self._store.counters()["lr"][...] = number("lr", lr, below=math.inf)
         live(self)._schedule = lr if callable(lr) else None
@@ -146,3 +160,9 @@ class Optimizer:
 def _working_dtype(parameter: Any) -> Any:
     """In float16, `eps` and most squared gradients would be 0."""
     return np.promote_types(parameter.dtype, np.float32)
+
+
+def _refuse_parameters(lr: Any) -> None:
+    if is_module(lr) or isinstance(lr, Mapping | list | Iterator):
+        advice = "An optimizer takes no parameter list: pass the model to its `update`."
+        raise InvalidTypeError(f"lr is a number or a function of the step. {advice}", user_source())

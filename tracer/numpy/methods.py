@@ -10,6 +10,7 @@ import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.types import BOOL, Array, DType, part_dtype
+from fusetrace.tracer.advice import ARRAY_HABITS, CALLBACK, library_advice, missing_attribute
 from fusetrace.tracer.array import UNKNOWN_TEXT, SizedTracer, Tracer, new
 from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError, call
 from fusetrace.tracer.numpy import indexing, making, masks, shapes, shortcuts, sorting
@@ -17,7 +18,7 @@ from fusetrace.tracer.numpy.base import ArrayLike, only, supported
 from fusetrace.tracer.numpy.complex_numbers import conjugated
 from fusetrace.tracer.numpy.operators import OPERATORS
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
-from fusetrace.tracer.sources import scipy_advice, user_source
+from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.views import Interleaved, Reinterpreted
 
 _BRANCH_ADVICE = (
@@ -28,11 +29,15 @@ _BRANCH_ADVICE = (
 _INDEX_ADVICE = (
     "Pass it as a Python int, which is static. For a loop whose length depends on data, use ft.fori_loop or ft.kernel."
 )
-_NUMBER_ADVICE = "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or pass it as a Python number."
+_NUMBER_ADVICE = (
+    "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or return it and convert it outside. "
+    "An argument can be passed as a Python number."
+)
+_PRINT_ADVICE = "; ft.callback(print, out=None)(x) shows values"
 _ARRAY_ADVICE = (
-    "Something wants a plain ndarray here: a library that fusetrace cannot see into, or an array from a cache "
-    "or a C extension that is indexed or written with a traced value. Wrap such an array in np.array(...) first. "
-    "In place of as_strided, use sliding_window_view."
+    f"A function that needs plain arrays can be called through {CALLBACK}. "
+    "If an array from a cache or a C extension is indexed or written with a traced value, wrap that array in "
+    "np.array(...) first. In place of as_strided, use sliding_window_view."
 )
 _SAME_AS_FUNCTION = (
     "argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min nonzero prod ravel repeat round "
@@ -175,14 +180,14 @@ def _hash(x: Tracer) -> int:
     return hash(_python_value(x, "hashing", _NUMBER_ADVICE))
 
 
-def _text(function: Callable[..., str]) -> Callable[..., str]:
+def _text(function: Callable[..., str], advice: str = "") -> Callable[..., str]:
     def text(x: Tracer, *args: Any) -> str:
         if x.is_real or x.form == "python":
             try:
                 return function(_python_value(x, "formatting", ""), *args)
             except TracingError:
                 pass
-        return f"{UNKNOWN_TEXT}{x.array_type}>"
+        return f"{UNKNOWN_TEXT}{x.array_type}{advice}>"
 
     return text
 
@@ -197,12 +202,13 @@ def _array_function(x: Tracer, function: Any, types: Any, args: Any, kwargs: Any
 
 def _other_attribute(x: Tracer, name: str) -> Any:
     if name.startswith("_") or not hasattr(x.__class__, name):
-        raise AttributeError(f"{x.__class__.__name__!r} object has no attribute {name!r}")
+        raise missing_attribute(f"{x.__class__.__name__!r} object", name, ARRAY_HABITS)
     if callable(getattr(x.__class__, name)):
         return _method(name, lambda: None).__get__(x)
     if x.is_real:
         return getattr(x.lend(), name)
-    raise TracingError(f"a traced array has no memory, and so no `{name}`.{scipy_advice()}", user_source())
+    advice = library_advice() or f"Code that needs it can be called through {CALLBACK}."
+    raise TracingError(f"a traced array has no memory, and so no `{name}`. {advice}", user_source())
 
 
 _MEMBERS: dict[str, Any] = {
@@ -247,14 +253,14 @@ _MEMBERS: dict[str, Any] = {
     "__bool__": _conversion(bool, "`if`, `while`, `and`, `or` or `not`", _BRANCH_ADVICE),
     "__int__": _conversion(int, "`int()`"),
     "__float__": _conversion(float, "`float()` or a `math` function"),
-    "__complex__": _conversion(complex, "`complex()`"),
+    "__complex__": _conversion(complex, "`complex()`", "Write `a + 1j * b`, and use NumPy's functions, not cmath's."),
     "__round__": _conversion(round, "`round()`"),
     "__trunc__": _conversion(math.trunc, "`math.trunc`"),
     "__index__": _as_index,
     "__hash__": _hash,
     "__repr__": _text(repr),
-    "__str__": _text(str),
-    "__format__": _text(format),
+    "__str__": _text(str, _PRINT_ADVICE),
+    "__format__": _text(format, _PRINT_ADVICE),
     "__copy__": lambda x: x.copy("K"),
     "__deepcopy__": lambda x, memo: x.copy("K"),
     "__reduce_ex__": _conversion(lambda value, protocol: value.__reduce_ex__(protocol), "pickling", ""),

@@ -113,7 +113,7 @@ class Differentiated:
     def _variable(self, leaf: Any, in_instance: bool) -> Tracer:
         x = as_traced(leaf, "an argument that is differentiated")
         if x.dtype.kind not in INEXACT and not in_instance:
-            advice = "Pass floats (1.0, not 1), or choose the arguments with argnums."
+            advice = "Pass floats (1.0, not 1; x.astype(float)), or choose the arguments with argnums."
             raise InvalidTypeError(
                 f"cannot differentiate with respect to a value of dtype {x.dtype}. {advice}", user_source()
             )
@@ -142,9 +142,8 @@ class Differentiated:
 def _positions(argnums: Argnums, count: int, name: str) -> list[int]:
     numbers = [operator.index(n) for n in ([argnums] if isinstance(argnums, int) else argnums)]
     if not all(-count <= n < count for n in numbers):
-        raise InvalidTypeError(
-            f"argnums={argnums}, but {name} is called with {count} positional arguments", user_source()
-        )
+        message = f"argnums={argnums}, but {name} is called with {count} positional arguments"
+        raise InvalidTypeError(f"{message}. Pass what is differentiated by position, counted from 0.", user_source())
     if len({n % count for n in numbers}) < len(numbers):
         raise InvalidValueError(f"argnums={argnums} names an argument twice", user_source())
     return [n % count for n in numbers]

@@ -37,7 +37,8 @@ def axes_for(structure: Structure, prefix: Any, what: str) -> list[int | None]:
 def checked_axis(axis: int, ndim: int, what: str) -> int:
     """`axis` counted from the start."""
     if not -ndim <= axis < ndim:
-        raise InvalidValueError(f"{what} has {ndim} dimensions, and so no axis {axis}", user_source())
+        advice = "Choose another in in_axes or out_axes, or None for what is not mapped."
+        raise InvalidValueError(f"{what} has {ndim} dimensions, and so no axis {axis}. {advice}", user_source())
     return axis % ndim
 
 
@@ -74,7 +75,8 @@ def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], i
     kwargs = {name: mapped(arg, [0] * flatten(arg)[1].count, f"the keyword {name}") for name, arg in kwargs.items()}
     if not (sizes and all(same_size(sizes[0][0], size) for size, _ in sizes)):
         found = ", ".join(f"{dict(sizes[::-1])[size]} has {size}" for size in dict(sizes)) or "none is mapped"
-        raise InvalidValueError(f"vmap needs mapped axes of one size, but {found}", user_source())
+        advice = "Give each argument its axis in in_axes, or None if it is shared, as in in_axes=(0, None)."
+        raise InvalidValueError(f"vmap needs mapped axes of one size, but {found}. {advice}", user_source())
 
     outputs: Packed = call.run(fun, args, kwargs, Packed.of)
     graph, operands = call.whole(outputs.values)
