@@ -21,7 +21,7 @@ from numpy._core import _methods
 
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.dispatch import RULES
-from fusetrace.tracer.numpy.grids import INDEXERS
+from fusetrace.tracer.numpy.functions.grids import INDEXERS
 from fusetrace.tracer.numpy.methods import OWN_RULES
 from fusetrace.tracer.numpy.ufuncs import METHODS, ufunc_rule
 

@@ -17,7 +17,7 @@ from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.creation import stand_in
 from fusetrace.tracer.dispatch import has_tracers
 from fusetrace.tracer.numpy.base import copied, lift
-from fusetrace.tracer.numpy.masks import Masked
+from fusetrace.tracer.numpy.selections.masked import Masked
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
 from fusetrace.tracer.trace import active
 

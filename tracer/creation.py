@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.tracer.dispatch import RULES, Rule, call, tracers_in
-from fusetrace.tracer.numpy.grids import INDEXERS
+from fusetrace.tracer.numpy.functions.grids import INDEXERS
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
 from fusetrace.tracer.sources import is_library, is_machinery, is_model_code, package_of
 from fusetrace.tracer.trace import Trace, active

@@ -1,57 +1,8 @@
-"""NumPy's functions, written with the primitives. Importing this package registers all of them."""
+"""NumPy, written with the primitives. Importing this package registers all of it.
 
-from fusetrace.tracer.numpy import (
-    aliases,
-    counts,
-    covariance,
-    editing,
-    einsum,
-    fft,
-    grids,
-    histograms,
-    indexing,
-    joining,
-    linalg,
-    making,
-    methods,
-    nans,
-    products,
-    quantiles,
-    reductions,
-    selection_functions,
-    sequences,
-    shapes,
-    signals,
-    sorting,
-    special,
-    ufuncs,
-    values,
-)
+The modules here make a traced array behave as an ndarray: its operators, ufuncs, indexing and methods.
+"""
 
-__all__ = [
-    "aliases",
-    "counts",
-    "covariance",
-    "editing",
-    "einsum",
-    "fft",
-    "grids",
-    "histograms",
-    "indexing",
-    "joining",
-    "linalg",
-    "making",
-    "methods",
-    "nans",
-    "products",
-    "quantiles",
-    "reductions",
-    "selection_functions",
-    "sequences",
-    "shapes",
-    "signals",
-    "sorting",
-    "special",
-    "ufuncs",
-    "values",
-]
+from fusetrace.tracer.numpy import counts, functions, indexing, methods, selections, special, ufuncs
+
+__all__ = ["counts", "functions", "indexing", "methods", "selections", "special", "ufuncs"]

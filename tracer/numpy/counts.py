@@ -13,7 +13,7 @@ from fusetrace.ir.errors import DivisionError, TracingError
 from fusetrace.ir.sizes import Poly, Size, bounds_of, maximum
 from fusetrace.tracer.array import VaryingSize, as_number
 from fusetrace.tracer.dispatch import implements
-from fusetrace.tracer.numpy import reductions
+from fusetrace.tracer.numpy.functions import reductions
 from fusetrace.tracer.numpy.operators import OPERATORS
 from fusetrace.tracer.sizes import at_least, example_of, same_size, solver_of
 from fusetrace.tracer.sources import user_source

@@ -46,7 +46,7 @@ _NOT_AN_INDEX = "only integers, slices, ellipsis, None and integer or boolean ar
 
 
 @dataclass
-class Selection:
+class Subscript:
     """What an index means: a view, of which `arrays` pick along some axes."""
 
     view: Any
@@ -85,7 +85,7 @@ class Selection:
         return [stretch(array, self.picked_shape) for array in self.arrays.values()]
 
 
-def select(x: Tracer, index: Any) -> Selection:
+def select(x: Tracer, index: Any) -> Subscript:
     """Work out `x[index]`."""
     given = [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
     entries = _expand(x.shape, given)
@@ -120,7 +120,7 @@ def select(x: Tracer, index: Any) -> Selection:
     ]
     together = bool(arrays) and picks[-1] - picks[0] == len(picks) - 1
     position = sum(entry is not Ellipsis for entry in entries[: picks[0]]) if together else 0
-    return Selection(view, arrays, position, not view.shape and not any(entry is Ellipsis for entry in given))
+    return Subscript(view, arrays, position, not view.shape and not any(entry is Ellipsis for entry in given))
 
 
 def _is_flag(entry: object) -> bool:

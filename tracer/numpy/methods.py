@@ -13,10 +13,12 @@ from fusetrace.ir.types import BOOL, Array, DType, part_dtype
 from fusetrace.tracer.advice import ARRAY_HABITS, CALLBACK, library_advice, missing_attribute
 from fusetrace.tracer.array import UNKNOWN_TEXT, SizedTracer, Tracer, new
 from fusetrace.tracer.dispatch import RULES, Rule, UnsupportedError, call
-from fusetrace.tracer.numpy import indexing, making, masks, shapes, shortcuts, sorting
+from fusetrace.tracer.numpy import indexing, selections, shortcuts
 from fusetrace.tracer.numpy.base import ArrayLike, only, supported
 from fusetrace.tracer.numpy.complex_numbers import conjugated
+from fusetrace.tracer.numpy.functions import making, shapes, sorting
 from fusetrace.tracer.numpy.operators import OPERATORS
+from fusetrace.tracer.numpy.selections.masked import Masked
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.views import Interleaved, Reinterpreted
@@ -119,7 +121,7 @@ def _flatten(x: ArrayLike, order: Any = "C") -> Any:
 
 
 def _getitem(x: Tracer, index: Any) -> Any:
-    for special in (shortcuts.getitem, masks.getitem):
+    for special in (shortcuts.getitem, selections.indexing.getitem):
         if (result := special(x, index)) is not None:
             return result
     if x.is_real and not _is_basic(index):
@@ -130,8 +132,8 @@ def _getitem(x: Tracer, index: Any) -> Any:
 def _setitem(x: Tracer, index: Any, value: Any) -> None:
     if x.form == "scalar" and "array_api_extra" in str(sys._getframe(1).f_globals.get("__name__")):
         x = Tracer(x.storage)  # that library takes all but NumPy's own scalars for arrays with no axes
-    is_fill = isinstance(index, Tracer) and not isinstance(value, masks.Masked) and np.ndim(value) == 0
-    if not (shortcuts.setitem(x, index, value) or (not is_fill and masks.setitem(x, index, value))):
+    is_fill = isinstance(index, Tracer) and not isinstance(value, Masked) and np.ndim(value) == 0
+    if not (shortcuts.setitem(x, index, value) or (not is_fill and selections.indexing.setitem(x, index, value))):
         _assign(x, index, value)
 
 

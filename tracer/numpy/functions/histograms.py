@@ -21,8 +21,8 @@ from fusetrace.tracer.numpy.base import (
     size_argument,
     stretch,
 )
-from fusetrace.tracer.numpy.making import filled
-from fusetrace.tracer.numpy.sorting import ordered, pick, searchsorted
+from fusetrace.tracer.numpy.functions.making import filled
+from fusetrace.tracer.numpy.functions.sorting import ordered, pick, searchsorted
 from fusetrace.tracer.sizes import at_least, same_shape
 
 _LENGTH_ADVICE = "Give the number of bins as minlength=, which must be larger than every value."

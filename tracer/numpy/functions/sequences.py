@@ -20,7 +20,7 @@ from fusetrace.tracer.numpy.base import (
     result_type,
     supported,
 )
-from fusetrace.tracer.numpy.making import array, linspace
+from fusetrace.tracer.numpy.functions.making import array, linspace
 
 
 @implements(np.logspace)

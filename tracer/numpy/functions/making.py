@@ -26,7 +26,7 @@ from fusetrace.tracer.numpy.base import (
     stretch,
     supported,
 )
-from fusetrace.tracer.numpy.shapes import diagonal_view, fresh, itself_or_copy
+from fusetrace.tracer.numpy.functions.shapes import diagonal_view, fresh, itself_or_copy
 from fusetrace.tracer.sizes import at_least, same_shape
 
 

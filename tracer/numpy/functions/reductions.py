@@ -32,7 +32,7 @@ from fusetrace.tracer.numpy.base import (
     supported,
 )
 from fusetrace.tracer.numpy.complex_numbers import squared_magnitude
-from fusetrace.tracer.numpy.linalg import singular_norm
+from fusetrace.tracer.numpy.functions.linalg import singular_norm
 from fusetrace.tracer.numpy.ufuncs import METHODS
 from fusetrace.tracer.sizes import same_shape
 

@@ -14,7 +14,7 @@ from fusetrace.ir.types import BOOL
 from fusetrace.tracer.array import new
 from fusetrace.tracer.dispatch import guarded
 from fusetrace.tracer.numpy.base import axes_argument, check, lift
-from fusetrace.tracer.numpy.masks import FUNCTIONS, Masked
+from fusetrace.tracer.numpy.selections.masked import FUNCTIONS, Masked
 
 _ELEMENTWISE = "clip round around nan_to_num isclose sinc real imag copy angle isreal iscomplex isposinf isneginf fix"
 _SUMMARIES = "sum prod any all mean var std nansum nanprod nanmean nanvar nanstd"

@@ -20,7 +20,7 @@ from fusetrace.tracer.numpy.base import (
     plain,
 )
 from fusetrace.tracer.numpy.complex_numbers import conjugated
-from fusetrace.tracer.numpy.einsum import Term, contract
+from fusetrace.tracer.numpy.functions.einsum import Term, contract
 from fusetrace.tracer.sizes import same_shape, same_size
 
 

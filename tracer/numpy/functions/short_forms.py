@@ -9,7 +9,7 @@ from fusetrace.ir.types import BOOL
 from fusetrace.tracer.array import new
 from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy.base import ArrayLike, axes_argument, cast, check, lift
-from fusetrace.tracer.numpy.making import array
+from fusetrace.tracer.numpy.functions.making import array
 from fusetrace.tracer.sizes import same_shape
 
 implements(np.linalg.diagonal, aliases=True)(lambda x, /, *, offset=0: np.diagonal(lift(x), offset, -2, -1))

@@ -24,8 +24,8 @@ from fusetrace.tracer.numpy.base import (
     result_type,
     shape_argument,
 )
-from fusetrace.tracer.numpy.joining import rearrange
-from fusetrace.tracer.numpy.making import array
+from fusetrace.tracer.numpy.functions.joining import rearrange
+from fusetrace.tracer.numpy.functions.making import array
 from fusetrace.tracer.sizes import at_least, same_size
 
 

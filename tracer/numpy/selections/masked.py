@@ -1,8 +1,4 @@
-"""`x[m]` for a mask that depends on data, whose length is never needed.
-
-The selection keeps all of `x` and the mask. Elementwise work is done on every element, and the mask is
-applied where the result is assigned or reduced.
-"""
+"""The object that stands for `x[mask]`, with its operators and methods."""
 
 import functools
 import math
@@ -15,9 +11,8 @@ import numpy as np
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Operand
 from fusetrace.ir.types import BOOL
-from fusetrace.tracer.array import Tracer, new
-from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable
-from fusetrace.tracer.dispatch import Overriding, UnsupportedError, guarded, implements
+from fusetrace.tracer.array import new
+from fusetrace.tracer.dispatch import Overriding, guarded
 from fusetrace.tracer.numpy.base import cast, check, copied, is_python_number, lift
 from fusetrace.tracer.numpy.operators import OPERATORS
 from fusetrace.tracer.sizes import same_shape
@@ -28,7 +23,7 @@ _ADVICE = (
     "needs the length of `x[mask]`, which depends on the data. Such a selection can be computed on element by element, "
     "assigned with `y[mask] = ...`, or reduced. Otherwise keep the shape, with np.where(mask, x, 0)."
 )
-# The functions that a selection can be given to, which `selection_functions.py` lists.
+# The functions that a selection can be given to, which `functions.py` lists.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -106,7 +101,9 @@ class Masked(Overriding):
 
     def map(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], protects: bool = False) -> Any:
         """An elementwise call. If it `protects`, an integer exponent that is not selected cannot be negative."""
-        (out,) = kwargs.get("out", (None,)) if isinstance(kwargs.get("out", ()), tuple) else (kwargs["out"],)
+        out = kwargs.get("out")
+        if isinstance(out, tuple):
+            (out,) = out
         if out is not None and not isinstance(out, Masked):
             self.refuse("writing a selection to a whole array")
         values = [self.aligned(x) for x in args]
@@ -114,7 +111,9 @@ class Masked(Overriding):
             values[1] = args[1].filled()
         options = {name: self.aligned(out if name == "out" else x) for name, x in kwargs.items()}
         result = function(*values, **options)
-        return out if out is not None else tuple(map(self.like, result)) if type(result) is tuple else self.like(result)
+        if out is not None:
+            return out
+        return tuple(map(self.like, result)) if type(result) is tuple else self.like(result)
 
     def filled(self) -> Any:
         """The values, with zeros where they are not selected, so that a NaN there reaches no derivative."""
@@ -132,13 +131,13 @@ class Masked(Overriding):
     def reshape(self, *shape: Any) -> "Masked":
         """As for an ndarray, if the first axis is the selected one before and after."""
         first, *rest = shape[0] if len(shape) == 1 and type(shape[0]) in (tuple, list) else shape
-        if self.axis or not (_is_int(first) and first == -1) or math.prod(rest) != math.prod(self.values.shape[1:]):
+        if self.axis or not (is_int(first) and first == -1) or math.prod(rest) != math.prod(self.values.shape[1:]):
             self.refuse("this reshape")
         return self.like(self.values.reshape(self.values.shape[0], *rest), 0)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         target = self[index]
-        np.copyto(target.values, _converted(target.aligned(value), self.dtype), where=target.where)
+        np.copyto(target.values, as_assigned(target.aligned(value), self.dtype), where=target.where)
         if isinstance(index, Masked):
             self.values[...] = target.values
 
@@ -147,11 +146,11 @@ class Masked(Overriding):
             self.require_same_mask(index)
             both = self.mask & index.values
             return Masked(copied(self.values), both, 0, both.read())
-        parts = _spelt_out(index, self.ndim)
+        parts = spelt_out(index, self.ndim)
         taken = [n for n, part in enumerate(parts) if part is not None]
-        if not all(map(_is_basic, parts)) or len(taken) < self.ndim or parts[taken[self.axis]] != slice(None):
+        if not all(map(is_basic, parts)) or len(taken) < self.ndim or parts[taken[self.axis]] != slice(None):
             self.refuse("indexing along a selection")
-        return self.like(self.values[tuple(parts)], sum(not _is_int(part) for part in parts[: taken[self.axis]]))
+        return self.like(self.values[tuple(parts)], sum(not is_int(part) for part in parts[: taken[self.axis]]))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -209,39 +208,23 @@ def _same_value(a: Operand, b: Operand, depth: int = 8) -> bool:
     first, second = (current().producers.get(x) for x in (a, b))
     if not (depth and first and second and first.primitive.single_result):
         return False
-    is_alike = (first.primitive, first.params, len(first.operands)) == (
-        second.primitive,
-        second.params,
-        len(second.operands),
-    )
+    if first.primitive is not second.primitive or first.params != second.params:
+        return False
+    is_alike = len(first.operands) == len(second.operands)
     return is_alike and all(_same_value(x, y, depth - 1) for x, y in zip(first.operands, second.operands))
 
 
-def _is_int(part: Any) -> bool:
+def is_int(part: Any) -> bool:
+    """Whether a part of an index is an integer that is not traced."""
     return type(part) is int or issubclass(type(part), np.integer)
 
 
-def _is_basic(part: Any) -> bool:
-    return part is None or type(part) is slice or _is_int(part)
+def is_basic(part: Any) -> bool:
+    """Whether a part of an index is None, a slice or such an integer."""
+    return part is None or type(part) is slice or is_int(part)
 
 
-def _is_unknown_mask(part: Any) -> bool:
-    if not (isinstance(part, Tracer) and part.dtype == BOOL and part.ndim) or part.is_real:
-        return False
-    trace, mask = current(), part.read()
-    if not is_knowable(trace, mask):
-        return True
-    if trace.root.defers_masks and mask in trace.producers:
-        trace.root.has_deferred_masks = True
-        return True
-    try:
-        evaluate(trace, mask)
-    except NoValueError:
-        return True
-    return False
-
-
-def _spelt_out(index: Any, ndim: int) -> list[Any]:
+def spelt_out(index: Any, ndim: int) -> list[Any]:
     """The parts of an index, with a slice for each axis that it leaves out."""
     parts = list(index) if type(index) is tuple else [index]
     taken = sum(getattr(part, "ndim", 0) or 1 for part in parts if part is not None and part is not Ellipsis)
@@ -249,102 +232,6 @@ def _spelt_out(index: Any, ndim: int) -> list[Any]:
     return [*parts[:at], *[slice(None)] * (ndim - taken), *parts[at + 1 :]]
 
 
-def _locate(x: Any, index: Any) -> tuple[Any, Any, int, bool] | None:
-    """For one unknown mask among basic indices: the view that it picks from, the mask, its first axis there, and
-    whether NumPy puts the selection first."""
-    given = index if type(index) is tuple else (index,)
-    masks = [part for part in given if not (_is_basic(part) or part is Ellipsis)]
-    if len(masks) != 1 or not _is_unknown_mask(mask := masks[0]):
-        return None
-    parts = _spelt_out(index, x.ndim)
-    at = next(n for n, part in enumerate(parts) if part is mask)
-    view, axis = x[(*parts[:at], *[slice(None)] * mask.ndim, *parts[at + 1 :])], sum(not _is_int(p) for p in parts[:at])
-    covered = view.array_type.shape[axis : axis + mask.ndim]
-    if not same_shape(covered, mask.array_type.shape):
-        guarded("x[mask]", _mismatch, (mask.array_type.shape, covered), {})
-    picks = [n for n, part in enumerate(given) if part is mask or _is_int(part)]
-    return view, mask, axis, _is_scattered(picks)
-
-
-def _mismatch(shape: Any, covered: Any) -> None:
-    raise IndexError(f"boolean index of shape {shape} did not match the axes {covered}")
-
-
-def _selection(view: Any, mask: Any, axis: int, goes_first: bool) -> Masked:
-    flat = copied(mask).reshape(-1)
-    values = copied(view).reshape(*view.shape[:axis], flat.shape[0], *view.shape[axis + mask.ndim :])
-    return Masked(np.moveaxis(values, axis, 0) if goes_first else values, flat, 0 if goes_first else axis, mask.read())
-
-
-def _positions(x: Any, index: Any) -> tuple[Masked, list[Any], int] | None:
-    """For selections of positions among basic indices: the first of them, the index with position 0 for what is not
-    selected, and the axis of the result at which theirs start."""
-    given = index if type(index) is tuple else (index,)
-    if (first := next((part for part in given if isinstance(part, Masked)), None)) is None:
-        return None
-    for part in given:
-        if isinstance(part, Masked) and part.dtype.kind in "iu" and part.ndim == first.ndim:
-            first.aligned(part)
-        elif not (_is_basic(part) or part is Ellipsis):
-            first.refuse("this index")
-    parts = [part.filled() if isinstance(part, Masked) else part for part in given]
-    marks = tuple(0 if isinstance(part, Masked) else part for part in given)
-    if _is_scattered([n for n, part in enumerate(marks) if _is_int(part)]):
-        return first, parts, 0
-    return first, parts, next(n for n, part in enumerate(_spelt_out(marks, x.ndim)) if _is_int(part))
-
-
-def _is_scattered(picks: Sequence[int]) -> bool:
-    """Whether other parts lie between these parts of an index, so that NumPy puts their axes first."""
-    return picks[-1] - picks[0] >= len(picks)
-
-
-def _converted(value: Any, dtype: Any) -> Any:
+def as_assigned(value: Any, dtype: Any) -> Any:
+    """`value` as an assignment converts it."""
     return guarded("x[mask] = value", cast, (value if is_python_number(value) else lift(value), dtype), {})
-
-
-def _set_positions(x: Any, index: Any, value: Any) -> None:
-    """What is not selected repeats the last write that is, or else writes back what it finds."""
-    target = x[index]
-    target[...] = value
-    if (size := target.mask.shape[0]) != 0:
-        steps = np.arange(size)
-        order = np.where(target.mask, steps, np.where(target.mask, steps, 0).max())
-        parts = index if type(index) is tuple else (index,)
-        parts = tuple(np.take(p.filled(), order, p.axis) if isinstance(p, Masked) else p for p in parts)
-        x[parts] = np.take(target.values, order, target.axis)
-
-
-@implements(np.nonzero)
-def nonzero(a: Any) -> tuple[Masked, ...]:
-    """`np.nonzero`, as selections of positions, if `a` depends on data."""
-    if not (a := lift(a)).ndim or is_knowable(current(), a.read()):
-        raise UnsupportedError("whose result needs its length")
-    mask = a.astype(bool)
-    grids = np.meshgrid(*[lift(np.arange(size)) for size in mask.shape], indexing="ij")
-    return tuple(_selection(grid, mask, 0, False) for grid in grids)
-
-
-implements(np.flatnonzero)(lambda a: nonzero(lift(a).ravel())[0])
-
-
-def getitem(x: Any, index: Any) -> Masked | None:
-    """`x[index]`, if the index has an unknown mask, or selections of positions, among basic indices."""
-    if positions := _positions(x, index):
-        first, parts, start = positions
-        return first.like(x[tuple(parts)], start + first.axis)
-    found = _locate(x, index)
-    return _selection(*found) if found else None
-
-
-def setitem(x: Any, index: Any, value: Any) -> bool:
-    """`x[index] = value`, for the same indices as `getitem`. Returns whether it was one."""
-    if _positions(x, index):
-        _set_positions(x, index, value)
-        return True
-    if (found := _locate(x, index)) is None:
-        return False
-    (view, _, axis, goes_first), old = found, _selection(*found)
-    old[...] = value
-    view[...] = (np.moveaxis(old.values, 0, axis) if goes_first else old.values).reshape(view.shape)
-    return True

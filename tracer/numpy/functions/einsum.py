@@ -23,7 +23,7 @@ from fusetrace.tracer.numpy.base import (
     only,
     supported,
 )
-from fusetrace.tracer.numpy.shapes import diagonal_view
+from fusetrace.tracer.numpy.functions.shapes import diagonal_view
 from fusetrace.tracer.sizes import same_size, typical
 
 Labels = Sequence[Hashable]

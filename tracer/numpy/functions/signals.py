@@ -23,8 +23,8 @@ from fusetrace.tracer.numpy.base import (
     result_type,
 )
 from fusetrace.tracer.numpy.convolutions import correlate_groups
-from fusetrace.tracer.numpy.joining import concatenate
-from fusetrace.tracer.numpy.making import filled
+from fusetrace.tracer.numpy.functions.joining import concatenate
+from fusetrace.tracer.numpy.functions.making import filled
 from fusetrace.tracer.sizes import at_least, same_shape
 
 

@@ -22,8 +22,8 @@ from fusetrace.tracer.numpy.base import (
     lift,
     result_type,
 )
-from fusetrace.tracer.numpy.reductions import weights_along
-from fusetrace.tracer.numpy.sorting import ordered, pick_in_rows, sort
+from fusetrace.tracer.numpy.functions.reductions import weights_along
+from fusetrace.tracer.numpy.functions.sorting import ordered, pick_in_rows, sort
 from fusetrace.tracer.sizes import at_least
 
 

@@ -25,7 +25,7 @@ from fusetrace.tracer.numpy.base import (
     stretch,
 )
 from fusetrace.tracer.numpy.complex_numbers import by_parts
-from fusetrace.tracer.numpy.masks import nonzero
+from fusetrace.tracer.numpy.selections.indexing import nonzero
 
 
 @implements(np.where)
