@@ -19,10 +19,12 @@ import fusetrace as ft
 ANYWHERE = """
 special.logsumexp(x), special.logsumexp(x, 1, x * x, return_sign=True), special.logsumexp(x[0, 0], b=2.0)
 special.logsumexp(x, (0, 1), W, keepdims=True), special.softmax(x, 1), special.log_softmax(x), special.erf(x)
-stats.zscore(x), stats.skew(x), stats.kurtosis(x[0]), stats.gmean(x * x), stats.variation(x), stats.circmean(x)
+stats.zscore(x)
 """
+CHECKED_FOR_NAN = "stats.skew(x), stats.kurtosis(x[0]), stats.gmean(x * x), stats.variation(x), stats.circmean(x)"
 WITH_THE_SETTING = """
-special.rel_entr(x * x, W), special.xlogy(x, W), stats.tmean(x), stats.describe(x).variance
+special.rel_entr(x * x, W), special.xlogy(x, W), stats.tmean(x, axis=1), stats.describe(x).variance
+stats.skew(x), stats.kurtosis(x), stats.gmean(x * x), stats.variation(x), stats.circmean(x, axis=1)
 abs(scipy.fft.rfft(x)), scipy.fft.fft2(x).real, scipy.signal.fftconvolve(x[0], x[1]), stats.entropy(x * x)
 scipy.spatial.transform.Rotation.from_rotvec(x[0, :3]).apply(x[1, :3])
 """
@@ -50,6 +52,15 @@ def holds_under_transforms(expression, **names):
 @pytest.mark.parametrize("expression", ANYWHERE.strip().splitlines(), ids=lambda text: text[:24])
 def test_scipy(expression):
     holds_under_transforms(expression)
+
+
+def test_statistics_that_scipy_checks_for_nan():
+    """From 1.18, SciPy branches on the data in these, for all arrays but JAX's and Dask's."""
+    if np.lib.NumpyVersion(scipy.__version__) < "1.18.0":
+        holds_under_transforms(CHECKED_FOR_NAN)
+    else:
+        with pytest.raises(ft.TracingError, match=r"`if`.*code of scipy"):
+            holds_under_transforms(CHECKED_FOR_NAN)
 
 
 def test_scipy_with_its_setting():
