@@ -1,7 +1,7 @@
 """The mistakes that people make when they come from NumPy, JAX or PyTorch. Each message says what to do."""
 
-import dataclasses
 import functools
+from types import SimpleNamespace
 
 import numba
 import numpy as np
@@ -105,7 +105,7 @@ def test_logging_to_a_list():
 
 
 def test_a_table_in_an_attribute_keeps_its_own_methods():
-    holder = dataclasses.make_dataclass("Holder", ["column"])(pd.Series([0.0, 3.0, np.nan]))
+    holder = SimpleNamespace(column=pd.Series([0.0, 3.0, np.nan]))
     assert_same(ft.jit(lambda x, h: x * h.column.std())(X, holder), X * holder.column.std())
 
 
