@@ -18,6 +18,7 @@ from fusetrace._files import replacing
 from fusetrace._jit import jit
 from fusetrace._lower import Lowered
 from fusetrace._npz import read_npz, write_npz
+from fusetrace._views.labels import printable
 from fusetrace.ir.errors import Error, InvalidValueError
 from fusetrace.ir.types import Array
 from fusetrace.runtime import cache
@@ -74,13 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _one_line(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
-        return _printable(f"{error.filename}: {error.strerror}")
-    return _printable(" ".join(str(error).split()) or type(error).__name__)
-
-
-def _printable(text: str) -> str:
-    """Names come from a file, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+        return printable(f"{error.filename}: {error.strerror}")
+    return printable(" ".join(str(error).split()) or type(error).__name__)
 
 
 def _chosen(traces: list[Frozen], options: argparse.Namespace) -> list[Frozen]:
@@ -105,11 +101,11 @@ def _inspect(options: argparse.Namespace) -> None:
             text = (
                 views[options.stage](_lowered(trace)) if options.stage in views else _lowered(trace).dump(options.stage)
             )
-            print("\n".join(map(_printable, text.split("\n"))))
+            print("\n".join(map(printable, text.split("\n"))))
             continue
         weights = sum(x.array.nbytes for x in trace.graph.constants())
-        print(_printable(f"trace {traces.index(trace)}: {trace.signature}"))
-        print(_printable(f"  inputs: {', '.join(leaf.name for leaf in trace.signature.inputs) or 'none'}"))
+        print(printable(f"trace {traces.index(trace)}: {trace.signature}"))
+        print(printable(f"  inputs: {', '.join(leaf.name for leaf in trace.signature.inputs) or 'none'}"))
         print(f"  {sum(1 for _ in trace.graph.walk()):,} operations, {weights:,} bytes of constants")
     if metadata and not options.stage:
         print(f"metadata: {json.dumps(metadata)}")
@@ -141,7 +137,7 @@ def _run(options: argparse.Namespace) -> None:
         with replacing(options.output) as temporary:
             write_npz(temporary, results)
     for name, x in results.items() if not options.output else ():
-        print(f"{_printable(name)}: {type_of(x)} =\n{x}")
+        print(f"{printable(name)}: {type_of(x)} =\n{x}")
 
 
 class _Applied:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import FrameType
 
 from fusetrace.ir.errors import MissingAttributeError
@@ -38,6 +38,13 @@ def missing_attribute(owner: str, name: str, habits: Mapping[str, str]) -> Attri
         if name in names.split():
             return MissingAttributeError(f"{message}. {advice}", user_source())
     return AttributeError(message)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A remark to follow a name that matched nothing, if one of `known` is close to it, or else ""."""
+    import difflib
+
+    return "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(name, list(known), 1))
 
 
 def library_advice() -> str:

@@ -211,6 +211,13 @@ def as_number(x: Any, form: Form = "python") -> Any:
     return number
 
 
+def in_form(array: Array, form: str) -> Any:
+    """A plain array as the ndarray, NumPy scalar or Python number that `form` names."""
+    if form == "array":
+        return array
+    return array.item() if form == "python" else array[()]
+
+
 def new(value: Operand, ordered: bool = True, form: Form | None = None) -> Any:
     """An array with memory of its own. Unless told otherwise, one with no axes is a NumPy scalar."""
     storage = Storage(current(), value, ordered or len(value.shape) < 2)

@@ -9,7 +9,7 @@ import numpy as np
 from fusetrace.ir.errors import COUNTERPARTS, Error, InvalidTypeError, TracingError, counterpart
 from fusetrace.ir.types import DTYPE_NAMES, Array
 from fusetrace.tracer.advice import CALLBACK, NUMPY_KEYWORDS
-from fusetrace.tracer.array import Tracer, entangle, wrap_real
+from fusetrace.tracer.array import Tracer, entangle, in_form, wrap_real
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active, current
 
@@ -134,7 +134,7 @@ def _in_numpy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], rev
     def unwrap(x: Any) -> Any:
         if isinstance(x, Tracer):
             inputs.append((array := reveal(x), x))
-            return array if x.form == "array" else array.item() if x.form == "python" else array[()]
+            return in_form(array, x.form)
         if isinstance(x, np.ndarray):
             inputs.append((x, x))
         if type(x) is slice:

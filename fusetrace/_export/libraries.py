@@ -29,6 +29,7 @@ from fusetrace.ir.types import FLOAT16, Array
 from fusetrace.ir.varying import safety_conditions, solve
 from fusetrace.runtime import library_files
 from fusetrace.runtime.overlap import find_overlap
+from fusetrace.tracer.array import in_form
 from fusetrace.tracer.sources import user_source
 
 _VERSION = 1  # of the description that a library holds for `load_library`
@@ -124,7 +125,7 @@ class LoadedLibrary:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """The result, in the structure that the compiled function returned."""
         pairs = zip(self._run((args, kwargs)), self._signature.outputs)
-        leaves = [x if leaf.form == "array" else x.item() if leaf.form == "python" else x[()] for x, leaf in pairs]
+        leaves = [in_form(x, leaf.form) for x, leaf in pairs]
         return trees.build(self._signature.results, leaves)
 
     @property

@@ -29,7 +29,10 @@ class Bytes:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with Python's escape for each character that could not be seen or encoded."""
+    """`text` on one line, with Python's escape for each character that could not be seen or encoded.
+
+    Names may come from a file, and must not steer a terminal.
+    """
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import difflib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +16,7 @@ from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, MissingKeyE
 from fusetrace.nn import _paths
 from fusetrace.nn._declarations import Declaration, Option, State, declared
 from fusetrace.nn._paths import Matcher, Parameter, parameters_of
-from fusetrace.tracer.advice import missing_attribute
+from fusetrace.tracer.advice import did_you_mean, missing_attribute
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.tree import flatten
@@ -312,7 +311,7 @@ class Module(metaclass=_Completing):
         paths = [path for p in parameters for path in p.paths]
         unknown = [path for path in listed or () if path not in paths]
         if strict and (unknown or not found):
-            hint = _suggestion(unknown[0], paths) if unknown else ""
+            hint = did_you_mean(unknown[0], paths) if unknown else ""
             message = f"no parameter of {type(self).__name__} matches {unknown[0] if unknown else matcher!r}{hint}"
             raise MissingKeyError(message, user_source())
         return found
@@ -357,7 +356,7 @@ def _disagreements(given: Mapping[str, Any], arrays: Mapping[str, Any]) -> list[
 def _misfit(path: str, value: Any, arrays: Mapping[str, Any]) -> str:
     """Why `value` cannot be copied into the array at `path`, or ""."""
     if path not in arrays:
-        return f"it has no parameter {path!r}{_suggestion(path, arrays)}"
+        return f"it has no parameter {path!r}{did_you_mean(path, arrays)}"
     array = arrays[path]
     if value.shape != array.shape:
         return f"{path!r} has the shape {array.shape}, not {value.shape}"
@@ -366,10 +365,6 @@ def _misfit(path: str, value: Any, arrays: Mapping[str, Any]) -> str:
     if overflows(value, array.dtype):
         return f"{path!r} is {array.dtype}, which is too small for its values"
     return f"{path!r} is read-only" if type(array) is np.ndarray and not array.flags.writeable else ""
-
-
-def _suggestion(path: str, paths: Iterable[str]) -> str:
-    return "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(path, list(paths), 1))
 
 
 def _brief(value: Any) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from fusetrace import random
 from fusetrace._jit import jit
 from fusetrace.ir.errors import InvalidTypeError
-from fusetrace.nn._layers import checks
+from fusetrace.nn import _checks as checks
 from fusetrace.tracer.sources import user_source
 
 __all__ = [

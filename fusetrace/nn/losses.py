@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from fusetrace._custom import custom_function
-from fusetrace.nn._layers import checks
-from fusetrace.nn._layers.activations import log_softmax, logsigmoid, widened
+from fusetrace.nn import _checks as checks
+from fusetrace.nn._layers.activations import log_softmax, logsigmoid
 from fusetrace.nn._module import Module
+from fusetrace.nn._precision import widened
 
 __all__ = [
     "BCELoss",

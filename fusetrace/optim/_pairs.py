@@ -1,6 +1,5 @@
 """Matches gradients to the arrays that they update."""
 
-import difflib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from fusetrace._state import live
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.nn._paths import dotted, is_module, parameters_of
+from fusetrace.tracer.advice import did_you_mean
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.tree import flatten
 
@@ -66,8 +66,7 @@ def _leaves(tree: Any) -> Iterator[Leaf]:
 
 
 def _unknown(path: str, known: list[str]) -> str:
-    hint = "".join(f" (did you mean {close!r}?)" for close in difflib.get_close_matches(path, known, 1))
-    return f"the model has no parameter {path!r}{hint}"
+    return f"the model has no parameter {path!r}{did_you_mean(path, known)}"
 
 
 def _misfit(named: list[str], array: Any, grad: Any) -> str:

@@ -12,7 +12,7 @@ from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Constant, Operand, Primitive, is_literal
 from fusetrace.ir.ops import checks, elementwise, movement
 from fusetrace.ir.sizes import Poly, Shape, Size, settled
-from fusetrace.ir.types import DTYPE_NAMES, INT64, DType
+from fusetrace.ir.types import DTYPE_NAMES, FLOAT16, FLOAT32, INT64, DType
 from fusetrace.tracer.array import PYTHON_TYPES, Tracer, VaryingSize, as_number, new
 from fusetrace.tracer.dispatch import UnsupportedError, has_tracers
 from fusetrace.tracer.sizes import example_of, same_shape, same_size
@@ -57,11 +57,21 @@ def result_type(*xs: ArrayLike) -> DType:
     """The dtype that `xs` promote to."""
 
     def model(x: ArrayLike) -> Any:
-        if not is_python_number(x):
-            return lift(x).dtype
-        return PYTHON_TYPES[x.dtype.kind]() if isinstance(x, Tracer) else type(x)()
+        if isinstance(x, Tracer):
+            return promotes_as(x)
+        return type(x)() if is_python_number(x) else lift(x).dtype
 
     return supported(np.result_type(*map(model, xs)))
+
+
+def promotes_as(x: Tracer) -> Any:
+    """What `np.result_type` takes in place of `x`: its dtype, or a Python number of its type."""
+    return PYTHON_TYPES[x.dtype.kind]() if x.form == "python" else x.dtype
+
+
+def working_dtype(dtype: DType) -> DType:
+    """The dtype in which to add up `dtype`. As in NumPy, that is float32 for float16."""
+    return FLOAT32 if dtype == FLOAT16 else dtype
 
 
 def cast(x: ArrayLike, dtype: DType) -> Any:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusetrace.ir.ops import convolution
-from fusetrace.ir.types import FLOAT16, FLOAT32
 from fusetrace.tracer.dispatch import guarded
-from fusetrace.tracer.numpy.base import ArrayLike, apply, cast, lift, result_type, shape_argument
+from fusetrace.tracer.numpy.base import ArrayLike, apply, cast, lift, result_type, shape_argument, working_dtype
 from fusetrace.tracer.sizes import at_least, same_shape
 
 
@@ -30,9 +29,7 @@ def correlate_groups(
     if is_empty or not same_shape(x.shape[1:3], (w.shape[0], w.shape[2])):
         raise ValueError(f"an input of shape {x.shape} does not fit a kernel of shape {w.shape}")
     dtype = result_type(x, w)
-    working, steps = (
-        FLOAT32 if dtype == FLOAT16 else dtype,
-        [n or [1] * len(counts) for n in (strides, dilations, spacings)],
-    )
+    working = working_dtype(dtype)
+    steps = [n or [1] * len(counts) for n in (strides, dilations, spacings)]
     sweeps = tuple(map(convolution.sweep, x.shape[3:], w.shape[3:], counts, shape_argument(before), *steps))
     return cast(apply(convolution.convolve, cast(x, working), cast(w, working), sweeps=sweeps), dtype)

@@ -18,7 +18,7 @@ from fusetrace.tracer.numpy.base import ArrayLike, only, supported
 from fusetrace.tracer.numpy.complex_numbers import conjugated
 from fusetrace.tracer.numpy.functions import making, shapes, sorting
 from fusetrace.tracer.numpy.operators import OPERATORS
-from fusetrace.tracer.numpy.selections.masked import Masked
+from fusetrace.tracer.numpy.selections.masked import Masked, is_basic
 from fusetrace.tracer.numpy.ufuncs import ufunc_rule
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.views import Interleaved, Reinterpreted
@@ -124,7 +124,7 @@ def _getitem(x: Tracer, index: Any) -> Any:
     for special in (shortcuts.getitem, selections.indexing.getitem):
         if (result := special(x, index)) is not None:
             return result
-    if x.is_real and not _is_basic(index):
+    if x.is_real and not _is_basic_index(index):
         return call(operator.getitem, Rule(indexing.getitem), (x, index), {})
     return _subscript(x, index)
 
@@ -137,9 +137,9 @@ def _setitem(x: Tracer, index: Any, value: Any) -> None:
         _assign(x, index, value)
 
 
-def _is_basic(index: Any) -> bool:
+def _is_basic_index(index: Any) -> bool:
     parts = index if type(index) is tuple else (index,)
-    return all(p is None or p is Ellipsis or type(p) in (slice, int) or issubclass(type(p), np.integer) for p in parts)
+    return all(part is Ellipsis or is_basic(part) for part in parts)
 
 
 _subscript = _own("__getitem__", indexing.getitem, aliases=True)

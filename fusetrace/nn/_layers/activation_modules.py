@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from fusetrace.nn import _checks as checks
 from fusetrace.nn._declarations import param
-from fusetrace.nn._layers import activations, checks
+from fusetrace.nn._layers import activations
 from fusetrace.nn._module import Module
 
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from fusetrace._transforms import stop_gradient
 from fusetrace.ir.ops import elementwise
-from fusetrace.nn._layers import checks
+from fusetrace.nn import _checks as checks
+from fusetrace.nn._precision import narrowed, widened
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.dispatch import guarded
 from fusetrace.tracer.numpy import base
@@ -23,16 +24,6 @@ def stored(result: Any, input: Any, inplace: bool) -> Any:
         return result
     input[...] = result
     return input
-
-
-def widened(x: Any) -> Any:
-    """float16 as float32, since its squares and sums overflow early."""
-    return x.astype(np.float32) if x.dtype == np.float16 else x
-
-
-def narrowed(result: Any, input: Any) -> Any:
-    """What was computed from `widened(input)`, back in float16 if that was."""
-    return result.astype(np.float16) if input.dtype == np.float16 else result
 
 
 def relu(input: Any, inplace: bool = False) -> Any:

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from fusetrace._transforms import stop_gradient
+from fusetrace.nn import _checks as checks
 from fusetrace.nn import init
 from fusetrace.nn._declarations import param
-from fusetrace.nn._layers import checks
-from fusetrace.nn._layers.activations import narrowed, widened
 from fusetrace.nn._layers.basic import Linear, affine, dropout
 from fusetrace.nn._module import Module
+from fusetrace.nn._precision import narrowed, widened
 
 
 def _mask(user: object, name: str, mask: Any, *patterns: checks.Pattern) -> Any:

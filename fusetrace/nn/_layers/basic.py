@@ -7,9 +7,9 @@ import numpy as np
 
 from fusetrace import random
 from fusetrace._transforms import stop_gradient
+from fusetrace.nn import _checks as checks
 from fusetrace.nn import init
 from fusetrace.nn._declarations import param
-from fusetrace.nn._layers import checks
 from fusetrace.nn._layers.activations import stored
 from fusetrace.nn._module import Module
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fusetrace.ir.errors import InvalidIndexError, InvalidTypeError, MissingKeyError
-from fusetrace.nn._layers import checks
+from fusetrace.nn import _checks as checks
 from fusetrace.nn._module import Module
 from fusetrace.nn._paths import is_module
 from fusetrace.tracer.sources import user_source

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fusetrace._transforms import stop_gradient
+from fusetrace.nn import _checks as checks
 from fusetrace.nn._declarations import buffer, param
-from fusetrace.nn._layers import checks
-from fusetrace.nn._layers.activations import widened
 from fusetrace.nn._module import Module
+from fusetrace.nn._precision import widened
 
 
 def _moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fusetrace._control import scan
+from fusetrace.nn import _checks as checks
 from fusetrace.nn import init
 from fusetrace.nn._declarations import param
-from fusetrace.nn._layers import checks
 from fusetrace.nn._layers.activations import relu, sigmoid
 from fusetrace.nn._layers.basic import affine, dropout
 from fusetrace.nn._module import Module

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetrace.nn._layers import checks
+from fusetrace.nn import _checks as checks
 from fusetrace.nn._layers.activations import gelu, relu
 from fusetrace.nn._layers.attention import MultiheadAttention
 from fusetrace.nn._layers.basic import Dropout, Linear

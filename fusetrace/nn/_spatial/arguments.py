@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.errors import InvalidValueError
-from fusetrace.nn._layers import checks
+from fusetrace.nn import _checks as checks
 from fusetrace.tracer.sources import user_source
 
 Sizes = int | Sequence[int]

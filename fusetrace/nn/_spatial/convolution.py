@@ -9,7 +9,7 @@ import numpy as np
 from fusetrace import random
 from fusetrace._calls import in_trace
 from fusetrace.ir.errors import InvalidValueError
-from fusetrace.nn._layers import checks
+from fusetrace.nn import _checks as checks
 from fusetrace.nn._module import Module
 from fusetrace.nn._spatial.arguments import Sizes, check_counts, check_input, per_axis
 from fusetrace.tracer.numpy.convolutions import convolve

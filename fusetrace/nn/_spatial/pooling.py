@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fusetrace._custom import custom_function
 from fusetrace.ir.errors import InvalidValueError
-from fusetrace.nn._layers.activations import narrowed, widened
 from fusetrace.nn._module import Module
+from fusetrace.nn._precision import narrowed, widened
 from fusetrace.nn._spatial.arguments import Sizes, check_counts, check_input, per_axis
 from fusetrace.tracer.sources import user_source
 

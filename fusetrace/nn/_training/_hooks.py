@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from fusetrace.nn._module import _suggestion
 from fusetrace.nn._training._arguments import require, require_type
+from fusetrace.tracer.advice import did_you_mean
 
 if TYPE_CHECKING:
     from fusetrace.nn._training._trainer import Trainer
@@ -36,7 +36,7 @@ def hooks_by_event(hooks: Any) -> Hooks:
     for group in hooks if isinstance(hooks, list | tuple) else [] if hooks is None else [hooks]:
         named = group if isinstance(group, Mapping) else _methods(group)
         for event, hook in named.items():
-            require(event in found, f"there is no hook {event!r}{_suggestion(event, EVENTS)}. {_known()}")
+            require(event in found, f"there is no hook {event!r}{did_you_mean(event, EVENTS)}. {_known()}")
             require_type(callable(hook), f"the hook {event} must be a function, not {hook!r}")
             found[event].append(hook)
     return found

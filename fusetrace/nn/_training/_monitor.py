@@ -3,9 +3,9 @@
 import math
 from collections.abc import Collection
 
-from fusetrace.nn._module import _suggestion
 from fusetrace.nn._training._arguments import count, require
 from fusetrace.nn._training._learner import Scores
+from fusetrace.tracer.advice import did_you_mean
 
 VALIDATION = "val_"
 
@@ -22,7 +22,7 @@ class Monitor:
 
     def check(self, names: Collection[str], place: str) -> None:
         """Refuse a name that is not among those of the scores."""
-        message = f"cannot monitor {self.name!r}{_suggestion(self.name, names)}"
+        message = f"cannot monitor {self.name!r}{did_you_mean(self.name, names)}"
         require(self.name in names, f"{message}: at {place}, the scores are {', '.join(names)}")
 
     def best(self, history: list[Scores]) -> Scores | None:

@@ -9,7 +9,6 @@ import numpy as np
 
 from fusetrace.ir.ops import contraction
 from fusetrace.ir.sizes import Size, product
-from fusetrace.ir.types import FLOAT16, FLOAT32
 from fusetrace.tracer.array import new
 from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy.base import (
@@ -22,6 +21,7 @@ from fusetrace.tracer.numpy.base import (
     lift,
     only,
     supported,
+    working_dtype,
 )
 from fusetrace.tracer.numpy.functions.shapes import diagonal_view
 from fusetrace.tracer.sizes import same_size, typical
@@ -43,7 +43,7 @@ class Term(NamedTuple):
 def contract(terms: Sequence[Term], out: Labels, dtype: Any = None) -> Any:
     """The product of `terms`, summed over the labels that are not in `out`. An axis of size 1 broadcasts."""
     dtype = supported(np.result_type(*[term.array.dtype for term in terms]) if dtype is None else dtype)
-    working = FLOAT32 if dtype == FLOAT16 else dtype
+    working = working_dtype(dtype)
     sizes = _sizes(terms)
     terms = [_unstretched(Term(cast(cast(array, dtype), working), labels), sizes) for array, labels in terms]
     while len(terms) > 1:

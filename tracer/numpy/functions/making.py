@@ -9,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.sizes import Poly, ceil_div
 from fusetrace.ir.types import DTYPE_NAMES, FLOAT64
-from fusetrace.tracer.array import PYTHON_TYPES, Tracer, new, wrap_real
+from fusetrace.tracer.array import Tracer, new, wrap_real
 from fusetrace.tracer.dispatch import UnsupportedError, has_tracers, implements
 from fusetrace.tracer.numpy.base import (
     ArrayLike,
@@ -21,6 +21,7 @@ from fusetrace.tracer.numpy.base import (
     lift,
     only,
     plain,
+    promotes_as,
     result_type,
     shape_argument,
     stretch,
@@ -254,10 +255,7 @@ def _fill_cyclically(a: ArrayLike, val: ArrayLike) -> None:
 
 @implements(np.result_type)
 def _result_type(*arrays_and_dtypes: Any) -> Any:
-    def model(x: Any) -> Any:
-        return x if not isinstance(x, Tracer) else PYTHON_TYPES[x.dtype.kind]() if x.form == "python" else x.dtype
-
-    return np.result_type(*map(model, arrays_and_dtypes))
+    return np.result_type(*[promotes_as(x) if isinstance(x, Tracer) else x for x in arrays_and_dtypes])
 
 
 implements(np.zeros, np.empty)(functools.partial(filled, 0))

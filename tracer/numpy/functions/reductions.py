@@ -30,6 +30,7 @@ from fusetrace.tracer.numpy.base import (
     result_type,
     stretch,
     supported,
+    working_dtype,
 )
 from fusetrace.tracer.numpy.complex_numbers import squared_magnitude
 from fusetrace.tracer.numpy.functions.linalg import singular_norm
@@ -188,7 +189,7 @@ def _count(a: ArrayLike, axis: Any, keepdims: bool, where: ArrayLike) -> Any:
 def _moment_dtypes(a: ArrayLike, dtype: Any) -> tuple[DType, DType]:
     """The dtype to compute a mean in, and that of the result."""
     result = supported(dtype) if dtype is not None else a.dtype if a.dtype.kind in "fc" else FLOAT64
-    return (FLOAT32 if result == FLOAT16 else result), result
+    return working_dtype(result), result
 
 
 @implements(np.mean)
