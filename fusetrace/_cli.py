@@ -98,9 +98,8 @@ def _inspect(options: argparse.Namespace) -> None:
     for trace in _chosen(traces, options):
         if options.stage:
             views = {"summary": Lowered.summary, "dot": Lowered.to_dot}
-            text = (
-                views[options.stage](_lowered(trace)) if options.stage in views else _lowered(trace).dump(options.stage)
-            )
+            lowered = _lowered(trace)
+            text = views[options.stage](lowered) if options.stage in views else lowered.dump(options.stage)
             print("\n".join(map(printable, text.split("\n"))))
             continue
         weights = sum(x.array.nbytes for x in trace.graph.constants())
@@ -153,8 +152,10 @@ class _Applied:
 def _inputs(signature: Signature, arrays: dict[str, Array]) -> list[Array] | None:
     """The arrays by name, by position for those that np.savez numbered, if they are all there and fit."""
     names = [f"arr_{n}" if f"arr_{n}" in arrays else leaf.name for n, leaf in enumerate(signature.inputs)]
-    is_complete = sorted(names) == sorted(arrays)
-    return [arrays[name] for name in names] if is_complete and signature.accepts([arrays[n] for n in names]) else None
+    if sorted(names) != sorted(arrays):
+        return None
+    inputs = [arrays[name] for name in names]
+    return inputs if signature.accepts(inputs) else None
 
 
 def _cache(options: argparse.Namespace) -> None:
@@ -163,4 +164,5 @@ def _cache(options: argparse.Namespace) -> None:
     if options.what == "clear":
         for entry in entries:
             entry.path.unlink(missing_ok=True)
-    print(f"{cache.folder()}: {'removed ' * (options.what == 'clear')}{size}")
+        size = f"removed {size}"
+    print(f"{cache.folder()}: {size}")

@@ -91,8 +91,8 @@ class _Opaque:
     def __call__(self, out: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.check_arguments(args, kwargs)
         declared = out(*args, **kwargs) if callable(out) else out
-        specs = [] if declared is None else list(declared) if isinstance(declared, tuple | list) else [declared]
-        types = list(map(self.type_of, specs))
+        specs = declared if isinstance(declared, tuple | list) else [declared]
+        types = [] if declared is None else list(map(self.type_of, specs))
         code, inputs = self.bind(args, kwargs, types, isinstance(declared, Spec))
         if active():
             results = self.emit(code, inputs, types)

@@ -198,13 +198,9 @@ def _traced_words(state: Any, shape: tuple[int, ...], maps: int) -> tuple[Any, A
 def _array(x: Any, keep_int: bool = False) -> Any:
     if isinstance(x, Tracer):
         return base.as_array(x)
-    return (
-        x
-        if keep_int and isinstance(x, int)
-        else base.lift(x)
-        if active() and isinstance(x, list | tuple)
-        else np.asarray(x)
-    )
+    if keep_int and isinstance(x, int):
+        return x
+    return base.lift(x) if active() and isinstance(x, list | tuple) else np.asarray(x)
 
 
 def _population(x: Any) -> Any:
@@ -226,7 +222,10 @@ def _shape(size: Any, *parameters: Any) -> Any:
 
 
 def _finished(x: Any, size: Any) -> Any:
-    return x[()] if size is None else np.asanyarray(x) if isinstance(x, np.generic) and not isinstance(x, Tracer) else x
+    """As in NumPy, one number is a scalar, unless `size=()` asks for an array."""
+    if size is None:
+        return x[()]
+    return np.asanyarray(x) if isinstance(x, np.generic) and not isinstance(x, Tracer) else x
 
 
 def _float_dtype(dtype: Any) -> Any:

@@ -148,7 +148,10 @@ def describe_conditions(symbols: Iterable[Symbol], conditions: Iterable[Size]) -
     clauses = []
     for symbol in symbols:
         low, high = symbol.bounds
-        clauses += [f"{symbol} >= {low}"] * (low > 0) + [f"{symbol} <= {high}"] * (high < math.inf)
+        if low > 0:
+            clauses.append(f"{symbol} >= {low}")
+        if high < math.inf:
+            clauses.append(f"{symbol} <= {high}")
     clauses += map(_inequality, conditions)
     return f" where {' and '.join(clauses)}" if clauses else ""
 

@@ -107,10 +107,14 @@ class Tracer:
         if self.is_real:
             return trace.snapshot(self.as_real())
         whole = trace.read(self.storage)
-        if self.views and self._last_read[0] is not whole:
+        if not self.views:
+            return whole
+        last_whole, part = self._last_read
+        if part is None or last_whole is not whole:
             part = functools.reduce(lambda x, view: view.read(trace, x), self.views, whole)
-            self._last_read = (whole if whole in trace.producers or whole in trace.origins else None), part
-        return (self._last_read[1] if self.views else None) or whole
+            is_of_this_trace = whole in trace.producers or whole in trace.origins
+            self._last_read = (whole if is_of_this_trace else None), part
+        return part
 
     def write(self, new: Operand) -> None:
         """Replace what this array holds, for all who share its memory."""

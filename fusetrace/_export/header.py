@@ -82,7 +82,8 @@ def header(name: str, signature: Signature) -> str:
     names = [_identifier(parameter.name, taken) for parameter in reversed(parameters)][::-1]
     width = max(map(len, names), default=0)
     lines = [str(signature), "", *[f"  {n:<{width}}  {p.meaning}" for n, p in zip(names, parameters)]]
-    lines += ["", "Sizes that do not fit the first line give an error status."] * bool(signature.sizes)
+    if signature.sizes:
+        lines += ["", "Sizes that do not fit the first line give an error status."]
     declarations = ", ".join(p.declaration.format(n) for n, p in zip(names, parameters)) or "void"
     comment = "\n".join(f" * {_comment_text(line)}".rstrip() for line in lines)
     has_complex = any(leaf.type.dtype.kind == "c" for leaf in signature.inputs + signature.outputs)

@@ -305,7 +305,9 @@ class Module(metaclass=_Completing):
         return [leaf for leaf in flatten(self)[0] if id(leaf) not in trainable]
 
     def _matching(self, matcher: Matcher | None, strict: bool) -> list[Parameter]:
-        listed = [matcher] if isinstance(matcher, str) else list(matcher) if isinstance(matcher, Iterable) else None
+        listed = None
+        if isinstance(matcher, Iterable):
+            listed = [matcher] if isinstance(matcher, str) else list(matcher)
         matches, parameters = _paths.predicate(listed if listed is not None else matcher), parameters_of(self)
         found = [p for p in parameters if any(map(matches, p.paths))]
         paths = [path for p in parameters for path in p.paths]

@@ -104,11 +104,8 @@ class Cond(Region):
         chosen = xs[0], b.emit(elementwise.invert, xs[0])
         yes, no = (self._for_lanes(b, how, active, graph, xs[1:], batched[1:]) for active, graph in zip(chosen, graphs))
         # What both branches merely pass on stays as it is, and so may stay unbatched.
-        passed = [{x: n for n, x in enumerate(params[name].params, 1)} for name in BRANCHES]
-        sources = [
-            passed[0].get(x) if passed[0].get(x) == passed[1].get(y) else None
-            for x, y in zip(*[params[name].outputs for name in BRANCHES])
-        ]
+        passed = zip(*[_origins(params[name], lambda op: {}) for name in BRANCHES])
+        sources = [first if first == second else None for first, second in passed]
         both = zip(*[how.widen(b, side, flags, [True] * len(flags)) for side in (yes, no)])
         results = [xs[n] if n else choose(b, xs[0], *pair) for n, pair in zip(sources, both)]
         return results, [batched[n] if n else True for n in sources]

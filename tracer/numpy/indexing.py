@@ -89,9 +89,7 @@ def select(x: Tracer, index: Any) -> Subscript:
     """Work out `x[index]`."""
     given = [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
     entries = _expand(x.shape, given)
-    advanced = any(isinstance(entry, Tracer) and entry.form == "array" for entry in entries) or any(
-        map(_is_flag, entries)
-    )
+    advanced = any(entry.form == "array" if isinstance(entry, Tracer) else _is_flag(entry) for entry in entries)
     window: list[Span | Size] = []
     shape: list[Size] = []
     arrays: dict[int, Any] = {}
@@ -196,9 +194,12 @@ def _varying_span(start: Size | None, stop: Size | None, step: int, size: Size) 
         if position is None:
             return default
         position = position if at_least(position, 0) else position + size
-        return lowest if not at_least(position, lowest) else position if at_least(highest, position) else highest
+        if not at_least(position, lowest):
+            return lowest
+        return position if at_least(highest, position) else highest
 
-    first, last = map(clamped, (start, stop), (lowest, highest)[:: 1 if step > 0 else -1])
+    first = clamped(start, lowest if step > 0 else highest)
+    last = clamped(stop, highest if step > 0 else lowest)
     distance = last - first if step > 0 else first - last
     return Span(first, ceil_div(distance, abs(step)), step) if distance != 0 and at_least(distance, 0) else Span(0, 0)
 
@@ -261,7 +262,7 @@ def setitem(x: ArrayLike, index: Any, value: ArrayLike) -> None:
 
 
 def _at(ufunc: np.ufunc, a: ArrayLike, indices: Any, *operands: ArrayLike) -> None:
-    a, others = destination(a), [cast(b := lift(x), b.dtype) for x in operands]
+    a, others = destination(a), [cast(x, x.dtype) for x in map(lift, operands)]
     if ufunc.nout != 1 or len(others) != ufunc.nin - 1:
         raise ValueError("needs a ufunc with one result, and all of its operands")
     if ufunc is np.subtract and a.dtype != BOOL:
@@ -295,9 +296,10 @@ def _take(a: ArrayLike, indices: ArrayLike, axis: Any = None, out: Any = None, m
     if indices.dtype.kind in "fc" and 0 not in indices.shape:
         raise TypeError("indices must be integers")
     indices = cast(indices, INT64)
-    indices = (
-        indices % a.shape[axis] if mode == "wrap" else indices.clip(0, a.shape[axis] - 1) if mode == "clip" else indices
-    )
+    if mode == "wrap":
+        indices = indices % a.shape[axis]
+    elif mode == "clip":
+        indices = indices.clip(0, a.shape[axis] - 1)
     return deliver(new(getitem(a, along(axis, as_array(indices))).read()), out)
 
 

@@ -75,7 +75,9 @@ def call_ufunc(
 
 def _kind(x: ArrayLike) -> Any:
     """What NumPy chooses a loop by: a dtype, or the type of a Python number."""
-    kind = type(x) if not isinstance(x, Tracer) else PYTHON_TYPES[x.dtype.kind] if x.form == "python" else x.dtype
+    if isinstance(x, Tracer) and x.form != "python":
+        return x.dtype
+    kind = PYTHON_TYPES[x.dtype.kind] if isinstance(x, Tracer) else type(x)
     return BOOL if kind is bool else kind
 
 

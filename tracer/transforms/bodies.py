@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from fusetrace.ir.builder import cut
@@ -9,6 +10,7 @@ from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.graph import Graph, Operand, Operands, Value
 from fusetrace.ir.types import ArrayType
 from fusetrace.tracer.array import Form, Tracer, new
+from fusetrace.tracer.containers import Kind
 from fusetrace.tracer.dispatch import UnsupportedError
 from fusetrace.tracer.numpy.base import is_python_number, lift
 from fusetrace.tracer.sources import user_source
@@ -63,9 +65,8 @@ class Packed:
     def filled(self, parts: Sequence[Any], keep_others: bool = True) -> Any:
         """The tree with anything in place of its values. Its other leaves stay, or become None."""
         given = iter(parts)
-        return self.structure.build(
-            next(given) if form else leaf if keep_others else None for leaf, form in zip(self.leaves, self.forms)
-        )
+        others = self.leaves if keep_others else [None] * len(self.leaves)
+        return self.structure.build(next(given) if form else other for other, form in zip(others, self.forms))
 
 
 class Body(Trace):
@@ -157,10 +158,9 @@ class Call(Body):
         """The graph and its operands: the inputs, then the outer arrays that it touches, and `more`."""
         trace, storages = current(), list(dict.fromkeys([*self.outer, *more]))
         trace.source = user_source()
-        graph = self.graph(
-            [param for param, _ in self.inputs] + self.ends(storages)[0],
-            [*results, *[v for e in self.effects for v in e.values]],
-        )
+        outer_params, _ = self.ends(storages)
+        changes = [value for effect in self.effects for value in effect.values]
+        graph = self.graph([param for param, _ in self.inputs] + outer_params, [*results, *changes])
         return graph, [x.read() for x in self.sources] + [trace.read(storage) for storage in storages]
 
     def commit(self, values: Operands) -> None:
@@ -177,9 +177,9 @@ class Call(Body):
             )
             raise TracingError(f"{message} A transform treats them as separate, so pass a copy.", user_source())
         for n in changed:
-            yield Effect([self.inputs[n][1].read()], lambda values, n=n: self.sources[n].write(values[0]), n)  # type: ignore[misc]
-        for s in self.written():
-            yield Effect([self.outer[s][1]], lambda values, s=s: current().write(s, values[0]), None, s.is_counter)  # type: ignore[misc]
+            yield Effect([self.inputs[n][1].read()], partial(_write_array, self.sources[n]), n)
+        for storage in self.written():
+            yield Effect([self.outer[storage][1]], partial(_write_storage, storage), None, storage.is_counter)
 
     def _assignments(self, snapshots: Sequence[Snapshot]) -> Iterator[Effect]:
         positions = {id(x): n for n, (_, x) in enumerate(self.inputs)}
@@ -195,8 +195,20 @@ class Call(Body):
                     continue
                 packed = Packed.of(value, self._is_inner)
                 if packed.values or original is not obj:
-                    commit = lambda values, k=kind, o=original, key=key, p=packed: k.put(o, key, p.unpack(values))  # noqa: E731
+                    commit = partial(_assign, kind, original, key, packed)
                     yield Effect(packed.values, commit, positions.get(id(before.get(key))))
 
     def _is_inner(self, leaf: object) -> bool:
         return isinstance(leaf, Tracer) and leaf.storage.trace is self and not leaf.is_real
+
+
+def _write_array(array: Tracer, values: Operands) -> None:
+    array.write(values[0])
+
+
+def _write_storage(storage: Storage, values: Operands) -> None:
+    current().write(storage, values[0])
+
+
+def _assign(kind: Kind, container: Any, key: Any, packed: Packed, values: Operands) -> None:
+    kind.put(container, key, packed.unpack(values))

@@ -245,10 +245,8 @@ def _on_basis(graph: Graph, known: Operands, axes: Operands) -> tuple[list[Opera
 def jacobian(traced: Differentiated, forward: bool) -> Any:
     """For each output, a tree of its derivatives by each variable, with the output's axes first."""
     trace, count = current(), len(traced.graph.outputs)
-    xs, ys = (
-        pick(traced.inputs.values, are_floats(traced.inputs.values)),
-        pick(traced.outputs.values, are_floats(traced.outputs.values)),
-    )
+    xs = pick(traced.inputs.values, are_floats(traced.inputs.values))
+    ys = pick(traced.outputs.values, are_floats(traced.outputs.values))
     if forward:
         _require_real(traced.inputs, "jacfwd and hessian need real variables, but one is", _REAL_VARIABLES)
         values, columns = _on_basis(traced.forward(), traced.operands, xs)

@@ -74,7 +74,8 @@ def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], i
     args = [mapped(arg, own, f"argument {n}") for n, (arg, own) in enumerate(zip(args, per_argument))]
     kwargs = {name: mapped(arg, [0] * flatten(arg)[1].count, f"the keyword {name}") for name, arg in kwargs.items()}
     if not (sizes and all(same_size(sizes[0][0], size) for size, _ in sizes)):
-        found = ", ".join(f"{dict(sizes[::-1])[size]} has {size}" for size in dict(sizes)) or "none is mapped"
+        first_with = dict(reversed(sizes))
+        found = ", ".join(f"{first_with[size]} has {size}" for size in dict(sizes)) or "none is mapped"
         advice = "Give each argument its axis in in_axes, or None if it is shared, as in in_axes=(0, None)."
         raise InvalidValueError(f"vmap needs mapped axes of one size, but {found}. {advice}", user_source())
 
@@ -103,5 +104,6 @@ def vmap(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], i
 
     wanted = pick(axes_for(outputs.structure, out_axes, "out_axes"), list(map(bool, outputs.forms)))
     result = outputs.unpack([placed(*pair, axis) for pair, axis in zip(results, wanted)])
-    call.commit([changed(effect, *pair) for effect, pair in zip([e for e in call.effects for _ in e.values], changes)])
+    effect_of_each = [effect for effect in call.effects for _ in effect.values]
+    call.commit([changed(effect, *change) for effect, change in zip(effect_of_each, changes)])
     return result

@@ -58,17 +58,16 @@ def reach(roots: Iterable[Any]) -> tuple[list[Tracer], list[Snapshot]]:
             stack += [value for name, value in vars(obj).items() if name in attributes]
         elif kind is not None:
             entries = kind.entries(obj)
-            stack += [
-                *entries.values(),
-                *([type(obj)] if kind is INSTANCES else obj.__bases__ if kind is CLASSES else ()),
-            ]
-            if kind is FUNCTIONS and is_users(obj.__globals__.get("__name__")):
-                attributes |= (names := names_in(obj.__code__)).attributes
-                obj, kind, entries = (
-                    obj.__globals__,
-                    NAMESPACES,
-                    {name: obj.__globals__.get(name) for name in names.globals},
-                )
+            stack += entries.values()
+            if kind is INSTANCES:
+                stack.append(type(obj))
+            elif kind is CLASSES:
+                stack += obj.__bases__
+            elif kind is FUNCTIONS and is_users(obj.__globals__.get("__name__")):
+                names = names_in(obj.__code__)
+                attributes |= names.attributes
+                obj, kind = obj.__globals__, NAMESPACES  # what a function can assign is its globals
+                entries = {name: obj.get(name) for name in names.globals}
                 stack += entries.values()
             if kind.is_mutable and kind is not CLASSES:
                 snapshots.append(Snapshot(obj, kind, entries))

@@ -51,7 +51,8 @@ def conv2d(
 
 
 def _conv(axes: int, x: Any, w: Any, bias: Any, stride: Sizes, padding: Any, dilation: Sizes, groups: int) -> Any:
-    name, strides, dilations = f"Conv{axes}d", per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
+    name = f"Conv{axes}d"
+    strides, dilations = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
     if w.ndim != axes + 2 or groups < 1 or w.shape[0] % groups:
         raise InvalidValueError(f"{name} with groups={groups} cannot take a weight of shape {w.shape}", user_source())
     x = check_input(name, x, axes, w.shape[1] * groups)
@@ -134,10 +135,8 @@ class _Conv(_Convolution):
 
     def __call__(self, input: Any) -> Any:
         """`input` is `([batch,] in_channels, *spatial)`."""
-        x, padding = (
-            check_input(f"Conv{self._axes}d", input, self._axes, self.weight.shape[1] * self.groups),
-            self.padding,
-        )
+        x = check_input(f"Conv{self._axes}d", input, self._axes, self.weight.shape[1] * self.groups)
+        padding = self.padding
         if self.padding_mode != "zeros":
             widths = [(0, 0)] * (x.ndim - self._axes) + _widths(padding, self._reaches, self.stride)
             x, padding = np.pad(x, widths, _PADDING_MODES[self.padding_mode]), "valid"

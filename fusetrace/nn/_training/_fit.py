@@ -50,7 +50,8 @@ class Fit:
 
         state, mean = self.state, Mean()
         items, total = epoch_of(self.data, state.epoch)
-        is_hidden = True if self.learner.ranks.rank else None if self.progress is None else not self.progress
+        is_shown = False if self.learner.ranks.rank else self.progress
+        is_hidden = None if is_shown is None else not is_shown  # with None, tqdm looks for a terminal
         with tqdm(desc=f"epoch {state.epoch}/{epochs}", total=total, unit="batch", disable=is_hidden) as bar:
             for state.batch, item in enumerate(items, 1):
                 outcome = self._batch(item)

@@ -50,7 +50,8 @@ def _transform(name: str, a: ArrayLike, n: Any = None, axis: Any = -1, norm: Any
     if name == "rfft" and a.dtype.kind == "c":
         raise TypeError("the input must be real")
     axis, dtype = axis_argument(axis, a.ndim), np.result_type(a.dtype, 1.0 if name == "rfft" else 1j)
-    size = size_argument(n) if n is not None else 2 * (a.shape[axis] - 1) if name == "irfft" else a.shape[axis]
+    default = 2 * (a.shape[axis] - 1) if name == "irfft" else a.shape[axis]
+    size = default if n is None else size_argument(n)
     if not at_least(size, 1):
         raise ValueError(f"Invalid number of FFT data points ({size}) specified.")
     x = _fitted(cast(a, dtype), axis, size // 2 + 1 if name == "irfft" else size)

@@ -40,7 +40,12 @@ def concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = Non
         raise ValueError("need at least one array to concatenate")
     if dtype is not None and out is not None:
         raise TypeError("takes `out` or `dtype`, but both were provided")
-    dtype = supported(dtype) if dtype is not None else out.dtype if out is not None else result_type(*given)
+    if out is not None:
+        dtype = out.dtype
+    elif dtype is None:
+        dtype = result_type(*given)
+    else:
+        dtype = supported(dtype)
     pieces = [lift(x).flatten() if axis is None else lift(x) for x in given]
     if any(not x.shape for x in pieces):
         raise ValueError("zero-dimensional arrays cannot be concatenated")
@@ -209,9 +214,8 @@ def _tile(A: ArrayLike, reps: Any) -> Any:
     x, counts = lift(A), shape_argument(reps)
     ndim = max(x.ndim, len(counts))
     pairs: list[Any] = list(zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape))
-    spread = np.broadcast_to(
-        x.reshape([n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair]
-    )
+    with_gaps = x.reshape([n for _, size in pairs for n in (1, size)])  # an axis for the repeats before each own
+    spread = np.broadcast_to(with_gaps, [n for pair in pairs for n in pair])
     return copied(spread, x.is_ordered).reshape([count * size for count, size in pairs])
 
 

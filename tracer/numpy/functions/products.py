@@ -106,10 +106,8 @@ def _kron(a: ArrayLike, b: ArrayLike) -> Any:
     a, b = lift(a), lift(b)
     ndim = max(a.ndim, b.ndim)
     left, right = ((1,) * (ndim - x.ndim) + x.shape for x in (a, b))
-    a, b = (
-        copied(a).reshape([n for size in left for n in (size, 1)]),
-        copied(b).reshape([n for size in right for n in (1, size)]),
-    )
+    a = copied(a).reshape([n for size in left for n in (size, 1)])
+    b = copied(b).reshape([n for size in right for n in (1, size)])
     return (a * b).reshape([m * n for m, n in zip(left, right)])
 
 

@@ -86,7 +86,12 @@ def _round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Any:
     if a.dtype.kind == "c":
         return deliver(by_parts(lambda part: _round(part, decimals), a), out)
     scale = 10.0 ** abs(decimals)
-    result = np.rint(a) if decimals == 0 else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    if decimals > 0:
+        result = np.rint(a * scale) / scale
+    elif decimals < 0:
+        result = np.rint(a / scale) * scale
+    else:
+        result = np.rint(a)
     return deliver(cast(result, a.dtype) if a.dtype.kind in "iu" else result, out)
 
 
