@@ -89,8 +89,8 @@ def swap(i, u):
 
 def through_several_shapes(i, u):
     u.ravel()[100:90:-3] += i
-    u[i % 3, i] -= 1
-    u.reshape(4, -1, 2)[i % 4, i] *= 2
+    u[2, i] -= 1
+    u.reshape(4, -1, 2)[-3, i] *= 2
     np.add.at(u.ravel(), i * np.array([1, 5, 1]), 1.0)
 
 
@@ -129,3 +129,25 @@ def test_a_write_through_a_reshape_follows_varying_sizes_and_checks_its_index():
         assert_same(u, want)
     with pytest.raises(IndexError):
         compiled(sample(9, 11))
+
+
+def along_a_row(i, table):
+    table[1, i + 1] = table[-1, i] + table[0, i]
+    table[0, i], table[2, i] = table[2, i], table[0, i]
+
+
+def test_an_int_beside_a_traced_index_copies_no_row():
+    assert_loop_is_in_place(along_a_row, sample(3, 2000))
+
+
+def test_an_int_beside_a_traced_index_follows_varying_sizes_and_is_checked():
+    def corners(x, i):
+        x[-1, i] += x[x.shape[0] - 2, i]
+        return x[0, i], x[None, 1, ..., i].copy(), x[i, -1]
+
+    compiled = ft.jit(corners, shapeless=True)
+    for shape in [(4, 5), (7, 3)]:
+        got, want = sample(*shape), sample(*shape)
+        assert_same((compiled(got, np.int64(2)), got), (corners(want, 2), want))
+    with pytest.raises(IndexError, match="index 4 is out of bounds for axis 0"):
+        ft.jit(lambda x, i: x[4, i])(sample(4, 5), np.int64(0))

@@ -90,6 +90,7 @@ def select(x: Tracer, index: Any) -> Subscript:
     given = [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
     entries = _expand(x.shape, given)
     advanced = any(entry.form == "array" if isinstance(entry, Tracer) else _is_flag(entry) for entry in entries)
+    is_picked = not advanced and any(isinstance(entry, Tracer) for entry in entries)
     window: list[Span | Size] = []
     shape: list[Size] = []
     arrays: dict[int, Any] = {}
@@ -102,7 +103,8 @@ def select(x: Tracer, index: Any) -> Subscript:
         elif isinstance(entry, slice):
             window.append(span := _span(entry, x.shape[axis]))
             shape.append(span.length)
-        elif isinstance(entry, Tracer):
+        elif isinstance(entry, Tracer) or (is_picked and entry is not Ellipsis):
+            # An int beside a traced one is picked too, so that `x[0, i] = y` does not copy the row.
             arrays[len(shape)] = _in_range(entry, axis, x.shape[axis])
             window.append(Span(0, x.shape[axis]))
             shape.append(x.shape[axis])
@@ -216,6 +218,8 @@ def _position(entry: Size, axis: int, size: Size) -> Size:
 
 def _in_range(index: ArrayLike, axis: int, size: Size) -> Any:
     """`index` as int64 counted from the start, with a check that it is in range."""
+    if not isinstance(index, Tracer):
+        return cast(_position(index, axis, size), INT64)
     if 0 in index.shape:
         return cast(index, INT64)
     if index.is_real:
