@@ -85,10 +85,7 @@ class Generator:
         """Uniform integers from `low` up to `high`, or from 0 up to `low`. With `endpoint`, `high` is included."""
         low, high = (0, low) if high is None else (low, high)
         least, most = _array(low), _array(high if endpoint else _array(high, keep_int=True) - 1)
-        if "f" in (least.dtype.kind, most.dtype.kind, np.dtype(dtype).kind) or "O" in (
-            least.dtype.kind,
-            most.dtype.kind,
-        ):
+        if least.dtype.kind in "fO" or most.dtype.kind in "fO" or np.dtype(dtype).kind == "f":
             raise InvalidTypeError(
                 "integers takes integer bounds that fit 64 bits, and an integer dtype", user_source()
             )

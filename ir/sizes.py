@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeGuard
 
 from fusetrace.ir.errors import TracingError
 
@@ -390,18 +390,20 @@ def _rejoin(size: Size) -> Size:
     """
     for factors, coefficient in terms_of(size).items():
         for atom in factors:
-            if isinstance(atom, Binary) and atom.operator == "%":
+            if _is_remainder(atom):
                 scale = coefficient * product(other.size for other in factors if other is not atom)
                 whole = scale * atom.b * (atom.a // atom.b)
                 if terms_of(whole).items() <= terms_of(size).items():
                     return _rejoin(size - whole + scale * (atom.a - atom.size))
-                for outer in (
-                    x for term in terms_of(size) for x in term if isinstance(x, Binary) and x.operator == "%"
-                ):
+                for outer in (x for term in terms_of(size) for x in term if _is_remainder(x)):
                     whole = scale * atom.b * outer.size
                     if outer.a == (atom.a // atom.b) and terms_of(whole).items() <= terms_of(size).items():
                         return _rejoin(size - whole + scale * (atom.a % (atom.b * outer.b) - atom.size))
     return size
+
+
+def _is_remainder(atom: object) -> TypeGuard[Binary]:
+    return isinstance(atom, Binary) and atom.operator == "%"
 
 
 def _grouped(size: Size) -> str:

@@ -82,9 +82,9 @@ class Tracer:
     @property
     def varies(self) -> bool:
         """Whether this or the array that it is a view of has a size that varies."""
-        return Poly in map(type, self.array_type.shape + self.storage.type.shape) or any(
-            not (view.is_fixed or isinstance(view, Picked)) for view in self.views
-        )
+        if Poly in map(type, self.array_type.shape + self.storage.type.shape):
+            return True
+        return not all(view.is_fixed or isinstance(view, Picked) for view in self.views)
 
     @property
     def is_whole(self) -> bool:

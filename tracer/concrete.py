@@ -64,9 +64,9 @@ def is_differentiated(trace: Trace, x: Operand) -> bool:
             continue
         seen.add(x)
         if origin := trace.origins.get(x):
-            if origin.is_differentiated or (
-                origin.outside and trace.parent and is_differentiated(trace.parent, origin.outside)
-            ):
+            if origin.is_differentiated:
+                return True
+            if origin.outside and trace.parent and is_differentiated(trace.parent, origin.outside):
                 return True
         elif (op := trace.producers.get(x)) and op.primitive is not stop_gradient:
             stack += op.operands

@@ -202,9 +202,11 @@ def _is_transparent(obj: object) -> bool:
 def _is_pure_python(cls: type) -> bool:
     """Whether no base class is written in C, and so has state of its own."""
     bases = [base for base in cls.__mro__ if base not in (object, SimpleNamespace, typing.Generic)]
-    return bool(bases) and all(
-        base.__flags__ & _HEAP_TYPE and type(vars(base).get("__new__")) is not type(len) for base in bases
-    )
+    return bool(bases) and not any(map(_is_written_in_c, bases))
+
+
+def _is_written_in_c(cls: type) -> bool:
+    return not cls.__flags__ & _HEAP_TYPE or type(vars(cls).get("__new__")) is type(len)
 
 
 def slots_of(cls: type) -> dict[str, Any]:

@@ -172,16 +172,12 @@ def trace_call(
 
 def _home_packages(function: Any) -> frozenset[str]:
     """The package that a callable comes from, whose code is the user's even if it is installed."""
-    while (inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None)) is not None and callable(
-        inner
-    ):
+    while callable(inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None)):
         function = inner
     module = getattr(function, "__module__", None)
-    return frozenset([package_of(module)] if module and not is_standard(module) else []) - {
-        "numpy",
-        "scipy",
-        "fusetrace",
-    }
+    if not module or is_standard(module):
+        return frozenset()
+    return frozenset([package_of(module)]) - {"numpy", "scipy", "fusetrace"}
 
 
 def _visit_arguments(trace: CallTrace, names: Sequence[str], static: Collection[int | str]) -> Iterator[Held]:
@@ -189,12 +185,12 @@ def _visit_arguments(trace: CallTrace, names: Sequence[str], static: Collection[
     args, kwargs = (Place(obj, register, "the call") for register, obj in enumerate(guards.objects[:2]))
     guards.test(args, "length", len(args.obj), "has another number of arguments")
     guards.test(kwargs, "keys", tuple(kwargs.obj), "has other keywords")
-    places = {
-        n: guards.step(args, "item", n, x, names[n] if n < len(names) else f"args[{n}]") for n, x in enumerate(args.obj)
-    }
-    for key, place in (
-        places | {key: guards.step(kwargs, "lookup", key, x, key) for key, x in kwargs.obj.items()}
-    ).items():
+    places: dict[int | str, Place] = {}
+    for n, x in enumerate(args.obj):
+        places[n] = guards.step(args, "item", n, x, names[n] if n < len(names) else f"args[{n}]")
+    for keyword, x in kwargs.obj.items():
+        places[keyword] = guards.step(kwargs, "lookup", keyword, x, keyword)
+    for key, place in places.items():
         is_static = key in static or (isinstance(key, int) and key - len(args.obj) in static)
         yield trace.captures.visit(place, Role.CAPTURED if is_static else Role.ARGUMENT)
 
@@ -205,9 +201,8 @@ def _run(trace: CallTrace, function: Callable[..., Any], args: Sequence[Any], kw
         with watching_numpy():
             result = function(*args, **kwargs)
     except ValueError as error:
-        if isinstance(
-            error.__cause__, TracingError
-        ):  # NumPy hides it behind "setting an array element with a sequence"
+        # NumPy hides our error behind "setting an array element with a sequence".
+        if isinstance(error.__cause__, TracingError):
             raise error.__cause__ from None
         raise
     for path, (generator, state) in generators.items():
@@ -248,10 +243,8 @@ class _Results:
             [n for n, x in enumerate(self.tracers) if x.form == "python"],
             [(kind, count + holder, key, value) for kind, holder, key, value in assignments if kind],
         )
-        graph = trace.finish(name, outputs)
-        return Traced(
-            graph, written, trace.guards, trace.inputs.all, [x.form for x in self.tracers], self.exposed, finish
-        )
+        graph, forms = trace.finish(name, outputs), [x.form for x in self.tracers]
+        return Traced(graph, written, trace.guards, trace.inputs.all, forms, self.exposed, finish)
 
     def expose(self, held: Held) -> int:
         self.exposed.append(held.place.register)
@@ -262,9 +255,8 @@ class _Results:
 
         def callers(obj: Any) -> Held | None:
             held = self.trace.captures.held.get(id(obj))
-            return (
-                held if held and (is_assigned or not held.is_replaced or held.kind in (FUNCTIONS, INSTANCES)) else None
-            )
+            is_kept = held and (is_assigned or not held.is_replaced or held.kind in (FUNCTIONS, INSTANCES))
+            return held if is_kept else None
 
         leaves, structure = flatten(tree, lambda obj: callers(obj) is not None)
         for leaf in leaves:
@@ -272,7 +264,8 @@ class _Results:
                 self.picks.append((self.exposed, self.expose(held)))
             elif isinstance(leaf, Tracer) or (_is_plain(leaf) and leaf.dtype in DTYPE_NAMES):
                 position = self.assigned.setdefault(id(leaf), len(self.tracers)) if is_assigned else len(self.tracers)
-                self.tracers += [lift(leaf)] if position == len(self.tracers) else []
+                if position == len(self.tracers):
+                    self.tracers.append(lift(leaf))
                 self.picks.append((self.tracers, position))
             elif isinstance(leaf, Overriding):
                 leaf.refuse("returning it")

@@ -37,9 +37,8 @@ def collect_rebindings(captures: Captures) -> list[Rebinding]:
         changed = [key for key, value in entries.items() if held.contents.get(key, _ABSENT) is not value]
         if held.kind in (NAMESPACES, CLASSES):
             changed = [key for key in changed if key in held.entries]  # other threads may set the rest
-        if held.kind in (NAMESPACES, CLASSES, CELLS) or (
-            list(entries) == list(held.contents) and not (changed and held.kind is SETS)
-        ):
+        keeps_keys = list(entries) == list(held.contents) and not (changed and held.kind is SETS)
+        if keeps_keys or held.kind in (NAMESPACES, CLASSES, CELLS):
             rebindings += _assignments(captures, held, {key: entries[key] for key in changed})
         elif held.is_replaced or held.role is not Role.CAPTURED:
             _restore(held)

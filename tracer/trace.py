@@ -169,9 +169,8 @@ class Trace(Builder):
         """Replace what `storage` holds."""
         if storage.twins:
             _cast_doubt(storage)
-        if not (storage.trace.is_open or storage in self.outer) or any(
-            escape() is not None for escape in storage.escapes
-        ):
+        is_traced = storage.trace.is_open or storage in self.outer
+        if not is_traced or any(escape() is not None for escape in storage.escapes):
             raise TracingError(
                 "cannot write a traced value into an array that code outside the trace also holds, since that "
                 "code would not see it. Write into a copy (`a = a.copy()`), or pass the array as an argument.",

@@ -58,9 +58,9 @@ def _apply(b: Builder, how: Batching, op: Op, xs: Operands, batched: Flags) -> t
 
 
 def _draws(op: Op) -> bool:
-    return (op.primitive is random.lanes and op.params["maps"] > 0) or any(
-        _draws(inner) for region in op.regions for inner in region.ops
-    )
+    if op.primitive is random.lanes:
+        return bool(op.params["maps"] > 0)
+    return any(_draws(inner) for region in op.regions for inner in region.ops)
 
 
 def borrow_inactive(b: Builder, how: Batching, active: Operand, xs: Operands, batched: Flags) -> list[Operand]:

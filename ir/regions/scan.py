@@ -146,11 +146,8 @@ class Scan(Region):
             *filter(None, cts[count:]),
         ]
         turned = {"body": backward, "reverse": not params["reverse"], "constants": len(known), "carries": len(carries)}
-        for x, ct in zip(
-            [*pick(constants, fixed), *starts, *pick(slices, sliced)],
-            b.apply(self, operands, {**params, **turned}),
-            strict=True,
-        ):
+        targets = [*pick(constants, fixed), *starts, *pick(slices, sliced)]
+        for x, ct in zip(targets, b.apply(self, operands, {**params, **turned}), strict=True):
             b.add(x, ct)
 
     def vectorize(

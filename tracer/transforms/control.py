@@ -216,9 +216,7 @@ def branch(pred: Any, functions: Sequence[Callable[..., Any]], operands: Sequenc
             first.structure, functions[1](*structure.build(iter(given))), "the result of cond's second branch"
         )
         second = Packed.of(first.structure.build(iter(others)))
-    if first.structure != second.structure or any(
-        bool(f) != is_numeric(b) or (not f and a != b) for f, a, b in zip(first.forms, first.leaves, second.leaves)
-    ):
+    if not _are_alike(first, second):
         raise InvalidTypeError(
             "the branches of cond must return alike trees, whose other leaves are equal", user_source()
         )
@@ -232,11 +230,18 @@ def branch(pred: Any, functions: Sequence[Callable[..., Any]], operands: Sequenc
         body.graph(body.ends(storages)[0], packed.values + body.ends(written)[1])
         for body, packed in zip(bodies, (first, second))
     ]
-    results, state = cut(
-        trace.apply(cond, [predicate, *map(trace.read, storages)], dict(zip(BRANCHES, graphs))), len(first.values)
-    )
+    outputs = trace.apply(cond, [predicate, *map(trace.read, storages)], dict(zip(BRANCHES, graphs)))
+    results, state = cut(outputs, len(first.values))
     _write_back(written, state)
     return first.unpack(results)
+
+
+def _are_alike(first: Packed, second: Packed) -> bool:
+    """Whether two trees have one structure, numbers in the same places, and equal leaves elsewhere."""
+    if first.structure != second.structure:
+        return False
+    leaves = zip(first.forms, first.leaves, second.leaves)
+    return not any(not is_numeric(b) if form else is_numeric(b) or a != b for form, a, b in leaves)
 
 
 def _unify(bodies: Sequence[Body], first: Packed, second: Packed) -> None:
@@ -245,9 +250,8 @@ def _unify(bodies: Sequence[Body], first: Packed, second: Packed) -> None:
     for position, n in enumerate(slots):
         pair = [like(packed.values[position], packed.forms[n] or "array") for packed in (first, second)]
         dtype = result_type(*pair)
-        if not same_shape(*[x.array_type.shape for x in pair]) or any(
-            x.form != "python" and x.dtype != dtype for x in pair
-        ):
+        dtypes_differ = any(x.form != "python" and x.dtype != dtype for x in pair)
+        if not same_shape(*[x.array_type.shape for x in pair]) or dtypes_differ:
             message = (
                 f"the branches of cond must return the same types, not {pair[0].array_type} and {pair[1].array_type}"
             )

@@ -68,14 +68,10 @@ def matching(model: Packed, tree: Any, what: str) -> list[Operand]:
         if part is None or x.dtype.kind not in INEXACT:
             result.append(movement.full(trace, x.type, 0))
             continue
-        if not (is_array(part) or is_python_number(part)) or not same_shape(
-            as_traced(part, what).array_type.shape, x.shape
-        ):
-            found = (
-                f"has shape {as_traced(part, what).array_type.shape}"
-                if is_array(part)
-                else f"is {flatten(part)[1] if not is_python_number(part) else 'a number'}"
-            )
+        shape = as_traced(part, what).array_type.shape if is_array(part) or is_python_number(part) else None
+        if shape is None or not same_shape(shape, x.shape):
+            other = "a number" if is_python_number(part) else flatten(part)[1]
+            found = f"has shape {shape}" if is_array(part) else f"is {other}"
             raise InvalidValueError(f"{what}{path} should be one array of shape {x.shape}, but {found}", user_source())
         result.append(cast(part, x.dtype).read())
     return result

@@ -26,7 +26,8 @@ class Loading:
 
     def differs(self, fault: str) -> None:
         """Note something that only a strict load minds."""
-        self.faults += [fault] if self.strict else []
+        if self.strict:
+            self.faults.append(fault)
 
     def fill(self, kind: str, targets: Sequence[tuple[Sequence[str], Array]], saved: Mapping[str, Array]) -> None:
         """Plan to copy into each target what is `saved` under any of its names."""

@@ -174,7 +174,8 @@ class MultiheadAttention(Module):
         """Keys or values, with the positions that `add_bias_kv` and `add_zero_attn` put at the end."""
         shape = (*x.shape[:-2], 1, self.embed_dim)
         extra = [] if learned is None else [np.broadcast_to(learned[0], shape)]
-        extra += [np.zeros(shape, x.dtype)] if self.add_zero_attn else []
+        if self.add_zero_attn:
+            extra.append(np.zeros(shape, x.dtype))
         return np.concatenate([x, *extra], -2) if extra else x
 
     def _heads(self, x: Any) -> Any:

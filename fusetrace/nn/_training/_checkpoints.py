@@ -42,7 +42,8 @@ class Checkpoints:
 
         trainer, staged = state.trainer, self._staging / LATEST
         copies = {BEST: staged} if state.best is state.history[-1] else self._inherited_best(state)
-        copies |= {_numbered(state.epoch): staged} if self._keep_last else {}
+        if self._keep_last:
+            copies |= {_numbered(state.epoch): staged}
         metadata = {**self._metadata, "epoch": state.epoch, "step": state.step}
         extra, self._resumed = {"history": _as_text(state.history)}, None
         try:
