@@ -7,7 +7,7 @@ loop. Whether it may (`_obstacle`) is kept apart from whether it should (`_drawb
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fusetrace.codegen.blocks import Control, Fence
 from fusetrace.codegen.costs import (
@@ -44,10 +44,16 @@ from fusetrace.ir.graph import Op
 from fusetrace.ir.types import BOOL
 
 _LOOK_BACK = 24  # how many recent loops a nest considers, which keeps fusion linear
-_ROW_WORK = 2**22  # a row with more work than this has left the cache before it is read again
-_ENOUGH_ROWS = 16
 _LEAST_STEPS = 16  # of a while loop, for them to be worth running in one launch
 _ROLES: Sequence[Role] = ("free", "reduce", "serial")
+
+
+class Grain(NamedTuple):
+    """The sizes at which fusing stops paying on a target."""
+
+    small_work: int  # less runs on one core, or in one block
+    enough_rows: int  # to keep the machine busy
+    row_work: int  # with fewer rows, the most that one may take
 
 
 @dataclass
@@ -92,12 +98,12 @@ class _Node:
         return (Loop(self.counter, self.counter.limit, inner, self.role),)
 
 
-def fuse(steps: Sequence[Step], arguments: set[Buffer]) -> list[Fused]:
+def fuse(steps: Sequence[Step], arguments: set[Buffer], grain: Grain) -> list[Fused]:
     """The kernels that do `steps`. Writes to `arguments` stay on their side of every check."""
-    return _pack(_nodes(steps, arguments))
+    return _pack(_nodes(steps, arguments, grain), grain)
 
 
-def _nodes(steps: Sequence[Step], arguments: set[Buffer]) -> list[_Node]:
+def _nodes(steps: Sequence[Step], arguments: set[Buffer], grain: Grain) -> list[_Node]:
     closed: list[_Node] = []
     items: list[_Node] = []
     fences: dict[int, str] = {}
@@ -107,31 +113,31 @@ def _nodes(steps: Sequence[Step], arguments: set[Buffer]) -> list[_Node]:
             closed, items = closed + items, []
             fences[len(closed)] = step.reason
         elif isinstance(step, Control):
-            items.append(_control(step, arguments))
+            items.append(_control(step, arguments, grain))
         elif isinstance(step, Product):
             footprint = Footprint([step.left, step.right, *step.epilogue])
             items.append(_Node(footprint, 0, PARALLEL_WORK, list(step.ops), step, reason="a product starts one"))
         else:
             leaf = _leaf(step, arguments)
             leaf.steps.update(repeated.get(step, ()))
-            _place(items, step, leaf, 0)
+            _place(items, step, leaf, 0, grain)
     nodes = closed + items
     for position in (position for position in fences if position < len(nodes)):
         nodes[position].reason = fences[position]
     return nodes
 
 
-def _control(step: Control[Step], arguments: set[Buffer]) -> _Node:
+def _control(step: Control[Step], arguments: set[Buffer], grain: Grain) -> _Node:
     """A loop around one small kernel moves into that kernel. Other control flow stays between kernels."""
-    nodes = [_nodes(body, arguments) for body in step.bodies]
+    nodes = [_nodes(body, arguments, grain) for body in step.bodies]
     footprint = Footprint()
     footprint.reads = {step.predicate: {()}} if step.predicate else {}
     for node in (node for body in nodes for node in body):
         footprint.add(node.footprint)
-    control = Control(step.op, [_pack(body) for body in nodes], step.buffers, step.counter, step.predicate)
+    control = Control(step.op, [_pack(body, grain) for body in nodes], step.buffers, step.counter, step.predicate)
     group = control.bodies[0][0] if len(control.bodies[0]) == 1 else None
     each = sum(node.work for node in nodes[0])
-    if not (isinstance(group, Group) and isinstance(group.code, tuple) and each < PARALLEL_WORK):
+    if not (isinstance(group, Group) and isinstance(group.code, tuple) and each < grain.small_work):
         return _Node(footprint, 0, PARALLEL_WORK, [step.op], control)
     if step.counter:
         loop = Loop(step.counter, step.counter.limit, group.code, "serial")
@@ -158,7 +164,7 @@ def _leaf(nest: Nest, arguments: set[Buffer]) -> _Node:
     return _Node(footprint, weight(nest.body), total, list(nest.ops), nest)
 
 
-def _place(items: list[_Node], nest: Nest, leaf: _Node, depth: int) -> None:
+def _place(items: list[_Node], nest: Nest, leaf: _Node, depth: int, grain: Grain) -> None:
     """Add `nest`, whose first `depth` loops are already open, to the body `items`."""
     if depth == len(nest.counters):
         items.append(leaf)
@@ -169,19 +175,19 @@ def _place(items: list[_Node], nest: Nest, leaf: _Node, depth: int) -> None:
         host = items[position]
         cannot_pass = any(host.footprint.depends_on(later) for later in needed)
         if not (reason and cannot_pass) and host.footprint.shares_with(leaf.footprint):
-            refusal = _obstacle(host, nest, leaf, depth) or _drawback(host, nest, leaf, depth)
+            refusal = _obstacle(host, nest, leaf, depth) or _drawback(host, nest, leaf, depth, grain)
             if not (refusal := refusal or _make_adjacent(items, position, leaf)):
-                _join(host, nest, leaf, depth)
+                _join(host, nest, leaf, depth, grain)
                 return
             reason = reason or refusal
         if len(needed) < 2 and host.footprint.depends_on(leaf.footprint):
             needed.append(host.footprint)
     reason = reason or "it shares no array with a recent kernel"
     items.append(_Node(Footprint(), 0, 0, [], counter=nest.counters[depth], reason=reason))
-    _join(items[-1], nest, leaf, depth)
+    _join(items[-1], nest, leaf, depth, grain)
 
 
-def _join(host: _Node, nest: Nest, leaf: _Node, depth: int) -> None:
+def _join(host: _Node, nest: Nest, leaf: _Node, depth: int, grain: Grain) -> None:
     host.absorb(leaf)
     if isinstance(host.content, Product):
         epilogue = host.content.as_epilogue(nest)
@@ -189,7 +195,7 @@ def _join(host: _Node, nest: Nest, leaf: _Node, depth: int) -> None:
         host.content.epilogue += epilogue.body
     else:
         host.role = max(host.role, nest.role(nest.counters[depth]), key=_ROLES.index)
-        _place(host.items, nest, leaf, depth + 1)
+        _place(host.items, nest, leaf, depth + 1, grain)
 
 
 def _obstacle(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
@@ -207,7 +213,7 @@ def _obstacle(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
     return ""
 
 
-def _drawback(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
+def _drawback(host: _Node, nest: Nest, leaf: _Node, depth: int, grain: Grain) -> str:
     """Why joining `host` would be slower, or ""."""
     if host.weight + leaf.weight > KERNEL_LIMIT:
         return "the kernel would be too large"
@@ -219,7 +225,7 @@ def _drawback(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:
         return "a loop that must run in order would hold back one that need not"
     shared = _shared_depth(host, nest, leaf) if depth == 0 else len(nest.counters)
     rows = math.prod(estimate(c.limit) for c in nest.counters[:shared])
-    if shared < len(nest.counters) and rows < _ENOUGH_ROWS and leaf.work > rows * _ROW_WORK:
+    if shared < len(nest.counters) and rows < grain.enough_rows and leaf.work > rows * grain.row_work:
         return "its rows are too few to share among threads, and too long to stay in cache"
     return ""
 
@@ -253,7 +259,7 @@ def _make_adjacent(items: list[_Node], position: int, leaf: _Node) -> str:
     return ""
 
 
-def _pack(items: Sequence[_Node]) -> list[Fused]:
+def _pack(items: Sequence[_Node], grain: Grain) -> list[Fused]:
     """A group for each item, except that neighbours too small for threads run as one."""
     groups: list[Fused] = []
     room = time = 0
@@ -270,6 +276,6 @@ def _pack(items: Sequence[_Node]) -> list[Fused]:
         else:
             code = item.content if isinstance(item.content, Product) else item.body()
             groups.append(Group(code, list(item.ops), item.reason or "it has no loop to share"))
-            room, time = KERNEL_LIMIT, PARALLEL_WORK
+            room, time = KERNEL_LIMIT, grain.small_work
         room, time = room - item.weight, time - item.work
     return groups

@@ -253,6 +253,7 @@ class Function:
         self.module, self.header = module, header
         self.attributes = ""  # its own, in place of the module's
         self.params = [Val(self, type, f"%p{n}") for n, type in enumerate(params)]
+        self.promises: dict[int, str] = {}  # the attributes of parameters, by position
         self.slots: list[str] = []
         self.scopes = [_Scope([], [], 0)]
         self.known: dict[Hashable, Val] = {}
@@ -371,13 +372,13 @@ class Function:
         del self.scopes[0].known[keys:]
         self.scopes, self.known = self.scopes + inner, known
 
-    def leave_if(self, condition: Val) -> None:
-        """End the innermost loop."""
+    def leave_if(self, condition: Val, loop: int = -1) -> None:
+        """End the innermost loop, or the one at this position among those that are open."""
         rest = self.name("b")
-        self._end_block(f"br {condition}, label %{self.exits[-1]}, label %{rest}", rest)
+        self._end_block(f"br {condition}, label %{self.exits[loop]}, label %{rest}", rest)
 
     @contextmanager
-    def count(self, start: Val | int, stop: Val | int, step: int = 1) -> Iterator[Val]:
+    def count(self, start: Val | int, stop: Val | int, step: Val | int = 1) -> Iterator[Val]:
         """`for i in range(start, stop, step)`, for a positive step."""
         first, last = (x if isinstance(x, Val) else self.constant(I64, x) for x in (start, stop))
         head, after = self.name("b"), self.name("b")
@@ -399,7 +400,10 @@ class Function:
     def __str__(self) -> str:
         lines = [*self.slots, *self.scopes[0].lines, "  unreachable"]
         attributes = f"nounwind {self.attributes}" if self.attributes else "#0"
-        return "\n".join([f"{self.header}({', '.join(map(str, self.params))}) {attributes} {{", *lines, "}"])
+        params = [
+            " ".join(filter(None, (str(x.type), self.promises.get(n), x.text))) for n, x in enumerate(self.params)
+        ]
+        return "\n".join([f"{self.header}({', '.join(params)}) {attributes} {{", *lines, "}"])
 
     def _slot(self, type: str) -> Val:
         slot = Val(self, PTR, self.name("%s"))
@@ -424,6 +428,7 @@ class Module:
 
     def __init__(self, attributes: str = "") -> None:
         self.attributes = attributes
+        self.libm_prefix = ""  # of the math library's names
         self.functions: dict[str, Function] = {}
         self.results: dict[str, Type] = {}  # what each of the functions returns
         self.declarations: dict[str, str] = {}

@@ -31,10 +31,10 @@ def localize(body: Body, shared: Container[Buffer]) -> Body:
     A row that is written and read within one iteration of a loop needs no axis for that loop.
     """
     moves: dict[tuple[Buffer, Index], tuple[Buffer, Index]] = {}
-    for buffer, uses in _uses(body).items():
+    for buffer, uses in uses_of(body).items():
         if buffer.space == "memory" and buffer not in shared:
             indices = list(dict.fromkeys(at for _, at, _ in uses))
-            outer: set[Symbol] = {loop.counter for loop in _scope(uses)}
+            outer: set[Symbol] = {loop.counter for loop in scope_of(uses)}
             axes = [_shrink([at[a] for at in indices], size, outer) for a, size in enumerate(buffer.type.shape)]
             local = Buffer(ArrayType(buffer.type.dtype, tuple(size for size, _ in axes)), "local")
             moves |= {(buffer, at): (local, tuple(axis[n] for _, axis in axes)) for n, at in enumerate(indices)}
@@ -49,14 +49,15 @@ def localize(body: Body, shared: Container[Buffer]) -> Body:
 def promote(body: Body) -> Body:
     """`body` with a register in place of each local buffer whose every access is known after unrolling."""
     registers = {}
-    for buffer, uses in _uses(body).items():
-        depth = len(_scope(uses))
+    for buffer, uses in uses_of(body).items():
+        depth = len(scope_of(uses))
         if buffer.space == "local" and all(_is_static(*use, depth) for use in uses):
             registers[buffer] = Buffer(buffer.type, "register")
     return readdress(body, lambda buffer, at: (registers.get(buffer, buffer), at))
 
 
-def _uses(body: Body) -> dict[Buffer, list[Use]]:
+def uses_of(body: Body) -> dict[Buffer, list[Use]]:
+    """Every access of each buffer."""
     uses = collections.defaultdict(list)
     for statement, path in walk(body):
         for buffer, at, _ in accesses(statement):
@@ -64,7 +65,7 @@ def _uses(body: Body) -> dict[Buffer, list[Use]]:
     return uses
 
 
-def _scope(uses: Sequence[Use]) -> Path:
+def scope_of(uses: Sequence[Use]) -> Path:
     """The loops that hold all `uses`, and that no value of theirs outlives an iteration of."""
     carried = frozenset().union(*[s.over for s, _, _ in uses if isinstance(s, Store)])
     scope = []

@@ -34,10 +34,13 @@ Values: TypeAlias = Mapping[Symbol, Size]
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """A C-ordered array. A `local` one is private to a thread, and a `register` has no address."""
+    """A C-ordered array. A `local` one belongs to a task, and a `register` has no address.
+
+    On a GPU, one that is `shared` is in a block's shared memory, and one that is `private` on a thread's stack.
+    """
 
     type: ArrayType
-    space: Literal["memory", "local", "register"] = "memory"
+    space: Literal["memory", "local", "register", "shared", "private"] = "memory"
 
 
 @dataclass(eq=False, slots=True)
@@ -180,6 +183,7 @@ class Call(NamedTuple):
 
 
 Role: TypeAlias = Literal["free", "reduce", "serial"]
+Mode: TypeAlias = Literal["plain", "unrolled", "vector", "parallel", "grid", "blocks", "threads"]
 
 
 class Loop(NamedTuple):
@@ -188,13 +192,16 @@ class Loop(NamedTuple):
     The `role` says how iterations depend on each other: not at all, only through reductions, or in
     any way. The `mode` says how they run. A vector loop takes as many steps of each of its `widths`
     as fit, in turn. Parallel loops come outermost, and each of their joint iterations is a task.
+
+    On a GPU the outermost loops give a task to each thread of the `grid`, or to each of the `blocks`, which have
+    `widths[0]` threads. Within a block, a loop over `threads` runs its iterations at once, and ends in a barrier.
     """
 
     counter: Counter
     extent: Size
     body: Body
     role: Role = "free"
-    mode: Literal["plain", "unrolled", "vector", "parallel"] = "plain"
+    mode: Mode = "plain"
     widths: tuple[int, ...] = ()
 
 

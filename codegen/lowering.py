@@ -49,20 +49,26 @@ class Lowered:
     steps: list[Step]
 
 
-def lower(graph: Graph, written: Sequence[int]) -> Lowered:
-    """The last outputs of `graph` are stored back into the parameters whose positions are `written`."""
+def lower(graph: Graph, written: Sequence[int], orders_scatters: bool) -> Lowered:
+    """The last outputs of `graph` are stored back into the parameters whose positions are `written`.
+
+    Unless it `orders_scatters`, their loops are free, and the target must combine repeated indices atomically.
+    """
     inputs = [Buffer(x.type) for x in graph.params]
     constants: dict[Operand, Buffer] = {x: Buffer(x.type) for x in graph.constants()}
     numbers = {op: n for n, op in enumerate(op for op in graph.walk() if op.primitive is checks.check)}
     numbers |= {op: n for n, op in enumerate(foreign_calls(graph))}
-    lowering = _Lowering(constants, numbers, depth=0)
+    lowering = _Lowering(constants, numbers, orders_scatters, depth=0)
     results = lowering.run(blocks.of_function(graph, inputs, written))
     outputs = lowering.claim(results, taken={*inputs, *constants.values()})
     return Lowered(inputs, outputs, list(constants.values()), lowering.steps)
 
 
 class _Lowering:
-    def __init__(self, constants: Mapping[Operand, Buffer], table_rows: Mapping[Op, int], depth: int) -> None:
+    def __init__(
+        self, constants: Mapping[Operand, Buffer], table_rows: Mapping[Op, int], orders_scatters: bool, depth: int
+    ) -> None:
+        self.orders_scatters = orders_scatters
         self.constants, self.table_rows, self.depth = constants, table_rows, depth
         self.buffers = dict(constants)
         self.inlined: dict[Operand, Op] = {}
@@ -162,7 +168,8 @@ class _Lowering:
             self.scatter(op, [self.snapshot(x) for x in (new, *indices)])
             return
         e.body.append(Store(buffer, at, value, reduction.COMBINERS.get(op.params["combine"])))
-        self.finish(e, counters, op, serial=index_symbols(index[: len(indices[0].shape)]) & set(counters))
+        picking = index_symbols(index[: len(indices[0].shape)]) & set(counters)
+        self.finish(e, counters, op, serial=picking if self.orders_scatters else ())
 
     def reduce(self, op: Op) -> None:
         (x,), axes, combine = op.operands, op.params["axes"], op.params["combine"]
@@ -235,7 +242,9 @@ class _Lowering:
     ) -> None:
         bodies = []
         for block in steps:
-            bodies.append((inner := _Lowering(self.constants, self.table_rows, self.depth + 1)).steps)
+            bodies.append(
+                (inner := _Lowering(self.constants, self.table_rows, self.orders_scatters, self.depth + 1)).steps
+            )
             inner.run(block)
         held = [self.buffers[x] for x in (*op.operands, *op.results) if x in self.buffers] + [predicate] * bool(
             predicate

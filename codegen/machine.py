@@ -2,6 +2,8 @@
 
 import functools
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
@@ -12,14 +14,14 @@ lock = threading.Lock()  # a target machine serves one module at a time
 
 def object_code(text: str, target: Target) -> bytes:
     """A position-independent object file."""
-    with lock:
-        return bytes(target_machine(target).emit_object(_prepare(text, target)))
+    with parsed(text, target) as (module, _):
+        return bytes(target_machine(target).emit_object(_cleaned(module, target)))
 
 
 def assembly(text: str, target: Target) -> str:
     """The same code as `object_code`, to read."""
-    with lock:
-        return str(target_machine(target).emit_assembly(_prepare(text, target)))
+    with parsed(text, target) as (module, _):
+        return str(target_machine(target).emit_assembly(_cleaned(module, target)))
 
 
 @functools.cache
@@ -34,18 +36,26 @@ def target_machine(target: Target) -> llvm.TargetMachine:
 
 
 @functools.cache
-def _pass_builder(target: Target) -> llvm.PassBuilder:
+def pass_builder(target: Target) -> llvm.PassBuilder:
     """One for each target, since each keeps its memory for good."""
     return llvm.create_pass_builder(target_machine(target), llvm.create_pipeline_tuning_options(speed_level=2))
 
 
-def _prepare(text: str, target: Target) -> llvm.ModuleRef:
-    # In a context of its own, a module's types and constants are freed with it.
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = target.triple, str(target_machine(target).target_data)
-    module.verify()
+@contextmanager
+def parsed(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm.ContextRef]]:
+    """A verified module, in a context of its own so that its types and constants are freed with it.
+
+    They are freed here, in order: the garbage collector might take the context first, and crash.
+    """
+    with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(target_machine(target).target_data)
+        module.verify()
+        yield module, context
+
+
+def _cleaned(module: llvm.ModuleRef, target: Target) -> llvm.ModuleRef:
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, _pass_builder(target))
+    passes.run(module, pass_builder(target))
     return module

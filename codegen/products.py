@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from fusetrace.codegen.costs import SHORT_AXIS, estimate
 from fusetrace.codegen.dependence import Footprint
-from fusetrace.codegen.loops import Body, Counter, Load, Store, Temp
+from fusetrace.codegen.loops import Body, Counter, Load, Store, Temp, counter, substitute_index
 from fusetrace.codegen.nests import Nest
 from fusetrace.ir.graph import Op
-from fusetrace.ir.sizes import Size, Symbol, product
+from fusetrace.ir.sizes import Shape, Size, Symbol, flat_index, product, split_index, stride_of
 from fusetrace.ir.types import FLOAT32, FLOAT64
 
 _LEAST_TILED = 2048  # multiply-adds; a smaller product does not repay packing
@@ -29,6 +29,29 @@ class Product:
     result: Temp
     epilogue: Body
     ops: Sequence[Op]
+
+    @property
+    def sides(self) -> Shape:
+        """The numbers of rows, of columns and of terms."""
+        return tuple(product(c.limit for c in side) for side in (self.rows, self.columns, self.summed))
+
+    def at(self, m: Size = 0, n: Size = 0, k: Size = 0) -> dict[Symbol, Size]:
+        """The values of the product's own counters at a row, column and term."""
+        values: dict[Symbol, Size] = {}
+        for side, position in ((self.rows, m), (self.columns, n), (self.summed, k)):
+            values |= zip(side, split_index(position, tuple(c.limit for c in side)))
+        return values
+
+    def read(self, operand: Load, m: Size = 0, n: Size = 0, k: Size = 0) -> Load:
+        """The load of an operand at a row, column and term."""
+        return operand._replace(at=substitute_index(operand.at, self.at(m, n, k)))
+
+    def strides(self, operand: Load, terms: int | None = None) -> list[Size | None]:
+        """The operand's strides along rows, columns, and all terms or the first so many."""
+        m, n, k = self.sides
+        sides = [counter("m", m), counter("n", n), counter("k_", terms or k)]
+        address = flat_index(self.read(operand, *[c.size for c in sides]).at, operand.buffer.type.shape)
+        return [stride_of(address, c) for c in sides]
 
     def as_epilogue(self, nest: Nest) -> Nest | None:
         """`nest` over this product's counters, if it maps what the product writes, element by element."""

@@ -3,21 +3,19 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from fusetrace.codegen.blocks import Control, controls, leaves
 from fusetrace.codegen.costs import LAUNCH_WORK, estimate, work_by_loops
-from fusetrace.codegen.cpu.gemm import tile_product
-from fusetrace.codegen.cpu.rows import block_rows
-from fusetrace.codegen.cpu.schedule import schedule
+from fusetrace.codegen.cpu import schedule as cpu
+from fusetrace.codegen.cuda import schedule as cuda
 from fusetrace.codegen.fusion import Fused, Group, fuse
 from fusetrace.codegen.locals import localize
 from fusetrace.codegen.loops import Body, Buffer, Loop, buffers_of, defined, free_symbols, substitute_index
 from fusetrace.codegen.lowering import lower
 from fusetrace.codegen.memory import padded_bytes, plan_arena
-from fusetrace.codegen.products import Product
 from fusetrace.codegen.sharing import Use, share
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Graph
@@ -45,6 +43,11 @@ class Function:
         """How many tasks a launch has."""
         return product(loop.extent for loop in self.split_tasks()[0])
 
+    @property
+    def threads(self) -> int:
+        """On a GPU, the threads of a block."""
+        return self.split_tasks()[0][0].widths[0]
+
     @functools.cached_property
     def scratch(self) -> list[Buffer]:
         """The local buffers that are in a task's scratch memory.
@@ -61,7 +64,7 @@ class Function:
     def split_tasks(self) -> tuple[list[Loop], Body]:
         """The parallel loops, and the body of one task."""
         loops, body = [], self.body
-        while isinstance(body[0], Loop) and body[0].mode == "parallel":
+        while isinstance(body[0], Loop) and body[0].mode in ("parallel", "grid", "blocks"):
             loops.append(body[0])
             body = body[0].body
         return loops, body
@@ -148,17 +151,15 @@ class Program:
 
 def plan(graph: Graph, written: Sequence[int], target: Target) -> Program:
     """Plan `graph`, whose last outputs go back into the parameters at the positions `written`."""
-    lowered = lower(graph, written)
+    scheduler = cuda if target.is_gpu else cpu
+    lowered = lower(graph, written, orders_scatters=not target.is_gpu)
     passed = {*lowered.inputs, *lowered.outputs, *lowered.constants}
-    fused = fuse(lowered.steps, set(lowered.inputs))
-    phases = {
-        id(g): tile_product(g.code, target) if isinstance(g.code, Product) else [block_rows(g.code)]
-        for g in leaves(fused)
-    }
+    fused = fuse(lowered.steps, set(lowered.inputs), scheduler.GRAIN)
+    phases = {id(group): scheduler.prepare(group.code, target) for group in leaves(fused)}
     users = collections.Counter(buffer for bodies in phases.values() for body in bodies for buffer in buffers_of(body))
     shared = passed.union([b for b, count in users.items() if count > 1], *[c.buffers for c in controls(fused)])
     uses = iter(share(localize(body, shared) for bodies in phases.values() for body in bodies))
-    functions = _Functions(target)
+    functions = _Functions(lambda body: scheduler.schedule(body, target))
 
     def planned(step: Fused) -> Planned:
         if isinstance(step, Control):
@@ -192,14 +193,14 @@ def _work(step: Planned) -> float:
 class _Functions:
     """Schedules each distinct body once."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, schedule: Callable[[Body], list[Body]]) -> None:
+        self.schedule = schedule
         self.scheduled: dict[int, tuple[Body, list[Function]]] = {}  # by identity, since bodies are slow to hash
         self.count = 0
 
     def launches(self, use: Use) -> Iterator[Launch]:
         if id(use.body) not in self.scheduled:
-            self.scheduled[id(use.body)] = use.body, list(map(self.function, schedule(use.body, self.target)))
+            self.scheduled[id(use.body)] = use.body, list(map(self.function, self.schedule(use.body)))
 
         def actual(size: Size) -> Size:
             return substitute(defined(size), use.sizes)

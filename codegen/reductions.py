@@ -13,14 +13,16 @@ from fusetrace.codegen.loops import (
     Statement,
     Store,
     Temp,
+    counter,
     enclose,
     index_symbols,
     rewrite,
     strip,
     walk,
+    whole_loop,
 )
 from fusetrace.ir.ops.elementwise import add
-from fusetrace.ir.sizes import Binary, flat_index, terms_of
+from fusetrace.ir.sizes import Binary, flat_index, product, terms_of
 from fusetrace.ir.types import ArrayType
 
 # The most terms that are added one after another. A longer sum is a tree of such runs, which is
@@ -39,7 +41,7 @@ def _started(loop: Loop) -> Iterator[Statement]:
     for store, path in _reductions(loop):
         assert store.start is not None
         running[store] = store._replace(start=None)
-        yield from enclose(_kept(store, path), [Store(store.buffer, store.at, store.start)])
+        yield from enclose(kept_loops(store, path), [Store(store.buffer, store.at, store.start)])
     yield loop._replace(body=start_reductions(rewrite(loop.body, lambda s: running.get(s, s))))
 
 
@@ -74,7 +76,7 @@ def _float_sums(loop: Loop) -> dict[Store, Path]:
     return {store: path for store, path in sums.items() if store.buffer not in read}
 
 
-def _kept(store: Store, path: Path) -> list[Loop]:
+def kept_loops(store: Store, path: Path) -> list[Loop]:
     """The loops of `path` that choose which element `store` adds to."""
     used = index_symbols(store.at) - store.over
     return [loop._replace(role="free") for loop in path if loop.counter in used]
@@ -98,7 +100,7 @@ def _split_sum(loop: Loop) -> Loop | None:
     parts: dict[Statement, Store] = {}
     merges: list[Statement] = []
     for store, path in _float_sums(header._replace(body=(chunk,))).items():
-        kept = _kept(store, path[1:])
+        kept = kept_loops(store, path[1:])
         shape = tuple(loop.counter.limit for loop in kept)
         part = Buffer(ArrayType(store.value.dtype, shape), "local")
         at = (flat_index(tuple(loop.counter.size for loop in kept), shape),)
@@ -121,3 +123,25 @@ def _longest(loop: Loop) -> int:
         return estimate(limit)
     runs = [atom.b for factors in terms_of(limit) for atom in factors if isinstance(atom, Binary)]
     return -(-_LONG_AXIS // max([1, *[run for run in runs if isinstance(run, int)]]))
+
+
+def reduce_apart(body: Body, headers: list[Loop]) -> tuple[Body, Body]:
+    """Give each task its own part of every reduction that runs across tasks."""
+    parts: dict[Statement, Store] = {}
+    merge: list[Statement] = []
+    for store, _ in walk(body):
+        if isinstance(store, Store) and (across := [h.counter for h in headers if h.counter in store.over]):
+            size, limits = store.buffer.type.size, tuple(c.limit for c in across)
+            buffer = Buffer(ArrayType(store.value.dtype, (product(limits), size)))
+            at = flat_index(tuple(c.size for c in across), limits) * size + store.at[0]
+            parts[store] = store._replace(buffer=buffer, at=(at,), over=store.over - set(across))
+            merge += _merge(buffer, store)
+    return rewrite(body, lambda s: parts.get(s, s)), tuple(merge)
+
+
+def _merge(parts: Buffer, store: Store) -> Body:
+    count, size = parts.type.shape
+    part, element, value = counter("i", count), counter("j", size), Temp(parts.type.dtype)
+    load = Load(value, parts, (part.size * size + element.size,))
+    total = store._replace(at=(element.size,), value=value, over=frozenset([part]))
+    return enclose([whole_loop(part)._replace(role="reduce"), whole_loop(element)], [load, total])

@@ -21,7 +21,7 @@ _LEVELS = (  # what x86-64-v2, v3 and v4 add
 
 @dataclass(frozen=True)
 class Target:
-    """A CPU, in LLVM's terms and in the scheduler's."""
+    """A processor, in LLVM's terms and in the scheduler's."""
 
     triple: str
     cpu: str
@@ -36,6 +36,15 @@ class Target:
     def is_x86(self) -> bool:
         """Whether this is an x86-64 CPU."""
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether this is an NVIDIA GPU."""
+        return self.triple.startswith("nvptx")
+
+
+# The oldest that CUDA 13 supports. The driver compiles its PTX for the GPU that is there.
+CUDA = Target("nvptx64-nvidia-cuda", "sm_75", "+ptx70", 4, 255, True)
 
 
 @functools.cache

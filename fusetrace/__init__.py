@@ -15,6 +15,7 @@ are the compiler's stages, and are internal.
 from fusetrace import _habits, random, tree
 from fusetrace._control import cond, fori_loop, scan, while_loop
 from fusetrace._custom import checkpoint, custom_function, custom_vjp
+from fusetrace._devices import DeviceArray, device_put
 from fusetrace._export.functions import ImportedFunction, export_function, exporter, import_function
 from fusetrace._export.libraries import LoadedLibrary, compile_library, load_library
 from fusetrace._export.spec import Spec
@@ -27,6 +28,7 @@ from fusetrace.ir.errors import Error, TracingError
 __version__ = "0.1.0"
 __all__ = [
     "CacheInfo",
+    "DeviceArray",
     "Error",
     "ImportedFunction",
     "LoadedLibrary",
@@ -39,6 +41,7 @@ __all__ = [
     "cond",
     "custom_function",
     "custom_vjp",
+    "device_put",
     "export_function",
     "export_to_dot",
     "exporter",

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, Typ
 
 from fusetrace._calls import check_function, checked_trace, importable_name
 from fusetrace.ir.errors import Error, InvalidTypeError, InvalidValueError
+from fusetrace.runtime.cuda.arrays import view_of
 from fusetrace.tracer.function import Traced, captured, name_of, parameter_names
 from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.sources import user_source
@@ -75,9 +76,10 @@ def jit(
     Arrays, NumPy scalars and floats are traced, and every other argument is static. So are those that
     `static_argnums` or `static_argnames` give: the function may branch on their values.
     With `shapeless`, one compilation serves all sizes of the arguments, as far as the function allows.
+    With `device="cuda"` it runs on an NVIDIA GPU, which needs the `cuda` extra.
     """
-    if device != "cpu":
-        raise InvalidValueError(f"unknown device {device!r}: the only one is 'cpu'", user_source())
+    if device not in ("cpu", "cuda"):
+        raise InvalidValueError(f"unknown device {device!r}: the devices are 'cpu' and 'cuda'", user_source())
     configured = functools.partial(
         jit, static_argnums=static_argnums, static_argnames=static_argnames, shapeless=shapeless, device=device
     )
@@ -88,7 +90,7 @@ def jit(
     check_function(fun, "jit", "ft.jit(f)(x), not ft.jit(f(x))")
     if inspect.isgeneratorfunction(fun) or inspect.iscoroutinefunction(fun):
         raise InvalidTypeError(f"jit takes a function that returns its results, not {fun!r}", user_source())
-    return Jitted(fun, _static_arguments(fun, static_argnums, static_argnames), bool(shapeless))
+    return Jitted(fun, _static_arguments(fun, static_argnums, static_argnames), bool(shapeless), device)
 
 
 def set_num_threads(n: int) -> None:
@@ -141,11 +143,13 @@ def _without_collection() -> Iterator[None]:
 class Jitted(Generic[P, R_co]):
     """What `jit` returns. From the second call on, it goes straight to native code."""
 
-    def __init__(self, fun: Callable[P, R_co], static: frozenset[int | str], shapeless: bool = False) -> None:
+    def __init__(
+        self, fun: Callable[P, R_co], static: frozenset[int | str], shapeless: bool = False, device: str = "cpu"
+    ) -> None:
         vars(self).update(vars(fun) if inspect.isfunction(fun) else {}, __name__=name_of(fun))
         functools.update_wrapper(self, fun, updated=())
         self._fun: Callable[..., Any] = fun
-        self._static, self._shapeless = static, shapeless
+        self._static, self._shapeless, self._device = static, shapeless, device
         self._call: Callable[[tuple[Any, ...], dict[str, Any]], Any] = self._miss
         self._plans: Plans | None = None
         self._traces = 0
@@ -163,7 +167,7 @@ class Jitted(Generic[P, R_co]):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return importable_name(self) or (Jitted, (self._fun, self._static, self._shapeless))
+        return importable_name(self) or (Jitted, (self._fun, self._static, self._shapeless, self._device))
 
     def __repr__(self) -> str:
         return f"jit({self._fun!r})"
@@ -189,11 +193,14 @@ class Jitted(Generic[P, R_co]):
         return traced.complete(run(*[leaf.obj for leaf in traced.leaves]))
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+        options: dict[str, Any] = {"device_view": view_of} if self._device == "cuda" else {}
         if self._shapeless:
             # An error may be due to a size that is not known. If not, it comes again, and with numbers.
             with contextlib.suppress(Error):
-                return checked_trace(self._fun, args, kwargs, self._static, sizes=Sizes(True, may_freeze=True))
-        return checked_trace(self._fun, args, kwargs, self._static)
+                return checked_trace(
+                    self._fun, args, kwargs, self._static, sizes=Sizes(True, may_freeze=True), **options
+                )
+        return checked_trace(self._fun, args, kwargs, self._static, **options)
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, Callable[..., Any]]:
         from fusetrace._plans import Plans
@@ -202,12 +209,18 @@ class Jitted(Generic[P, R_co]):
         reason = self._plans.why_none_fits()
         with _without_collection():
             traced = self._trace(args, kwargs)
-            plan, self._call = self._plans.compile(traced), self._plans.call
+            plan, self._call = self._plans.compile(traced, self._device), self._plans.call
         self._traces, self._last_retrace = self._traces + 1, reason
         if self._traces == _TRACES_BEFORE_WARNING:
             message = f"{name_of(self._fun)} has been compiled {self._traces} times, most recently because {reason}."
             warnings.warn(f"{message} A number that changes is best passed as a float or a NumPy scalar.", stacklevel=4)
         return traced, plan.run
+
+
+def device_of(fun: Callable[..., Any]) -> str:
+    """The device that a function or method is jitted for."""
+    fun = fun.__func__ if isinstance(fun, MethodType) else fun
+    return fun._device if isinstance(fun, Jitted) else "cpu"
 
 
 def trace(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:

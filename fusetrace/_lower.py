@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fusetrace._files import replacing
-from fusetrace._jit import trace
+from fusetrace._jit import device_of, trace
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.passes.optimize import optimize
@@ -24,8 +24,8 @@ class _Writable(Protocol):
 class Lowered:
     """What `lower` returns. Each stage is worked out when it is first asked for. `str()` is the traced IR."""
 
-    def __init__(self, graph: Graph, written: Sequence[int]) -> None:
-        self._traced, self._written = graph, written
+    def __init__(self, graph: Graph, written: Sequence[int], device: str = "cpu") -> None:
+        self._traced, self._written, self._device = graph, written, device
 
     @functools.cached_property
     def _optimized(self) -> Graph:
@@ -33,9 +33,13 @@ class Lowered:
 
     @functools.cached_property
     def _stages(self) -> "Stages":
-        from fusetrace.codegen.stages import Stages  # which loads LLVM
+        return self._stages_for(self._device)
 
-        return Stages(self._optimized, self._written)
+    def _stages_for(self, device: str) -> "Stages":
+        from fusetrace.codegen.stages import Stages  # which loads LLVM
+        from fusetrace.codegen.target import CUDA
+
+        return Stages(self._optimized, self._written, CUDA if device == "cuda" else None)
 
     @functools.cached_property
     def _kernels(self) -> "list[KernelReport]":
@@ -44,13 +48,17 @@ class Lowered:
         return report_kernels(self._stages.program)
 
     def dump(self, stage: str = "traced") -> str:
-        """The program as text, at the stage "traced", "optimized", "loops", "llvm" or "asm"."""
+        """The program as text, at the stage "traced", "optimized", "loops", "llvm", "asm" or "ptx".
+
+        "ptx" is the code for a GPU, and needs none. The others are for the device that the function is jitted for.
+        """
         stages: dict[str, Callable[[], str]] = {
             "traced": lambda: format_graph(self._traced),
             "optimized": lambda: format_graph(self._optimized),
             "loops": lambda: self._stages.loops(),
             "llvm": lambda: self._stages.emitted.text,
             "asm": lambda: self._stages.assembly(),
+            "ptx": lambda: self._stages_for("cuda").assembly(),
         }
         if stage not in stages:
             raise InvalidValueError(f"unknown stage {stage!r}: the stages are {', '.join(map(repr, stages))}")
@@ -133,7 +141,7 @@ def lower(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Lowered:
     2
     """
     traced = trace(fun, args, kwargs)
-    return Lowered(traced.graph, traced.written)
+    return Lowered(traced.graph, traced.written, device_of(fun))
 
 
 def export_to_dot(

@@ -31,19 +31,30 @@ class Plans(Dispatch):
         self._traces: list[tuple[CallPlan, list[str]]] = []  # the newest first
         self._shapes: list[CallPlan] = []
 
-    def compile(self, traced: Traced) -> CallPlan:
+    def compile(self, traced: Traced, device: str) -> CallPlan:
         """Add a trace."""
-        executable, signature = Executable(optimize(traced.graph), traced.written), _signature(traced)
-        if traced.conditions is None:
-            plan, reason = CallPlan(executable, signature), "the arguments now share memory"
-        else:
-            plan = CallPlan(executable, signature, _Shapeless(executable, signature, traced.conditions, self))
+        plan = self._on_gpu(traced) if device == "cuda" else self._on_cpu(traced)
+        reason = "the arguments now share memory"
+        if traced.conditions is not None:
             symbols = symbols_in(x.shape for x in traced.graph.params)
             shapes = ", ".join(str(x.type) for x in traced.graph.params if x.shape)
             reason = f"the sizes no longer fit {shapes}{describe_conditions(symbols, traced.conditions)}"
         self._traces = [(plan, [*traced.guards.reasons, reason]), *self._traces[: _MOST_TRACES - 1]]
         self._update()
         return plan
+
+    def _on_cpu(self, traced: Traced) -> CallPlan:
+        executable, signature = Executable(optimize(traced.graph), traced.written), _signature(traced)
+        run = None if traced.conditions is None else _Shapeless(executable, signature, traced.conditions, self)
+        return CallPlan(executable, signature, run)
+
+    def _on_gpu(self, traced: Traced) -> CallPlan:
+        from fusetrace.runtime.cuda.executable import CudaExecutable
+
+        executable = CudaExecutable(
+            optimize(traced.graph), traced.written, traced.conditions or (), traced.scalar_results
+        )
+        return CallPlan(executable, replace(_signature(traced), scalar_results=frozenset()), executable)
 
     def add_shape(self, plan: CallPlan) -> None:
         """Add a plan for one set of sizes."""

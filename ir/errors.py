@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+CUDA_ADVICE = "Install fusetrace with its `cuda` extra: pip install '.[cuda]' in its folder."
+
 
 class Source(NamedTuple):
     """A line of the user's program."""

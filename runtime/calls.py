@@ -12,7 +12,7 @@ from fusetrace.codegen.cpu.abi import Status
 from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import INT64, Array, ArrayType
 from fusetrace.runtime.entry import Leaf, Plan, Result
-from fusetrace.runtime.executable import Executable
+from fusetrace.runtime.executable import Compiled, Executable
 from fusetrace.runtime.guards import FIRST_ROW, KINDS, NUMBERED, Guard
 from fusetrace.runtime.overlap import find_overlap
 from fusetrace.runtime.support import NO_FIT, support
@@ -39,7 +39,7 @@ class Signature:
 class CallPlan:
     """A plan for the native entry point, with every object that its words point to."""
 
-    def __init__(self, executable: Executable, signature: Signature, run: Callable[..., Any] | None = None) -> None:
+    def __init__(self, executable: Compiled, signature: Signature, run: Callable[..., Any] | None = None) -> None:
         """With `run`, a function of the leaves, the plan only checks the guards and leaves the rest to that."""
         self.executable, self.signature = executable, signature
         self._kept: list[object] = []
@@ -52,10 +52,11 @@ class CallPlan:
         self._list(Plan.LEAVES, itertools.starmap(self._leaf, enumerate(executable.inputs)))
         self._list(Plan.WRITTEN, executable.written)
         self._list(Plan.RESULTS, itertools.starmap(self._result, enumerate(executable.results)))
-        addresses = [array.ctypes.data for array in executable.constants]
-        self._list(Plan.CONSTANTS, [*addresses, *map(_known, executable.sizes), *[0] * executable.spare_words])
         self._list(Plan.EXPOSED, signature.exposed)
         if not run:
+            assert isinstance(executable, Executable)
+            addresses = [array.ctypes.data for array in executable.constants]
+            self._list(Plan.CONSTANTS, [*addresses, *map(_known, executable.sizes), *[0] * executable.spare_words])
             needed = [executable.arena_bytes, executable.scratch_bytes, *[x.nbytes for x in executable.results]]
             if max(needed) > _MOST_BYTES:
                 executable.fail(Status.NO_MEMORY, int(max(needed)))
@@ -126,7 +127,7 @@ class Dispatch:
 class _Unguarded:
     """Runs a program on its leaves, by way of copies of those that are strided, unaligned or byte-swapped."""
 
-    def __init__(self, executable: Executable, scalars: frozenset[int]) -> None:
+    def __init__(self, executable: Compiled, scalars: frozenset[int]) -> None:
         self.executable, self.scalars = executable, scalars
 
     @functools.cached_property

@@ -24,19 +24,38 @@ from fusetrace.runtime.support import support
 _LONG_WORK = 2**19  # some tens of microseconds; releasing the GIL for less would slow other threads
 
 
-class Executable:
+class Compiled:
+    """What callers need to know of a program on any device."""
+
+    def __init__(self, graph: Graph, stages: Stages) -> None:
+        self.inputs = [x.type for x in graph.params]
+        self.results = [x.type for x in graph.outputs[: len(graph.outputs) - len(stages.written)]]
+        self.written = tuple(stages.written)
+        graph = stages.graph  # which has no complex values, and so may have other constants
+        self.constants = [x.array for x in graph.constants()]
+        self.symbols = symbols_in(x.shape for x in self.inputs)
+        self.magnitudes = magnitudes(graph) if self.symbols else []
+        self._checks = [(op.params, op.source) for op in graph.walk() if op.primitive is checks.check]
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether the program has checks."""
+        return bool(self._checks)
+
+    def fail(self, status: int, detail: int) -> NoReturn:
+        """Raise the error that the program's `status` stands for."""
+        if status == Status.NO_MEMORY:
+            raise OutOfMemoryError(f"cannot allocate {detail:,} bytes for the intermediate arrays")
+        params, source = self._checks[status - Status.FIRST_CHECK]
+        raise checks.failure(params, detail, source)
+
+
+class Executable(Compiled):
     """Compiled code for `graph`, whose last outputs go back into the parameters at the positions `written`."""
 
     def __init__(self, graph: Graph, written: Sequence[int]) -> None:
-        self.inputs = [x.type for x in graph.params]
-        self.results = [x.type for x in graph.outputs[: len(graph.outputs) - len(written)]]
-        self.written = tuple(written)
-        stages = Stages(graph, written)
-        graph = stages.graph  # which has no complex values, and so may have other constants
-        self.constants = [x.array for x in graph.constants()]
-        self._checks = [(op.params, op.source) for op in graph.walk() if op.primitive is checks.check]
-
-        symbols = symbols_in(x.shape for x in self.inputs)
+        super().__init__(graph, stages := Stages(graph, written))
+        graph, symbols = stages.graph, self.symbols
         name = cache.key(format_graph(graph, sources=False), self.written, [s.bounds for s in symbols], stages.target)
         entry = None if os.environ.get("FUSETRACE_DUMP") else cache.read(name)
         if entry is None:
@@ -45,7 +64,6 @@ class Executable:
         self.spare_words, self.is_long, *sizes = json.loads(header)
         self.arena_bytes, *self._scratch_needs = (decode_size(size, symbols) for size in sizes)
         self.sizes: list[Size] = [symbol.size for symbol in symbols]
-        self._magnitudes = magnitudes(graph) if symbols else []
         self._foreign = ForeignTable(graph)
         imports = {RUN_TABLE: support().library[RUN_TABLE], FOREIGN_TABLE: self._foreign.address}
         self._library = Library(code, [PROGRAM], imports)
@@ -62,7 +80,7 @@ class Executable:
         def known(sizes: Iterable[Size]) -> list[Size]:
             return [substitute(size, values) for size in sizes]
 
-        check_magnitudes(self._magnitudes, values)
+        check_magnitudes(self.magnitudes, values)
         fixed = copy.copy(self)
         fixed.inputs, fixed.results = (
             [x._replace(shape=tuple(known(x.shape))) for x in types] for types in (self.inputs, self.results)
@@ -71,20 +89,18 @@ class Executable:
         fixed.sizes = known(self.sizes)
         return fixed
 
-    def fail(self, status: int, detail: int) -> NoReturn:
-        """Raise the error that the program's `status` stands for."""
-        if status == Status.NO_MEMORY:
-            raise OutOfMemoryError(f"cannot allocate {detail:,} bytes for the intermediate arrays")
-        params, source = self._checks[status - Status.FIRST_CHECK]
-        raise checks.failure(params, detail, source)
+
+def dump_stages(stages: Stages) -> None:
+    """Write the loops and the LLVM IR, if dumps are asked for."""
+    if os.environ.get("FUSETRACE_DUMP"):
+        dump(stages.program.name, "loops.txt", stages.loops())
+        dump(stages.program.name, "llvm.ll", stages.emitted.text)
 
 
 def _compile(stages: Stages) -> bytes:
     """A line of JSON, and then the object code."""
     program = stages.program
-    if os.environ.get("FUSETRACE_DUMP"):
-        dump(program.name, "loops.txt", stages.loops())
-        dump(program.name, "llvm.ll", stages.emitted.text)
+    dump_stages(stages)
     sizes = [encode_size(size, program.sizes) for size in (program.arena_bytes, *program.scratch_needs)]
     header = json.dumps([stages.emitted.spare_words, program.work > _LONG_WORK, *sizes])
     return header.encode() + b"\n" + stages.object_code()

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from fusetrace.codegen import machine
 from fusetrace.codegen.cpu.abi import PROGRAM, Slot, Status
 from fusetrace.codegen.cpu.addressing import Addressing
-from fusetrace.codegen.cpu.conversions import memory_type
 from fusetrace.codegen.llvm import F64, I32, I64, PTR, VOID, Function, Module, Val
+from fusetrace.codegen.math.conversions import memory_type
 from fusetrace.codegen.memory import ALIGNMENT
 from fusetrace.codegen.stages import Stages
 from fusetrace.codegen.target import Target

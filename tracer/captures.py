@@ -36,7 +36,15 @@ from fusetrace.tracer.callables import (
 )
 from fusetrace.tracer.containers import DICTS, INSTANCES, LISTS, TUPLES, Kind, Registered, is_users, slots_of
 from fusetrace.tracer.creation import MAKERS, stand_in
-from fusetrace.tracer.inputs import Inputs, Place, import_array, is_foreign_array, is_table, why_untraceable
+from fusetrace.tracer.inputs import (
+    Inputs,
+    Place,
+    import_array,
+    is_foreign_array,
+    is_on_device,
+    is_table,
+    why_untraceable,
+)
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.statics import KEYED
 
@@ -170,16 +178,18 @@ class Captures:
         obj = place.obj
         if type(obj) in (float, complex):
             return self.inputs.add(place, True) if role is Role.ARGUMENT else None
+        on_device = False
         if not isinstance(obj, np.ndarray | np.generic):
             if role is Role.ARGUMENT and is_table(obj):
                 message = f"the argument `{place.path}` is a {type(obj).__name__}, whose methods are not an ndarray's"
                 raise InvalidTypeError(f"{message}. Pass its `.to_numpy()`.", user_source())
-            if role is Role.CAPTURED or not is_foreign_array(obj) or is_table(obj):
+            on_device = is_on_device(obj)
+            if not on_device and (role is Role.CAPTURED or not is_foreign_array(obj) or is_table(obj)):
                 return None
             self.guards.same_type(place)
-            place = self.guards.apply(place, import_array)
+            place = self.guards.apply(place, (self.inputs.device_view if on_device else None) or import_array)
         if not (reason := why_untraceable(place.obj)):
-            return self.inputs.add(place, role is Role.CAPTURED)
+            return self.inputs.add(place, role is Role.CAPTURED and not on_device)
         if role is Role.ARGUMENT and not isinstance(obj, str | bytes):
             raise InvalidTypeError(f"the argument `{place.path}` {reason}", user_source())
         return None

@@ -84,7 +84,7 @@ class Traced:
 
     def complete(self, arrays: Sequence[Any]) -> Any:
         """What the traced call itself returns, given the graph's results."""
-        results = [x if form == "array" else x[()] for form, x in zip(self.forms, arrays)]
+        results = [x[()] if form != "array" and type(x) is np.ndarray else x for form, x in zip(self.forms, arrays)]
         return self.finish(*results, *[self.guards.objects[register] for register in self.exposed])
 
 
@@ -131,16 +131,18 @@ def trace_call(
     sizes: Sizes | None = None,
     maps: int = 0,
     complete: Callable[[Graph], Graph] | None = None,
+    device_view: Callable[[Any], Any] | None = None,
 ) -> Traced:
     """Trace `function(*args, **kwargs)`.
 
     The arguments whose position or keyword is in `static` count as captured. A trace that is run only
     `once` may depend on any value. With `sizes`, those of the arguments may vary. It counts as inside of
     so many `maps`. `complete` changes the graph while the trace is still open, and so while rules can be traced.
+    With `device_view`, arrays on a GPU stay there.
     """
 
     def record(trace: CallTrace) -> Traced:
-        trace.sizes, trace.maps = sizes, maps
+        trace.sizes, trace.maps, trace.inputs.device_view = sizes, maps, device_view
         with trace.opened():
             try:
                 arguments = list(_visit_arguments(trace, parameter_names(function), static))

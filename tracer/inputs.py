@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -93,6 +94,8 @@ class Inputs:
     def __init__(self, trace: Trace, guards: Guards, all_known: bool) -> None:
         self.trace, self.guards = trace, guards
         self.all_known = all_known  # whether the trace serves one call only, and so may read any value
+        # If the program will run on a GPU, what gives a device array as an ndarray that must never be read.
+        self.device_view: Callable[[Any], Array] | None = None
         self.all: list[Input] = []
         self._by_memory: dict[object, Input] = {}
 
@@ -182,6 +185,14 @@ def is_foreign_array(obj: object) -> bool:
 def is_table(obj: object) -> bool:
     """Whether `obj` is like pandas' tables, whose methods skip NaN and align labels, and so are not an ndarray's."""
     return hasattr(type(obj), "to_numpy") and is_foreign_array(obj)
+
+
+def is_on_device(obj: Any) -> bool:
+    """Whether `obj` is an array in a CUDA GPU's memory."""
+    if hasattr(type(obj), "__dlpack_device__"):
+        return obj.__dlpack_device__()[0] in (2, 13)  # ordinary and managed memory
+    interface = "__cuda_array_interface__"
+    return not isinstance(obj, type) and (hasattr(type(obj), interface) or interface in getattr(obj, "__dict__", ()))
 
 
 def import_array(obj: Any) -> Array:

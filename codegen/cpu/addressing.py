@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fusetrace.codegen.cpu.carries import Held, Run
-from fusetrace.codegen.cpu.conversions import from_memory, memory_type, to_memory
 from fusetrace.codegen.cpu.wraps import Wrap, find_wrap
 from fusetrace.codegen.llvm import I32, I64, VOID, Function, Type, Val
 from fusetrace.codegen.loops import Buffer, Counter, Indirect, Temp
+from fusetrace.codegen.math.conversions import from_memory, memory_type, to_memory
 from fusetrace.codegen.memory import ALIGNMENT
 from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, bounds_of, stride_of, substitute, symbols_of, terms_of
 

@@ -8,9 +8,9 @@ import collections
 import itertools
 from collections.abc import Iterator
 
-from fusetrace.codegen.cpu.conversions import memory_type
 from fusetrace.codegen.llvm import Type, Val
 from fusetrace.codegen.loops import Buffer, Load, Loop, Path, Store, accesses, buffers_of, walk
+from fusetrace.codegen.math.conversions import memory_type
 from fusetrace.codegen.target import Target
 from fusetrace.ir.sizes import Size, Symbol, stride_of, substitute, symbols_of
 

@@ -29,14 +29,13 @@ from fusetrace.codegen.loops import (
     counter,
     enclose,
     substitute_body,
-    substitute_index,
     whole_loop,
 )
 from fusetrace.codegen.products import Product
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops.elementwise import add
-from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, maximum, minimum, product, split_index, stride_of
+from fusetrace.ir.sizes import Size, ceil_div, maximum, minimum, product, stride_of
 from fusetrace.ir.types import ArrayType
 
 _LEAST_TASKS = 8  # if each is worth handing over
@@ -92,8 +91,8 @@ def _even(size: Size, most: int, multiple: int) -> int:
 class _Tiling:
     def __init__(self, of: Product, target: Target) -> None:
         self.of, self.dtype = of, of.result.dtype
-        self.m, self.n, self.k = (product(c.limit for c in side) for side in (of.rows, of.columns, of.summed))
-        row = estimate(of.columns[-1].limit) if self.strides(of.right)[1] is None else 0
+        self.m, self.n, self.k = of.sides
+        row = estimate(of.columns[-1].limit) if self.of.strides(of.right)[1] is None else 0
         self.tile = Tile.fitting(self.dtype, _side(self.m), _side(self.n), target, row)
         self.depths: tuple[int, ...] = self.contiguous_depths() or _DEPTHS
         self.batches = math.prod(1 if is_unbounded(c.limit) else estimate(c.limit) for c in of.batch)
@@ -117,7 +116,7 @@ class _Tiling:
         room = self.room
         m, n, k = _side(self.m), _side(self.n), math.ceil(_side(self.k) / self.parts)
         wanted, streams = math.ceil(self.wanted / self.parts), len(buffers_of(self.of.epilogue))
-        has_rows = self.strides(self.of.right)[1] == 1
+        has_rows = self.of.strides(self.of.right)[1] == 1
 
         def blocks(columns: int, deepest: int) -> tuple[int, int, int]:
             depth = _even(k, min(deepest, room // self.tile.columns), 4) if self.depths is _DEPTHS else deepest
@@ -137,34 +136,18 @@ class _Tiling:
 
     def contiguous_depths(self) -> tuple[int, ...]:
         """If the left operand's terms are contiguous only in runs, the depths at which no block crosses their ends."""
-        if self.strides(self.of.left)[2] is not None:
+        if self.of.strides(self.of.left)[2] is not None:
             return ()
         limits = [c.limit for c in self.of.summed]
         runs = (product(limits[n:]) for n in range(len(limits)))
-        run = next((run for run in runs if isinstance(run, int) and self.strides(self.of.left, run)[2] == 1), 0)
+        run = next((run for run in runs if isinstance(run, int) and self.of.strides(self.of.left, run)[2] == 1), 0)
         return tuple(depth for depth in range(_DEPTHS[-1] // 2, min(run, _DEPTHS[0]) + 1) if run % depth == 0)
-
-    def at(self, m: Size = 0, n: Size = 0, k: Size = 0) -> dict[Symbol, Size]:
-        """The values of the product's own counters at a row, column and term."""
-        values: dict[Symbol, Size] = {}
-        for side, position in ((self.of.rows, m), (self.of.columns, n), (self.of.summed, k)):
-            values |= zip(side, split_index(position, tuple(c.limit for c in side)))
-        return values
-
-    def read(self, operand: Load, m: Size = 0, n: Size = 0, k: Size = 0) -> Load:
-        return operand._replace(at=substitute_index(operand.at, self.at(m, n, k)))
 
     def ahead(self, operand: Load, m: Size = 0, n: Size = 0, k: Size = 0) -> list[Prefetch]:
         """A hint for a later term, if the operand's rows run across the terms."""
-        *across, term_stride = self.strides(operand)
+        *across, term_stride = self.of.strides(operand)
         is_useful = 1 in across and term_stride is not None
-        return [Prefetch(operand.buffer, self.read(operand, m, n, k + _ROWS_AHEAD).at)] if is_useful else []
-
-    def strides(self, operand: Load, terms: int | None = None) -> list[Size | None]:
-        """The operand's strides along rows, columns, and all terms or the first so many."""
-        sides = [counter("m", self.m), counter("n", self.n), counter("k_", terms or self.k)]
-        address = flat_index(self.read(operand, *[c.size for c in sides]).at, operand.buffer.type.shape)
-        return [stride_of(address, c) for c in sides]
+        return [Prefetch(operand.buffer, self.of.read(operand, m, n, k + _ROWS_AHEAD).at)] if is_useful else []
 
     def tasks(self, headers: list[Loop], body: list[Statement] | Body) -> Body:
         mode = "parallel" if self.may_be_large else "plain"
@@ -176,7 +159,7 @@ class _Tiling:
         if self.parts > 1:
             share, shares = shares.cut("kp", _even(self.k, _side(self.k) // self.parts, self.depth))
         parts = share and Buffer(ArrayType(self.dtype, (*batch, share.extent, self.m, self.n)))
-        row_stride, _, term_stride = self.strides(self.of.left, None if self.depths is _DEPTHS else self.depth)
+        row_stride, _, term_stride = self.of.strides(self.of.left, None if self.depths is _DEPTHS else self.depth)
         packed, phases = None, []
         # With any stride, a block that is this small stays in cache from one strip to the next.
         is_compact = isinstance(term_stride, int) and abs(term_stride) * self.depth <= self.room
@@ -189,7 +172,7 @@ class _Tiling:
 
         def finish(m: Size, n: Size) -> Body:
             if not (parts and share):
-                return substitute_body(self.of.epilogue, self.at(m, n))
+                return substitute_body(self.of.epilogue, self.of.at(m, n))
             return (Store(parts, (*[c.size for c in self.of.batch], share.counter.size, m, n), self.of.result),)
 
         headers, body = self.multiply(packed, row_stride, shares, finish)
@@ -201,7 +184,7 @@ class _Tiling:
         total, part = Buffer(ArrayType(self.dtype, (self.n,)), "local"), Temp(self.dtype)
         load = Load(part, parts, (*[c.size for c in self.of.batch], share.counter.size, m, n))
         summing = Store(total, (n,), part, add, frozenset([share.counter]), Constant(0, self.dtype))
-        epilogue = (Load(self.of.result, total, (n,)), *substitute_body(self.of.epilogue, self.at(m, n)))
+        epilogue = (Load(self.of.result, total, (n,)), *substitute_body(self.of.epilogue, self.of.at(m, n)))
         body = enclose([share._replace(role="reduce"), columns], [load, summing]) + enclose([columns], epilogue)
         return enclose([*map(whole_loop, self.of.batch), rows], body)
 
@@ -217,7 +200,7 @@ class _Tiling:
         terms, k = run.each("kk")
         strips, strip = block.cut("strip", self.tile.rows)
         rows, m = strip.each("mm")
-        load = self.read(self.of.left, m=m, k=k)
+        load = self.of.read(self.of.left, m=m, k=k)
         store = Store(packed, self.packed_index(strip, k, m - strip.start), load.result)
         body = enclose([terms, strips, _in_one_step(rows, self.m)], [*self.ahead(self.of.left, m=m, k=k), load, store])
         return self.tasks([*map(whole_loop, self.left_batch()), blocks, term_blocks], body)
@@ -225,9 +208,9 @@ class _Tiling:
     def pack_right(self, panels: Buffer, columns: Part, terms: Part) -> Body:
         term_loop, k = terms.each("kk")
         panel_loop, panel = columns.cut("panel", self.tile.columns)
-        _, column_stride, term_stride = self.strides(self.of.right)
+        _, column_stride, term_stride = self.of.strides(self.of.right)
         if term_stride == 1 and column_stride is not None:
-            source = Address(self.of.right.buffer, self.read(self.of.right, n=panel.start, k=terms.start).at)
+            source = Address(self.of.right.buffer, self.of.read(self.of.right, n=panel.start, k=terms.start).at)
             pointers, sizes = (
                 (Address(panels, (panel_loop.counter.size, 0, 0)), source),
                 (column_stride, panel.length, terms.length),
@@ -241,7 +224,7 @@ class _Tiling:
 
         def copy(panel: Size, count: Size) -> Body:
             n, at = columns.start + panel * width + lane.size, (panel, k - terms.start, lane.size)
-            load = self.read(self.of.right, n=n, k=k)
+            load = self.of.read(self.of.right, n=n, k=k)
             body: list[Statement] = [*self.ahead(self.of.right, n=n, k=k), load, Store(panels, at, load.result)]
             return enclose([Loop(lane, count, ())], body)
 
@@ -272,7 +255,7 @@ class _Tiling:
         sums = Buffer(ArrayType(self.dtype, (finished.limit, self.width)), "local")
         # The spare row keeps the panels, which are packed side by side, out of each other's cache sets.
         panels = Buffer(ArrayType(self.dtype, (self.width // tile.columns, self.depth + 1, tile.columns)), "local")
-        left = Address(self.of.left.buffer, self.read(self.of.left, m=strip.start, k=terms.start).at)
+        left = Address(self.of.left.buffer, self.of.read(self.of.left, m=strip.start, k=terms.start).at)
         pointers = (
             Address(sums, (strip.start - finished.start, panel.start - columns.start)),
             Address(packed, self.packed_index(strip, terms.start, 0)) if packed else left,

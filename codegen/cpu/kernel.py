@@ -1,10 +1,9 @@
 """Writes one scheduled function of the loop IR as an LLVM function."""
 
+from fusetrace.codegen import llvm
 from fusetrace.codegen.cpu.abi import Slot, Status
 from fusetrace.codegen.cpu.addressing import Addressing, Lanes
-from fusetrace.codegen.cpu.arithmetic import compute
 from fusetrace.codegen.cpu.carries import holdable
-from fusetrace.codegen.cpu.conversions import register_type
 from fusetrace.codegen.llvm import I32, I64, PTR, VOID, Module, Val, Variable
 from fusetrace.codegen.loops import (
     Body,
@@ -23,6 +22,8 @@ from fusetrace.codegen.loops import (
     buffers_of,
     substitute_body,
 )
+from fusetrace.codegen.math.arithmetic import compute
+from fusetrace.codegen.math.conversions import register_type
 from fusetrace.codegen.memory import padded_bytes
 from fusetrace.codegen.program import Function
 from fusetrace.codegen.target import Target
@@ -33,13 +34,15 @@ from fusetrace.ir.sizes import Size, symbols_of
 
 def write_kernel(module: Module, function: Function, target: Target) -> None:
     """Add `function` to `module`."""
-    _Writer(module, function, target).write()
+    Writer(module.function(function.name, I32, [PTR, PTR, I64, PTR]), function, target).write()
 
 
-class _Writer:
-    def __init__(self, module: Module, function: Function, target: Target) -> None:
+class Writer:
+    """Writes statements in order. The GPU's writer replaces the entry, and adds its kinds of loops."""
+
+    def __init__(self, f: llvm.Function, function: Function, target: Target) -> None:
         self.function, self.target = function, target
-        self.f = module.function(function.name, I32, [PTR, PTR, I64, PTR])
+        self.f = f
         self.temps: dict[Temp, Val] = {}
         self.memory = Addressing(self.f, self.temps)
         self.registers: dict[tuple[Buffer, Size], Val] = {}
@@ -94,7 +97,7 @@ class _Writer:
                 case Check():
                     self.check(s)
                 case Proceed():
-                    self.f.leave_if(~self.scalar(s.ok))
+                    self.proceed(s)
                 case Prefetch():
                     self.memory.prefetch(s.buffer, s.at[0])
                 case Call():
@@ -156,6 +159,9 @@ class _Writer:
             self.f.params[0].at(Slot.DETAIL, I64).store(self.scalar(s.detail))
             self.f.ret(self.memory.value(s.number + Status.FIRST_CHECK.value).resize(I32))
 
+    def proceed(self, s: Proceed) -> None:
+        self.f.leave_if(~self.scalar(s.ok))
+
     def call(self, s: Call) -> None:
         pointers = [self.memory.pointer(p.buffer, p.at[0]) for p in s.pointers]
         name = s.routine.define(self.f.module)
@@ -185,12 +191,13 @@ class _Writer:
             self.memory.symbols[loop.counter] = first
             self.body(loop.body)
         elif stop != start:
-            with (
-                self.f.count(first, self.memory.value(stop), width) as i,
-                self.memory.writing(buffers_of(loop.body, True)),
-            ):
+            with self.f.count(first, self.memory.value(stop), width) as i, self.memory.writing(self.pinned(loop.body)):
                 self.memory.symbols[loop.counter] = i
                 self.body(loop.body)
+
+    def pinned(self, body: Body) -> list[Buffer]:
+        """The buffers whose loads must not move out of a loop around `body`."""
+        return buffers_of(body, written=True)
 
     def vector(self, loop: Loop) -> None:
         self.vector_loop = loop, self.f.depth

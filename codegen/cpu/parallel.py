@@ -4,26 +4,10 @@ import math
 
 from fusetrace.codegen.costs import LONGEST_TASK, PARALLEL_WORK, TASK_WORK, estimate, exact_work, work
 from fusetrace.codegen.cpu.rows import JAMMED_ROWS
-from fusetrace.codegen.loops import (
-    Body,
-    Buffer,
-    Check,
-    Counter,
-    Derived,
-    Load,
-    Loop,
-    Statement,
-    Store,
-    Temp,
-    counter,
-    enclose,
-    rewrite,
-    strip,
-    walk,
-    whole_loop,
-)
-from fusetrace.ir.sizes import Size, bounds_of, ceil_div, flat_index, maximum, minimum, product, symbols_of
-from fusetrace.ir.types import ArrayType
+from fusetrace.codegen.loops import Body, Check, Counter, Derived, Loop, Store, enclose, strip, walk
+from fusetrace.codegen.reductions import reduce_apart
+from fusetrace.codegen.reshaping import perfect_nest
+from fusetrace.ir.sizes import Size, bounds_of, ceil_div, maximum, minimum, symbols_of
 
 _USUAL_TASKS = 64
 _SHORTEST_RUN = 256  # the fewest neighbouring elements that a task takes
@@ -32,7 +16,7 @@ _WORK_PER_PART = 1024  # the least work that justifies one element of a task's o
 
 def parallelize(body: Body) -> tuple[Body, Body]:
     """`body` under parallel loops, if it is large enough, and the loops that must follow it."""
-    total, loops = exact_work(body), _perfect_nest(body)
+    total, loops = exact_work(body), perfect_nest(body)
     if not loops or loops[0].mode == "parallel" or bounds_of(total)[1] < PARALLEL_WORK:
         return body, ()
     if any(isinstance(statement, Check) for statement, _ in walk(body)):
@@ -43,7 +27,7 @@ def parallelize(body: Body) -> tuple[Body, Body]:
         wanted = minimum(total // PARALLEL_WORK * (PARALLEL_WORK // TASK_WORK), _USUAL_TASKS)
     headers: list[Loop] = []
     for depth in range(len(loops)):
-        loops = _perfect_nest(body)
+        loops = perfect_nest(body)
         loop = loops[depth]
         if headers and not isinstance(wanted, int) and (len(headers) > 1 or work([loop]) < PARALLEL_WORK):
             break  # each further cut of sizes that are not known costs every task some divisions
@@ -54,16 +38,8 @@ def parallelize(body: Body) -> tuple[Body, Body]:
             headers.append(header._replace(mode="parallel"))
             body = enclose(loops[:depth], [inner])
             wanted //= maximum(header.extent, 1)
-    body, merge = _reduce_apart(body, headers)
+    body, merge = reduce_apart(body, headers)
     return enclose(headers, body), merge
-
-
-def _perfect_nest(body: Body) -> list[Loop]:
-    loops = []
-    while len(body) == 1 and isinstance(body[0], Loop) and body[0].mode != "unrolled":
-        loops.append(body[0])
-        body = body[0].body
-    return loops
 
 
 def _most_tasks(loop: Loop, total: Size, wanted: Size) -> Size:
@@ -79,25 +55,3 @@ def _chunk(loop: Loop, tasks: Size) -> Size:
     step = math.lcm(loop.widths[0], _SHORTEST_RUN) if loop.mode == "vector" else step
     chunk = ceil_div(chunk, step) * step
     return chunk if isinstance(chunk, int) else Derived("chunk", chunk // step).size * step
-
-
-def _reduce_apart(body: Body, headers: list[Loop]) -> tuple[Body, Body]:
-    """Give each task its own part of every reduction that runs across tasks."""
-    parts: dict[Statement, Store] = {}
-    merge: list[Statement] = []
-    for store, _ in walk(body):
-        if isinstance(store, Store) and (across := [h.counter for h in headers if h.counter in store.over]):
-            size, limits = store.buffer.type.size, tuple(c.limit for c in across)
-            buffer = Buffer(ArrayType(store.value.dtype, (product(limits), size)))
-            at = flat_index(tuple(c.size for c in across), limits) * size + store.at[0]
-            parts[store] = store._replace(buffer=buffer, at=(at,), over=store.over - set(across))
-            merge += _merge(buffer, store)
-    return rewrite(body, lambda s: parts.get(s, s)), tuple(merge)
-
-
-def _merge(parts: Buffer, store: Store) -> Body:
-    count, size = parts.type.shape
-    part, element, value = counter("i", count), counter("j", size), Temp(parts.type.dtype)
-    load = Load(value, parts, (part.size * size + element.size,))
-    total = store._replace(at=(element.size,), value=value, over=frozenset([part]))
-    return enclose([whole_loop(part)._replace(role="reduce"), whole_loop(element)], [load, total])

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from fusetrace.codegen.costs import estimate
-from fusetrace.codegen.cpu.conversions import register_type
 from fusetrace.codegen.llvm import I64, PTR, VOID, Module, Type, Val
 from fusetrace.codegen.loops import (
     Address,
@@ -19,6 +18,7 @@ from fusetrace.codegen.loops import (
     enclose,
     strip,
 )
+from fusetrace.codegen.math.conversions import register_type
 from fusetrace.codegen.target import Target
 from fusetrace.ir.sizes import Symbol, atoms_of, stride_of, substitute
 from fusetrace.ir.types import DTYPE_NAMES, ArrayType, DType

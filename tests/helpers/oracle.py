@@ -54,11 +54,11 @@ def _same_layout_copy(x):
     return result
 
 
-def check(function, *args, rtol=0.0, atol=0.0):
+def check(function, *args, rtol=0.0, atol=0.0, device="cpu"):
     """`jit(function)` returns what `function` does and leaves the same arguments, on its first call and later."""
     expected_args = [_same_layout_copy(x) for x in args]
     expected = plainly(function, *expected_args)
-    compiled = ft.jit(function)
+    compiled = ft.jit(function, device=device)
     for _ in range(2):
         given = [_same_layout_copy(x) for x in args]
         assert_same(compiled(*given), expected, rtol, atol)

@@ -6,6 +6,7 @@ from fusetrace.codegen.llvm import F64, I64, PTR, VOID, Module, Val
 def call_libm(name: str, *args: Val) -> Val:
     """The double-precision function `name` of each lane, so a float32 result is good to half an ULP."""
     f, type = args[0].f, max((x.type for x in args), key=lambda t: t.lanes)
+    name = f.module.libm_prefix + name
     wide = [x.spread(type.lanes).cast("fpext", F64) for x in args]
     if type.lanes == 1:
         f.module.declare(name, F64, ["double"] * len(args))

@@ -4,10 +4,10 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from fusetrace.codegen.cpu import conversions, vector_math
-from fusetrace.codegen.cpu.libm import call_libm
-from fusetrace.codegen.cpu.power import power
 from fusetrace.codegen.llvm import I1, Type, Val
+from fusetrace.codegen.math import conversions, vector_math
+from fusetrace.codegen.math.libm import call_libm
+from fusetrace.codegen.math.power import power
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Primitive
 from fusetrace.ir.ops.random import philox

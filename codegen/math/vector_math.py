@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusetrace.codegen.cpu import coefficients
-from fusetrace.codegen.cpu.libm import call_libm
 from fusetrace.codegen.llvm import F32, F64, Type, Val
+from fusetrace.codegen.math import coefficients
+from fusetrace.codegen.math.libm import call_libm
 
 
 class Format(NamedTuple):

@@ -2,9 +2,9 @@
 
 import math
 
-from fusetrace.codegen.cpu import coefficients
-from fusetrace.codegen.cpu.vector_math import FORMATS, decompose, exp, log, polynomial
 from fusetrace.codegen.llvm import F32, F64, Val
+from fusetrace.codegen.math import coefficients
+from fusetrace.codegen.math.vector_math import FORMATS, decompose, exp, log, polynomial
 
 Pair = tuple[Val, Val]  # a float64, and what rounding it lost
 _TWO_THIRDS = 2 / 3, 3.700743415417188e-17

@@ -1,0 +1,209 @@
+"""A large matrix product, in tiles that pass through shared memory.
+
+A block is a square of threads, each of which keeps a few rows and columns of sums in registers. While they multiply
+one slab of terms, the next is already on its way from memory. Loads go through the operands' index expressions,
+so transposes and convolution patches cost no copy.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fusetrace.codegen.costs import estimate
+from fusetrace.codegen.llvm import I32, PTR, VOID, Module
+from fusetrace.codegen.loops import (
+    Address,
+    Body,
+    Buffer,
+    Call,
+    Compute,
+    Load,
+    Loop,
+    Position,
+    Statement,
+    Store,
+    Temp,
+    counter,
+    enclose,
+    substitute_body,
+    whole_loop,
+)
+from fusetrace.codegen.products import Product
+from fusetrace.ir.graph import Constant
+from fusetrace.ir.ops import elementwise
+from fusetrace.ir.sizes import Shape, Size, ceil_div, maximum, minimum
+from fusetrace.ir.types import BOOL, ArrayType
+
+_SIDE = 16  # of the square of threads, and the terms in a slab; so a thread loads as many elements as it has rows
+_THREADS = _SIDE * _SIDE
+_RUN = 4  # neighbours that one thread owns, and reads from shared memory at once
+_WANTED_BLOCKS = 120
+_LEAST_TERMS, _MOST_TERMS = 128, 4096  # that one block sums; a longer run would lose accuracy
+
+
+class Barrier(NamedTuple):
+    """The routine that waits for the block's threads. It counts as writing what they may have written."""
+
+    def __str__(self) -> str:
+        return "barrier"
+
+    def define(self, module: Module) -> str:
+        """Add this routine to `module` unless it is there, and return its name."""
+        if str(self) not in module.functions:
+            f = module.function(str(self), VOID, [PTR, PTR])
+            f.attributes = "convergent alwaysinline"
+            f.call(BARRIER, VOID, f.constant(I32, 0))
+            f.ret()
+        return str(self)
+
+
+BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
+
+
+def tile_product(product: Product) -> list[Body]:
+    """The phases that compute `product`. If its terms are shared out among blocks, a second adds their parts."""
+    (m, n, k), batch = product.sides, tuple(c.limit for c in product.batch)
+    rows, columns = _registers(product)
+    blocks = math.prod(map(estimate, (*batch, ceil_div(m, rows * _SIDE), ceil_div(n, columns * _SIDE))))
+    count = max(min(2 * _WANTED_BLOCKS // blocks, estimate(k) // _LEAST_TERMS), -(-estimate(k) // _MOST_TERMS))
+    if count < 2:
+        return [
+            _Tiles(product, rows, columns, 1).body(lambda _, *at: substitute_body(product.epilogue, product.at(*at)))
+        ]
+    parts, first = Buffer(ArrayType(product.result.dtype, (count, *batch, m, n))), [c.size for c in product.batch]
+    summing = _Tiles(product, rows, columns, count).body(
+        lambda p, *at: (Store(parts, (p, *first, *at), product.result),)
+    )
+    return [summing, _add_up(product, parts)]
+
+
+def _registers(product: Product) -> tuple[int, int]:
+    """The rows and columns of a thread: as many as still leave blocks enough, or terms to share among them."""
+    m, n, k = map(estimate, product.sides)
+    copies = math.prod(estimate(c.limit) for c in product.batch) * max(1, k // (4 * _LEAST_TERMS))
+    shapes = [(8, 8), (8, 4), (4, 8), (4, 4), (8, 2), (2, 8), (4, 2), (2, 4)][product.result.dtype.itemsize // 8 :]
+    for rows, columns in shapes:
+        tiles = math.ceil(m / (rows * _SIDE)) * math.ceil(n / (columns * _SIDE))
+        if tiles * copies >= _WANTED_BLOCKS and tiles * rows * columns * _THREADS <= 1.3 * max(m, 32) * max(n, 32):
+            return rows, columns
+    return 2, 2
+
+
+def _add_up(product: Product, parts: Buffer) -> Body:
+    part, row, column = (counter(name, parts.type.shape[axis]) for name, axis in (("p", 0), ("mm", -2), ("nn", -1)))
+    total, value = Buffer(ArrayType(parts.type.dtype, ())), Temp(parts.type.dtype)
+    load = Load(value, parts, tuple(c.size for c in (part, *product.batch, row, column)))
+    adding = Store(total, (), value, elementwise.add, frozenset([part]), Constant(0, value.dtype))
+    summing = Loop(part, part.limit, (load, adding), "reduce")
+    epilogue = substitute_body(product.epilogue, product.at(row.size, column.size))
+    headers = [whole_loop(c) for c in (*product.batch, row, column)]
+    return enclose(headers, [summing, Load(product.result, total, ()), *epilogue])
+
+
+def _unrolled(name: str, count: int) -> tuple[Loop, Size]:
+    """The count stands in `widths` too, so that kernels with other tiles do not look alike."""
+    c = counter(name, count)
+    return Loop(c, count, (), mode="unrolled", widths=(count,)), c.size
+
+
+def _if_positive(name: str, size: Size) -> Loop:
+    return Loop(counter(name, 1), minimum(size, 1), ())
+
+
+class _Side:
+    """One operand's way from memory, through registers, to a slab in shared memory."""
+
+    def __init__(self, product: Product, axis: int, count: int, thread: Size) -> None:
+        self.product, self.axis, self.count = product, axis, count
+        self.operand, self.length = (product.left, product.right)[axis], product.sides[axis]
+        self.width, dtype = count * _SIDE, product.result.dtype
+        self.tile = counter("mn"[axis] + "b", ceil_div(self.length, self.width))
+        self.slab = Buffer(ArrayType(dtype, (_SIDE, self.width + _RUN)), "shared")  # padded against bank conflicts
+        self.arriving = Buffer(ArrayType(dtype, (count,)), "private")
+        self.factors = Buffer(ArrayType(dtype, (count,)), "register")
+        self.lane = thread // _SIDE if axis == 0 else thread % _SIDE
+        self.each, self.own = _unrolled("rc"[axis], count)
+        flat, strides = self.own * _THREADS + thread, product.strides(self.operand)
+        is_across = strides[2] != 1 and (strides[axis] == 1 or axis == 1)  # so that neighbours load neighbours
+        self.loaded = (flat // self.width, flat % self.width) if is_across else (flat % _SIDE, flat // _SIDE)
+
+    def place(self, own: Size) -> Size:
+        """Where in the tile a thread's row or column lies."""
+        run = min(_RUN, self.count)
+        return own // run * (run * _SIDE) + self.lane * run + own % run
+
+    def fetch(self, first_term: Size) -> Body:
+        """Rows past the last repeat it, and terms past the last are zero."""
+        terms, at = self.product.sides[2], [first_term + self.loaded[0]] * 3
+        at[self.axis], at[2] = (
+            minimum(self.tile.size * self.width + self.loaded[1], self.length - 1),
+            minimum(at[2], terms - 1),
+        )
+        at[1 - self.axis] = 0
+        load = self.product.read(self.operand, *at)._replace(result=Temp(self.product.result.dtype))
+        body, value = list[Statement]([load]), load.result
+        if terms % _SIDE != 0:
+            exists, value = Temp(BOOL), Temp(value.dtype)
+            body.append(Position(exists, maximum(minimum(terms - first_term - self.loaded[0], 1), 0)))
+            body.append(Compute(value, elementwise.select, (exists, load.result, Constant(0, value.dtype))))
+        return enclose([self.each], [*body, Store(self.arriving, (self.own,), value)])
+
+    def publish(self) -> Body:
+        return enclose([self.each], _copy(self.arriving, (self.own,), self.slab, self.loaded))
+
+    def read(self, term: Size) -> Body:
+        return enclose([self.each], _copy(self.slab, (term, self.place(self.own)), self.factors, (self.own,)))
+
+
+def _copy(source: Buffer, at: Shape, target: Buffer, to: Shape) -> Body:
+    value = Temp(source.type.dtype)
+    return Load(value, source, at), Store(target, to, value)
+
+
+class _Tiles:
+    def __init__(self, product: Product, rows: int, columns: int, parts: int) -> None:
+        self.product, self.thread, self.part = product, counter("thread", _THREADS), counter("p", parts)
+        self.sides = [_Side(product, axis, count, self.thread.size) for axis, count in enumerate((rows, columns))]
+        self.sums = Buffer(ArrayType(product.result.dtype, (rows, columns)), "private")
+        self.each, self.own = [side.each for side in self.sides], tuple(side.own for side in self.sides)
+
+    def body(self, finish: Callable[..., Body]) -> Body:
+        """`finish(part, row, column)` says what to do with a sum."""
+        zero = enclose(self.each, [Store(self.sums, self.own, Constant(0, self.sums.type.dtype))])
+        team = Loop(self.thread, _THREADS, (*zero, *self.multiply(), *self.finish(finish)), mode="threads")
+        counters = self.part, *self.product.batch, *[side.tile for side in self.sides]
+        return enclose([whole_loop(c)._replace(mode="blocks", widths=(_THREADS,)) for c in counters], [team])
+
+    def multiply(self) -> Body:
+        slabs = ceil_div(self.product.sides[2], _SIDE)
+        slab, term = counter("kb", ceil_div(slabs, self.part.limit)), counter("kk", _SIDE)
+        first = self.part.size * slab.limit if self.part.limit != 1 else 0
+        count = minimum(slab.limit, slabs - first)
+        left, right, result = (Temp(self.sums.type.dtype) for _ in range(3))
+        adding: list[Statement] = [
+            *[Load(factor, side.factors, (side.own,)) for factor, side in zip((left, right), self.sides)],
+            Compute(result, elementwise.product, (left, right)),
+            Store(self.sums, self.own, result, elementwise.add),
+        ]
+        step = [*self.both(lambda side: side.read(term.size)), *enclose(self.each, adding)]
+        barrier = Call(Barrier(), tuple(Address(side.slab, (0, 0)) for side in self.sides), (), 1, writes=2)
+        ahead = self.both(lambda side: side.fetch((first + minimum(slab.size + 1, count - 1)) * _SIDE))
+        steps = (*self.both(_Side.publish), barrier, *ahead, *enclose([whole_loop(term)], step), barrier)
+        start = self.both(lambda side: side.fetch(first * _SIDE))
+        return enclose([_if_positive("any", count)], [*start, Loop(slab, count, steps, "serial")])
+
+    def both(self, code: Callable[[_Side], Body]) -> Body:
+        return tuple(statement for side in self.sides for statement in code(side))
+
+    def finish(self, finish: Callable[..., Body]) -> Body:
+        """The epilogue is one loop over a copy of the sums, since a register cannot be indexed."""
+        copy = Buffer(self.sums.type, "private")
+        counters = [counter(side.each.counter.name + "e", side.count) for side in self.sides]
+        at = [side.tile.size * side.width + side.place(c.size) for side, c in zip(self.sides, counters)]
+        headers = [
+            header
+            for side, c, position in zip(self.sides, counters, at)
+            for header in (whole_loop(c), _if_positive(c.name + "_", side.length - position))
+        ]
+        epilogue = Load(self.product.result, copy, tuple(c.size for c in counters)), *finish(self.part.size, *at)
+        return (*enclose(self.each, _copy(self.sums, self.own, copy, self.own)), *enclose(headers, epilogue))

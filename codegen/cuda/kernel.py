@@ -1,0 +1,159 @@
+"""Writes one scheduled function of the loop IR as a GPU kernel.
+
+    kernel(*buffers, *sizes, scratch, status)
+
+Any number of blocks does the whole of it, since each takes tasks in strides of the grid. The `status` is the two
+words of a failed check, after which no kernel does anything.
+"""
+
+import functools
+import math
+import operator
+
+from fusetrace.codegen.cpu.abi import Status
+from fusetrace.codegen.cpu.kernel import Writer
+from fusetrace.codegen.cuda.gemm import BARRIER
+from fusetrace.codegen.llvm import I1, I32, I64, PTR, VOID, Module, Val
+from fusetrace.codegen.loops import Body, Buffer, Check, Indirect, Loop, Proceed, Store, buffers_of, walk
+from fusetrace.codegen.math.conversions import from_memory, memory_type, to_memory
+from fusetrace.codegen.program import Function
+from fusetrace.codegen.target import Target
+from fusetrace.ir.sizes import atoms_of, bounds_of
+
+
+def write_kernel(module: Module, function: Function, target: Target, may_fail: bool) -> None:
+    """Add `function` to `module`, for a program that has checks if it `may_fail`."""
+    types = [*[PTR] * len(function.buffers), *[I64] * len(function.sizes), PTR, PTR]
+    f = module.function(function.name, VOID, types, exported=True)
+    f.header = f.header.replace("define ", "define ptx_kernel ")
+    f.attributes = f'convergent "nvvm.maxntid"="{function.threads}"'
+    _GpuWriter(f, function, target).write_all(may_fail)
+
+
+def _has_checks(loop: Loop) -> bool:
+    return any(isinstance(s, Check) for s, _ in walk(loop.body))
+
+
+class _GpuWriter(Writer):
+    in_threads = False
+
+    def write_all(self, may_fail: bool) -> None:
+        f, (loops, body) = self.f, self.function.split_tasks()
+        self.is_team, self.status, self.guard = loops[0].mode == "blocks", f.params[-1], 0
+        self.thread, block, blocks = (self.register(name) for name in ("tid", "ctaid", "nctaid"))
+        threads = self.function.threads
+        worker, workers = (block, blocks) if self.is_team else (block * threads + self.thread, blocks * threads)
+        self.bind_parameters()
+        self.place_locals(f.params[-2].at(worker * self.memory.value(self.function.scratch_bytes)))
+        if may_fail:
+            self.stop_on_failure(together=self.is_team and _has_checks(loops[0]))
+        extents = [self.memory.value(loop.extent) for loop in loops]
+        tasks = functools.reduce(operator.mul, extents)
+        with f.count(worker, tasks, workers) as task, self.memory.writing(self.pinned(body)):
+            # Division is several times as fast in 32 bits.
+            word = I32 if math.prod(bounds_of(loop.extent)[1] for loop in loops) < 2**31 else I64
+            rest = task.resize(word)
+            for loop, extent in reversed(list(zip(loops, extents))):
+                position = rest if loop is loops[0] else rest.binary("urem", extent.resize(word))
+                self.memory.symbols[loop.counter], rest = position.resize(I64), rest.binary("udiv", extent.resize(word))
+            self.body(body)
+        f.ret()
+
+    def register(self, name: str) -> Val:
+        return self.f.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", I32).resize(I64)
+
+    def bind_parameters(self) -> None:
+        """LLVM would move accesses of a `noalias` buffer across barriers, so a block's written ones go without."""
+        written = buffers_of(self.function.body, True)
+        for n, (buffer, pointer) in enumerate(zip(self.function.buffers, self.f.params)):
+            self.memory.pointers[buffer] = pointer
+            self.f.promises[n] = "noalias readonly" if buffer not in written else "" if self.is_team else "noalias"
+        self.memory.symbols |= zip(self.function.sizes, self.f.params[len(self.function.buffers) :])
+
+    def place_locals(self, scratch: Val) -> None:
+        super().place_locals(scratch)
+        for buffer in buffers_of(self.function.body):
+            if buffer.space in ("private", "shared"):
+                self.memory.pointers[buffer] = self.allocate(buffer)
+
+    def allocate(self, buffer: Buffer) -> Val:
+        array = f"[{max(1, int(buffer.type.size))} x {memory_type(buffer.type.dtype)}]"
+        if buffer.space == "private":
+            return self.f.do(PTR, f"alloca {array}, align 16")
+        name = self.f.name(f"{self.function.name}_shared")
+        self.f.module.define(name, f"internal addrspace(3) global {array} undef, align 16")
+        return self.f.do(PTR, f"addrspacecast ptr addrspace(3) @{name} to ptr")
+
+    def barrier(self) -> None:
+        self.f.call(BARRIER, VOID, self.f.constant(I32, 0))
+
+    def stop_on_failure(self, together: bool) -> None:
+        """Threads that must agree all read the status before the first of them can fail anew."""
+        has_failed = self.f.do(I64, f"load volatile i64, {self.status}, align 8").ne(Status.OK)
+        if together:
+            self.barrier()
+        with self.f.when(has_failed, rarely=True):
+            self.f.ret()
+
+    def check(self, s: Check) -> None:
+        failed = ~self.scalar(s.ok)
+        with self.f.when(failed, rarely=True):
+            self.status.at(1, I64).store(self.scalar(s.detail))
+            self.status.store(self.memory.value(s.number + Status.FIRST_CHECK.value))
+            if not self.is_team:
+                self.f.ret()
+        if self.is_team:  # the other threads are waiting at a barrier
+            self.f.leave_if(failed, self.guard)
+
+    def loop(self, loop: Loop) -> None:
+        if loop.mode == "threads":
+            self.threads(loop)
+        elif loop.mode == "unrolled":
+            super().loop(loop)
+        else:
+            self.steps(loop, 0, loop.extent, 1)
+
+    def pinned(self, body: Body) -> list[Buffer]:
+        """All, since loops that may not run at all keep threads within the arrays. LLVM moves what is safe."""
+        return buffers_of(body)
+
+    def threads(self, loop: Loop) -> None:
+        self.memory.symbols[loop.counter], self.in_threads = self.thread, True
+        with self.f.forever():
+            self.guard = len(self.f.exits) - 1
+            if loop.extent != self.function.threads:
+                self.f.leave_if(self.thread >= self.memory.value(loop.extent))
+            self.body(loop.body)
+            self.f.leave_if(self.f.constant(I1, 1))
+        self.in_threads = False
+        self.barrier()
+        if _has_checks(loop):
+            self.stop_on_failure(together=True)
+
+    def proceed(self, s: Proceed) -> None:
+        if self.is_team and not self.in_threads:  # no thread may write the condition while others still read it
+            self.barrier()
+        super().proceed(s)
+
+    def store(self, s: Store, value: Val) -> None:
+        is_scattered = any(isinstance(atom, Indirect) for atom in atoms_of(s.at[0]))
+        if s.combine and is_scattered and s.buffer.space != "private":
+            self.combine_atomically(s, self.memory.pointer(s.buffer, s.at[0]), value)
+            self.memory.touch(s.buffer)
+        else:
+            super().store(s, value)
+
+    def combine_atomically(self, s: Store, pointer: Val, value: Val) -> None:
+        f, dtype = self.f, s.buffer.type.dtype
+        order = 'syncscope("device") monotonic'
+        if s.combine and s.combine.name == "add" and dtype.itemsize >= 4:
+            f.do(value.type, f"atomicrmw {'fadd' if dtype.kind == 'f' else 'add'} {pointer}, {value} {order}")
+            return
+        type = memory_type(dtype)
+        seen = f.variable(f.do(type, f"load volatile {type}, {pointer}, align {dtype.itemsize}").bitcast())
+        with f.forever():
+            old = seen.get()
+            new = to_memory(self.combine(s, from_memory(old.bitcast(type), dtype), value), dtype).bitcast()
+            pair = f.do(old.type, f"cmpxchg {pointer}, {old}, {new} {order} monotonic")
+            seen.set(f.do(old.type, f"extractvalue {{{old.type}, i1}} {pair.text}, 0"))
+            f.leave_if(seen.get().eq(old))

@@ -1,0 +1,59 @@
+"""A planned program's kernels as one LLVM module, and that as PTX."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from fusetrace.codegen import machine
+from fusetrace.codegen.cuda.kernel import write_kernel
+from fusetrace.codegen.llvm import Module
+from fusetrace.codegen.loops import Check, walk
+from fusetrace.codegen.program import Function
+from fusetrace.codegen.target import Target
+from fusetrace.ir.errors import CUDA_ADVICE, ToolError
+
+_LIBDEVICE_PREFIX = "__nv_"
+
+
+def emit(functions: Sequence[Function], target: Target) -> Module:
+    """The LLVM IR of the kernels. The host runs the control flow between them."""
+    module = Module()
+    module.libm_prefix = _LIBDEVICE_PREFIX
+    may_fail = any(isinstance(s, Check) for function in functions for s, _ in walk(function.body))
+    for function in functions:
+        write_kernel(module, function, target, may_fail)
+    return module
+
+
+def ptx(text: str, target: Target) -> str:
+    """The PTX of a module. Unlike a CPU's kernels, these count on LLVM to unroll loops and to join loads."""
+    with machine.parsed(text, target) as (module, context):
+        if _LIBDEVICE_PREFIX in text:
+            _link_libdevice(module, llvm.parse_bitcode(_libdevice(), context))
+        builder = machine.pass_builder(target)
+        builder.getModulePassManager().run(module, builder)
+        return str(machine.target_machine(target).emit_assembly(module))
+
+
+def _link_libdevice(module: llvm.ModuleRef, library: llvm.ModuleRef) -> None:
+    library.triple, library.data_layout = module.triple, module.data_layout
+    for function in library.functions:
+        if not function.is_declaration:
+            function.linkage = "linkonce_odr"  # so that only those that are called come along
+    module.link_in(library)
+    for function in module.functions:
+        if function.linkage == llvm.Linkage.linkonce_odr:
+            function.linkage = "internal"
+
+
+@functools.cache
+def _libdevice() -> bytes:
+    """NVIDIA's math library, which stands in for the C library's."""
+    try:
+        from cuda.pathfinder import find_bitcode_lib
+
+        return Path(find_bitcode_lib("device")).read_bytes()
+    except (ImportError, RuntimeError) as error:
+        raise ToolError(f"this program needs NVIDIA's math library, libdevice. {CUDA_ADVICE}") from error

@@ -1,0 +1,77 @@
+"""Spreads a kernel's loops over a GPU: each task gets a thread of the grid, or a whole block.
+
+A task gets a thread if neighbouring tasks touch neighbouring elements, or if it is tiny. Rows get a block each.
+The schedule only reorders the loop IR, so running it in sequence still gives the result.
+"""
+
+import math
+from collections.abc import Sequence
+
+from fusetrace.codegen.costs import estimate, is_unbounded
+from fusetrace.codegen.cuda.gemm import tile_product
+from fusetrace.codegen.cuda.placement import place_locals
+from fusetrace.codegen.cuda.teams import MOST_THREADS, WARP, box, in_team, suits_threads, width
+from fusetrace.codegen.fusion import Grain
+from fusetrace.codegen.loops import Body, Derived, Loop, Mode, counter, enclose, strip, whole_loop
+from fusetrace.codegen.products import Product
+from fusetrace.codegen.reductions import cascade, reduce_apart, start_reductions
+from fusetrace.codegen.reshaping import coalesce, unroll
+from fusetrace.codegen.target import Target
+from fusetrace.ir.sizes import ceil_div, maximum
+
+GRAIN = Grain(small_work=2**15, enough_rows=64, row_work=2**17)
+_WANTED_TASKS = {"grid": 2**17, "blocks": 2**10}  # enough to fill a large GPU
+_LEAST_STEPS = {"grid": 32, "blocks": 2048}  # of a task that takes a part of a reduction
+_STEPS_PER_THREAD = 8  # along a row, if there are rows enough
+_LONG_AXIS = 2**20  # what a reduction of varying length is cut for
+
+
+def prepare(code: Body | Product, target: Target) -> list[Body]:
+    """The phases of a fused group, before its buffers are shrunk and its like are found."""
+    return tile_product(code) if isinstance(code, Product) else [code]
+
+
+def schedule(body: Body, target: Target, is_merge: bool = False) -> list[Body]:
+    """The phases of a kernel. A second one adds up the parts of reductions that tasks made apart."""
+    if isinstance(body[0], Loop) and body[0].mode == "blocks":  # a product's tiles
+        return [place_locals(body)]
+    body = unroll(coalesce(body))
+    nest = box(body)
+    mode: Mode = "grid" if suits_threads(body) else "blocks"
+    tasks = [loop for loop in nest if loop.role == "free"]
+    task = enclose([loop for loop in nest if loop.role != "free"], nest[-1].body if nest else body)
+    merge: Body = ()
+    if not is_merge and (cut := _cut_reduction(task, _count(tasks), mode)):
+        tasks, (task, merge) = [cut[0], *tasks], reduce_apart(cut[1], [cut[0]])
+    threads = MOST_THREADS
+    if mode == "blocks":
+        task = in_team(task, threads := _team_size(tasks, task))
+    task = start_reductions(cascade(task))
+    task = in_team(task, threads) if mode == "blocks" else task  # for the starts and sums that were just added
+    headers = [loop._replace(mode=mode, widths=(threads,)) for loop in tasks or [whole_loop(counter("only", 1))]]
+    return [place_locals(enclose(headers, task)), *(schedule(merge, target, is_merge=True) if merge else [])]
+
+
+def _count(loops: Sequence[Loop]) -> int:
+    return math.prod(estimate(loop.extent) for loop in loops)
+
+
+def _cut_reduction(task: Body, tasks: int, mode: Mode) -> tuple[Loop, Body] | None:
+    """If the tasks are too few, a loop over parts of their reductions, and the task for one part."""
+    nest = box(task)
+    if not nest or any(loop.role != "reduce" for loop in nest):
+        return None
+    lengths = [_LONG_AXIS if is_unbounded(loop.extent) else estimate(loop.extent) for loop in nest]
+    steps = math.prod(lengths) * width(nest[-1].body)
+    parts = min(_WANTED_TASKS[mode] // max(tasks, 1), steps // _LEAST_STEPS[mode], max(lengths))
+    if parts < 2:
+        return None
+    depth = next(depth for depth, length in enumerate(lengths) if length >= parts)
+    chunk = maximum(ceil_div(nest[depth].counter.limit, parts), 1)
+    header, part = strip(nest[depth], chunk if isinstance(chunk, int) else Derived("chunk", chunk).size)
+    return header, enclose(nest[:depth], [part])
+
+
+def _team_size(tasks: Sequence[Loop], task: Body) -> int:
+    steps = _STEPS_PER_THREAD if _count(tasks) >= _WANTED_TASKS["blocks"] else 1
+    return min(max(WARP, 1 << (max(1, width(task) // steps) - 1).bit_length()), MOST_THREADS)

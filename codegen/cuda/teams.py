@@ -1,0 +1,156 @@
+"""Shares the body of one task among the threads of a block.
+
+Each inner loop is dealt out to the threads in turn, so that their accesses coalesce. A reduction gives each thread
+a total of its own, and joins those in shared memory. Scalar code runs on the first thread.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from fusetrace.codegen.costs import SHORT_AXIS, estimate
+from fusetrace.codegen.loops import (
+    Body,
+    Buffer,
+    Counter,
+    Load,
+    Loop,
+    Proceed,
+    Statement,
+    Store,
+    Temp,
+    counter,
+    enclose,
+    rewrite,
+    substitute_body,
+    walk,
+    whole_loop,
+)
+from fusetrace.codegen.reductions import kept_loops
+from fusetrace.codegen.reshaping import perfect_nest
+from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, product, split_index, symbols_of
+from fusetrace.ir.types import ArrayType
+
+WARP, MOST_THREADS = 32, 256
+_FAN = 16  # the totals of a block are joined into so many, and then into one
+
+
+def width(body: Iterable[Statement]) -> int:
+    """The most iterations in `body` that could run at once."""
+    loops = [s for s in body if isinstance(s, Loop) and s.mode != "unrolled"]
+    return max((width(s.body) * (1 if s.role == "serial" else estimate(s.extent)) for s in loops), default=1)
+
+
+def box(body: Body) -> list[Loop]:
+    """The perfectly nested loops of `body` that can be reordered, since none's extent depends on another."""
+    loops: list[Loop] = []
+    for loop in perfect_nest(body):
+        if not symbols_of(loop.extent).isdisjoint(outer.counter for outer in loops):
+            break
+        loops.append(loop)
+    return loops
+
+
+def suits_threads(body: Body) -> bool:
+    """Whether each iteration of the free outer loops of `body` is best left to one thread."""
+    nest = box(body)
+    if not any(loop.role == "free" for loop in nest):
+        return width(body) <= SHORT_AXIS
+    within = nest[-1].body
+    if nest[-1].role == "reduce":
+        within = enclose([loop for loop in nest if loop.role != "free"], within)
+    return width(within) <= WARP
+
+
+def in_team(body: Body, threads: int) -> Body:
+    """`body`, with every statement that is not under a loop over threads put under one."""
+    if isinstance(body[-1], Proceed):  # all threads must read the condition, and leave together
+        return (*in_team(body[:-2], threads), *body[-2:])
+    result: list[Statement] = []
+    for is_shared, run in itertools.groupby(body, lambda s: _has_threads(s) or width([s]) > SHORT_AXIS):
+        if is_shared:
+            result += [new for loop in run if isinstance(loop, Loop) for new in _shared(loop, threads)]
+        else:
+            result.append(_threads(1)._replace(body=tuple(run)))
+    return tuple(result)
+
+
+def _has_threads(s: Statement) -> bool:
+    return isinstance(s, Loop) and (s.mode == "threads" or any(map(_has_threads, s.body)))
+
+
+def _threads(count: int) -> Loop:
+    return Loop(counter("thread", count), count, (), mode="threads")
+
+
+def _shared(loop: Loop, threads: int) -> Body:
+    if loop.mode == "threads":
+        return (loop,)
+    if not _has_threads(loop):
+        nest = box((loop,))
+        if suits_threads((loop,)):
+            free = [loop for loop in nest if loop.role == "free"]
+            return (_dealt(free, enclose([loop for loop in nest if loop.role != "free"], nest[-1].body), threads),)
+        if width(nest[-1].body) <= WARP and _reduce_alike(nest):
+            return _reduced(_dealt(nest, nest[-1].body, threads))
+    return (loop._replace(body=in_team(loop.body, threads)),)
+
+
+def _reduce_alike(nest: Sequence[Loop]) -> bool:
+    """Whether these are loops of reductions, of which each runs over all of them or over none."""
+    counters: set[Symbol] = {loop.counter for loop in nest}
+    stores = [s for s, _ in walk(nest[-1].body) if isinstance(s, Store)]
+    is_alike = all(counters <= s.over or counters.isdisjoint(s.over) for s in stores)
+    return is_alike and all(loop.role == "reduce" for loop in nest)
+
+
+def _dealt(loops: Sequence[Loop], body: Body, threads: int) -> Loop:
+    """`body` under `loops`, as a loop over threads around each thread's steps."""
+    team, extents = _threads(threads), tuple(loop.extent for loop in loops)
+    name, thread = "".join(loop.counter.name for loop in loops), team.counter.size
+    step = counter(f"{name}_", ceil_div(product(loop.counter.limit for loop in loops), threads))
+    flat = step.size * threads + thread
+    values: dict[Symbol, Size] = {loop.counter: at for loop, at in zip(loops, split_index(flat, extents))}
+    steps = Loop(step, ceil_div(product(extents) - thread, threads), substitute_body(body, values), loops[0].role)
+    return team._replace(body=(steps,))
+
+
+def _reduced(team: Loop) -> Body:
+    """`team`, whose threads must not add to the same elements, and the two rounds that join their totals."""
+    (steps,), thread, threads = team.body, team.counter, int(team.extent)
+    few, last = _threads(_FAN), _threads(1)
+    many, each = counter("many", threads // _FAN), counter("each", _FAN)
+    own: dict[Statement, Store] = {}
+    rounds: tuple[list[Statement], ...] = [], [], []
+    for store, path in walk([steps]):
+        if isinstance(store, Store) and thread in store.over:
+            kept, inside = kept_loops(store, path[1:]), store.over & {loop.counter for loop in path}
+            first, second, third = (_Totals(store, kept, count) for count in (1, threads, _FAN))
+            own[store] = first.store(0)._replace(over=inside)
+            rounds[0].extend(first.move(0, second.store(thread.size)._replace(combine=None, start=None)))
+            rounds[1].extend(second.join(many, many.size * _FAN + few.counter.size, third.store(few.counter.size)))
+            rounds[2].extend(third.join(each, each.size, store._replace(over=store.over - inside - {thread})))
+    summing = rewrite([steps], lambda s: own.get(s, s))
+    return tuple(
+        loop._replace(body=tuple(body)) for loop, body in zip((team, few, last), ([*summing, *rounds[0]], *rounds[1:]))
+    )
+
+
+class _Totals:
+    """So many partial totals for each element that a reduction adds to within the `kept` loops."""
+
+    def __init__(self, of: Store, kept: Sequence[Loop], count: int) -> None:
+        shape = tuple(loop.counter.limit for loop in kept)
+        self.of, self.kept = of, kept
+        self.buffer = Buffer(ArrayType(of.value.dtype, (product(shape) * count,)), "local")
+        self.first = flat_index(tuple(loop.counter.size for loop in kept), shape) * count
+
+    def store(self, n: Size) -> Store:
+        return self.of._replace(buffer=self.buffer, at=(self.first + n,), over=frozenset())
+
+    def move(self, n: Size, to: Store) -> Body:
+        value = Temp(self.of.value.dtype)
+        return enclose(self.kept, [Load(value, self.buffer, (self.first + n,)), to._replace(value=value)])
+
+    def join(self, over: Counter, n: Size, to: Store) -> Body:
+        header = whole_loop(over)._replace(role="reduce", mode="unrolled")
+        return enclose([header], self.move(n, to._replace(over=to.over | {over})))

@@ -1,0 +1,42 @@
+"""Copies between device arrays of any strides, since programs read and write only C order."""
+
+import functools
+import math
+
+import numpy as np
+
+from fusetrace.codegen.cuda.module import emit
+from fusetrace.codegen.cuda.schedule import schedule
+from fusetrace.codegen.loops import Buffer, Load, Store, Temp, enclose, whole_loop
+from fusetrace.codegen.nests import span
+from fusetrace.codegen.program import Function
+from fusetrace.codegen.target import CUDA
+from fusetrace.ir.sizes import Shape, Symbol
+from fusetrace.ir.types import INT64, Array, ArrayType
+from fusetrace.runtime.cuda.driver import Gpu
+from fusetrace.runtime.cuda.kernels import Kernels, Launch, Table
+
+
+def copy(device: Gpu, source: Array, target: Array) -> None:
+    """Queue a copy between views of one shape and dtype. It moves words of the dtype's alignment."""
+    word = source.dtype.alignment
+    shape = [*source.shape, source.itemsize // word]
+    strides = [step // word for view in (source, target) for step in (*view.strides, word)]
+    kernels, function = _kernel(device, word, len(shape))
+    words = source.ctypes.data, target.ctypes.data, *shape, *strides, 0, 0
+    Table(kernels, [Launch(function, math.prod(shape), 0, [(0, x) for x in words])]).run(device, np.zeros(1, INT64))
+
+
+@functools.cache
+def _kernel(device: Gpu, word: int, ndim: int) -> tuple[Kernels, Function]:
+    sizes = [Symbol(f"n{axis}") for axis in range(ndim)]
+    strides = [[Symbol(f"{name}{axis}", -math.inf) for axis in range(ndim)] for name in "st"]
+    counters, index = span(tuple(size.size for size in sizes))
+    source, target = (Buffer(ArrayType(np.dtype(f"u{word}"), (Symbol("reach").size,))) for _ in strides)
+    at: list[Shape] = [(sum(i * step.size for i, step in zip(index, steps)),) for steps in strides]
+    value = Temp(source.type.dtype)
+    (body,) = schedule(
+        enclose(list(map(whole_loop, counters)), [Load(value, source, at[0]), Store(target, at[1], value)]), CUDA
+    )
+    function = Function("copy", body, [source, target], [*sizes, *strides[0], *strides[1]])
+    return Kernels(device, "copy", str(emit([function], CUDA))), function

@@ -1,0 +1,233 @@
+"""A test double of `cuda.bindings.driver`, which runs the GPU's LLVM IR on the host under simulated_gpu.c."""
+
+import ctypes
+import functools
+import inspect
+import itertools
+import math
+import re
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+from cuda.bindings import driver
+
+from fusetrace.codegen import machine, target
+from fusetrace.runtime.loader import Library
+
+_CALLS = ["sim_tid", "sim_ctaid", "sim_nctaid", "sim_shared", "sim_private", "sim_access", "sim_stored", "sim_barrier"]
+_DECLARED = """
+declare ptr @sim_shared(i32, i64)
+declare ptr @sim_private(i32, i64)
+declare i64 @sim_access(ptr, i32, i32)
+declare void @sim_stored(ptr, i32, i64)
+"""
+_READ, _WRITE, _ATOMIC = range(3)
+
+
+def build_simulator(folder):
+    path = folder / "simulated_gpu.so"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", path, Path(__file__).with_suffix(".c")], check=True)
+    library = ctypes.PyDLL(path)  # which holds the GIL, so that one kernel runs at a time
+    library.sim_launch.restype = ctypes.c_char_p
+    return library
+
+
+def _bytes(type):
+    return {"float": 4, "double": 8}.get(type) or int(type[1:]) // 8
+
+
+def _watched(line, number):
+    """An instruction, with the checks of its access. Pointers named %s are scalar variables."""
+    if found := re.search(r"= load (atomic |volatile )?(\w+), ptr (%[pv]\d+)", line):
+        kind = _ATOMIC if found[1] else _READ
+        return f"  call i64 @sim_access(ptr {found[3]}, i32 {_bytes(found[2])}, i32 {kind})\n{line}"
+    if found := re.search(r"(?:atomicrmw \w+|cmpxchg) ptr (%\w+), (\w+)", line):
+        return f"  call i64 @sim_access(ptr {found[1]}, i32 {_bytes(found[2])}, i32 {_ATOMIC})\n{line}"
+    if found := re.match(r"  store (\w+) \S+, ptr (%[pv]\d+)", line):
+        place = f"ptr {found[2]}, i32 {_bytes(found[1])}"
+        before = f"  %old{number} = call i64 @sim_access({place}, i32 {_WRITE})"
+        return f"{before}\n{line}\n  call void @sim_stored({place}, i64 %old{number})"
+    return line
+
+
+def _host_function(text, shared):
+    """A function of the GPU's, with its arrays in the simulator's heaps, and an entry if it is a kernel."""
+    privates, shareds = itertools.count(), itertools.count()
+    text = re.sub(
+        r"alloca \[(\d+) x (\w+)\], align 16",
+        lambda m: f"call ptr @sim_private(i32 {next(privates)}, i64 {int(m[1]) * _bytes(m[2])})",
+        text,
+    )
+    text = re.sub(
+        r"addrspacecast ptr addrspace\(3\) @(\w+) to ptr",
+        lambda m: f"call ptr @sim_shared(i32 {next(shareds)}, i64 {shared[m[1]]})",
+        text,
+    )
+    if kernel := re.match(r"define ptx_kernel void @(\w+)\((.*)\)", text):
+        assert sum(size for name, size in shared.items() if name.startswith(kernel[1] + "_")) <= 48 * 1024
+        types = [parameter.split()[0] for parameter in kernel[2].split(", ")]
+        text += f"\ndefine void @entry_{kernel[1]}(ptr %all) {{\n"
+        for n, type in enumerate(types):
+            text += f"%at{n} = getelementptr ptr, ptr %all, i64 {n}\n%to{n} = load ptr, ptr %at{n}\n"
+            text += f"%a{n} = load {type}, ptr %to{n}\n"
+        text += f"call void @{kernel[1]}({', '.join(f'{t} %a{n}' for n, t in enumerate(types))})\nret void\n}}"
+    return text
+
+
+def for_host(text):
+    """The same module, with the GPU's registers, barriers and math library replaced."""
+    arrays = re.findall(r"@(\w+) = internal addrspace\(3\) global \[(\d+) x (\w+)\]", text)
+    shared = {name: int(count) * _bytes(type) for name, count, type in arrays}
+    text = "\n\n".join(_host_function(function, shared) for function in text.split("\n\n"))
+    text = re.sub(r'ptx_kernel |noalias |readonly |convergent |alwaysinline|syncscope\("device"\) |__nv_', "", text)
+    text = re.sub(r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x", r"sim_\1", text)
+    text, sites = re.sub(r"llvm\.nvvm\.barrier[\w.]+", "sim_barrier", text), itertools.count(1)
+    text = re.sub(r"@sim_barrier\(i32 0\)", lambda _: f"@sim_barrier(i32 {next(sites)})", text)
+    lines = [line for line in text.splitlines() if "addrspace(3)" not in line]
+    return "\n".join(map(_watched, lines, itertools.count())) + _DECLARED
+
+
+def _call(needs_context=True):
+    """Holds a method to the real function's parameters, and gives its result the real one's form."""
+
+    def decorate(method):
+        real = inspect.signature(getattr(driver, method.__name__)).parameters
+        assert list(inspect.signature(method).parameters)[1:] == list(real), method.__name__
+
+        @functools.wraps(method)
+        def checked(self, *args):
+            assert not needs_context or vars(self.thread).get("depth"), f"{method.__name__} with no context"
+            self.calls.append(method.__name__)
+            result = method(self, *args)
+            return (result, None) if isinstance(result, driver.CUresult) else (driver.CUresult.CUDA_SUCCESS, result)
+
+        return checked
+
+    return decorate
+
+
+class SimulatedDriver:
+    """One GPU with `capacity` bytes. A module's image is its LLVM IR."""
+
+    def __init__(self, simulator, capacity=2**30):
+        self.simulator, self.capacity, self.thread = simulator, capacity, threading.local()
+        self.allocations, self.calls, self.most_blocks = {}, [], math.inf
+
+    def __getattr__(self, name):
+        assert isinstance(getattr(driver, name), type), f"{name} is not simulated"
+        return getattr(driver, name)
+
+    def memory(self, address, nbytes):
+        for start, block in list(self.allocations.items()):
+            if start <= address and address + nbytes <= start + len(block):
+                return block[address - start :][:nbytes]
+        raise AssertionError(f"{nbytes} bytes at {address:#x} lie in no allocation")
+
+    @_call(False)
+    def cuInit(self, Flags):
+        assert Flags == 0
+
+    @_call(False)
+    def cuDeviceGet(self, ordinal):
+        return driver.CUdevice(ordinal)
+
+    @_call(False)
+    def cuDevicePrimaryCtxRetain(self, dev):
+        return driver.CUcontext(1 + int(dev))
+
+    @_call(False)
+    def cuCtxPushCurrent(self, ctx):
+        assert isinstance(ctx, driver.CUcontext)
+        self.thread.depth = vars(self.thread).get("depth", 0) + 1
+
+    @_call()
+    def cuCtxPopCurrent(self):
+        self.thread.depth -= 1
+
+    @_call()
+    def cuMemPoolCreate(self, poolProps):
+        assert poolProps.location.type == driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        return driver.CUmemoryPool(1)
+
+    @_call()
+    def cuMemPoolSetAttribute(self, pool, attr, value):
+        assert (type(pool), type(value)) == (driver.CUmemoryPool, driver.cuuint64_t)
+
+    @_call()
+    def cuMemAllocFromPoolAsync(self, bytesize, pool, hStream):
+        if bytesize + sum(map(len, list(self.allocations.values()))) > self.capacity:
+            return driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        padded = np.full(bytesize + 1024, 0xFF, np.uint8)
+        block = padded[-padded.ctypes.data % 256 + 256 :][:bytesize]
+        self.allocations[block.ctypes.data] = block
+        return driver.CUdeviceptr(block.ctypes.data)
+
+    @_call()
+    def cuMemFreeAsync(self, dptr, hStream):
+        self.allocations.pop(dptr)[:] = 0xFF
+
+    @_call()
+    def cuMemcpyHtoD(self, dstDevice, srcHost, ByteCount):
+        ctypes.memmove(self.memory(dstDevice, ByteCount).ctypes.data, srcHost, ByteCount)
+
+    @_call()
+    def cuMemcpyHtoDAsync(self, dstDevice, srcHost, ByteCount, hStream):
+        ctypes.memmove(self.memory(dstDevice, ByteCount).ctypes.data, srcHost, ByteCount)
+
+    @_call()
+    def cuMemcpyDtoH(self, dstHost, srcDevice, ByteCount):
+        ctypes.memmove(dstHost, self.memory(srcDevice, ByteCount).ctypes.data, ByteCount)
+
+    @_call()
+    def cuMemsetD8Async(self, dstDevice, uc, N, hStream):
+        self.memory(dstDevice, N)[:] = uc
+
+    @_call()
+    def cuStreamSynchronize(self, hStream):
+        assert isinstance(hStream, int)
+
+    @_call()
+    def cuPointerGetAttribute(self, attribute, ptr):
+        is_ours = any(0 <= ptr - start < len(block) for start, block in list(self.allocations.items()))
+        return 0 if is_ours else driver.CUresult.CUDA_ERROR_INVALID_VALUE
+
+    @_call()
+    def cuModuleLoadData(self, image):
+        assert image.endswith(b"\0")
+        text = for_host(image[:-1].decode())
+        imports = {name: ctypes.cast(self.simulator[name], ctypes.c_void_p).value for name in _CALLS}
+        return Library(machine.object_code(text, target.host()), re.findall(r"@(entry_\w+)", text), imports)
+
+    @_call()
+    def cuModuleUnload(self, hmod):
+        assert isinstance(hmod, Library)
+
+    @_call()
+    def cuModuleGetFunction(self, hmod, name):
+        return hmod[f"entry_{name.decode()}"]
+
+    @_call()
+    def cuLaunchKernel(
+        self,
+        f,
+        gridDimX,
+        gridDimY,
+        gridDimZ,
+        blockDimX,
+        blockDimY,
+        blockDimZ,
+        sharedMemBytes,
+        hStream,
+        kernelParams,
+        extra,
+    ):
+        assert (gridDimY, gridDimZ, blockDimY, blockDimZ, sharedMemBytes, extra) == (1, 1, 1, 1, 0, 0)
+        assert 0 < gridDimX < 2**31
+        assert 0 < blockDimX <= 256
+        live = np.array([(start, start + len(block)) for start, block in list(self.allocations.items())], np.int64)
+        pointers = map(ctypes.c_void_p, (f, kernelParams))
+        grid = min(gridDimX, self.most_blocks), blockDimX
+        fault = self.simulator.sim_launch(*pointers, *grid, ctypes.c_void_p(live.ctypes.data), len(live))
+        assert not fault, fault.decode()
