@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fusetrace.ir.types import Array
+from fusetrace.runtime.cuda.arrays import View, to_device
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.function import CallTrace, captured
 from fusetrace.tracer.trace import active
@@ -34,6 +34,11 @@ def made_here(obj: T) -> T:
     return obj
 
 
-def lasting(shape: Any, dtype: Any, fill: float = 0) -> Array:
-    """A plain array even inside a trace, for state that is first needed there. Reach it through `live`."""
-    return np.full(tuple(map(int, shape)), fill, dtype)
+def lasting(shape: Any, dtype: Any, fill: float = 0) -> Any:
+    """A plain array even inside a trace, for state that is first needed there. Reach it through `live`.
+
+    It is on the GPU if the trace works on arrays that are there.
+    """
+    array, root = np.full(tuple(map(int, shape)), fill, dtype), (trace := active()) and trace.root
+    on_gpu = isinstance(root, CallTrace) and any(isinstance(x.place.obj, View) for x in root.inputs.all)
+    return to_device(array) if on_gpu else array

@@ -36,17 +36,10 @@ from fusetrace.tracer.callables import (
 )
 from fusetrace.tracer.containers import DICTS, INSTANCES, LISTS, TUPLES, Kind, Registered, is_users, slots_of
 from fusetrace.tracer.creation import MAKERS, stand_in
-from fusetrace.tracer.inputs import (
-    Inputs,
-    Place,
-    import_array,
-    is_foreign_array,
-    is_on_device,
-    is_table,
-    why_untraceable,
-)
+from fusetrace.tracer.inputs import Inputs, Place, import_array, is_foreign_array, is_table, why_untraceable
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.statics import KEYED
+from fusetrace.tracer.tree import is_on_device
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
 _NEVER_CALLED_IMPLICITLY = ("__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__")

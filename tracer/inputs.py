@@ -187,14 +187,6 @@ def is_table(obj: object) -> bool:
     return hasattr(type(obj), "to_numpy") and is_foreign_array(obj)
 
 
-def is_on_device(obj: Any) -> bool:
-    """Whether `obj` is an array in a CUDA GPU's memory."""
-    if hasattr(type(obj), "__dlpack_device__"):
-        return obj.__dlpack_device__()[0] in (2, 13)  # ordinary and managed memory
-    interface = "__cuda_array_interface__"
-    return not isinstance(obj, type) and (hasattr(type(obj), interface) or interface in getattr(obj, "__dict__", ()))
-
-
 def import_array(obj: Any) -> Array:
     """Another library's array as an ndarray. It is read-only unless it surely shares the memory."""
     try:

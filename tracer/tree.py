@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -85,9 +86,21 @@ def _follow(tree: Any, path: Iterable[Any]) -> Any:
     return tree
 
 
+def is_on_device(obj: Any) -> bool:
+    """Whether `obj` is an array in a CUDA GPU's memory."""
+    if isinstance(obj, Tracer | np.ndarray | np.generic):
+        return False
+    if hasattr(type(obj), "__dlpack_device__"):
+        with contextlib.suppress(BufferError, RuntimeError, ValueError):  # one that is nowhere, as on PyTorch's "meta"
+            return obj.__dlpack_device__()[0] in (2, 13)  # ordinary and managed memory
+        return False
+    interface = "__cuda_array_interface__"
+    return not isinstance(obj, type) and (hasattr(type(obj), interface) or interface in getattr(obj, "__dict__", ()))
+
+
 def is_array(x: object) -> bool:
     """Whether `x` is an array or a NumPy scalar, traced or not, or a traced Python number."""
-    return isinstance(x, Tracer | np.ndarray | np.generic)
+    return isinstance(x, Tracer | np.ndarray | np.generic) or is_on_device(x)
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
@@ -128,7 +141,9 @@ class _Walk:
         return Structure(count, kind, type(obj), kind.extra(obj), tuple(entries), children, ties)
 
     def visit_once(self, obj: Any, path: Path, holder: Kind) -> Structure:
-        can_tie = (isinstance(obj, np.ndarray) or _ties_arrays(obj)) and id(obj) not in self.enclosing
+        can_tie = (isinstance(obj, np.ndarray) or is_on_device(obj) or _ties_arrays(obj)) and id(
+            obj
+        ) not in self.enclosing
         if not can_tie or self.firsts.setdefault(id(obj), path) is path:
             return self.visit(obj, True, path)
         if not holder.is_mutable:

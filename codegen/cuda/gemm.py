@@ -176,7 +176,8 @@ class _Tiles:
 
     def multiply(self) -> Body:
         slabs = ceil_div(self.product.sides[2], _SIDE)
-        slab, term = counter("kb", ceil_div(slabs, self.part.limit)), counter("kk", _SIDE)
+        slab, term = counter("kb", ceil_div(slabs, self.part.limit)), counter("kk", _SIDE // 2)
+        pair, which = _unrolled("kkk", 2)  # so that one term's loads overlap the other's arithmetic
         first = self.part.size * slab.limit if self.part.limit != 1 else 0
         count = minimum(slab.limit, slabs - first)
         left, right, result = (Temp(self.sums.type.dtype) for _ in range(3))
@@ -185,10 +186,10 @@ class _Tiles:
             Compute(result, elementwise.product, (left, right)),
             Store(self.sums, self.own, result, elementwise.add),
         ]
-        step = [*self.both(lambda side: side.read(term.size)), *enclose(self.each, adding)]
+        step = [*self.both(lambda side: side.read(2 * term.size + which)), *enclose(self.each, adding)]
         barrier = Call(Barrier(), tuple(Address(side.slab, (0, 0)) for side in self.sides), (), 1, writes=2)
         ahead = self.both(lambda side: side.fetch((first + minimum(slab.size + 1, count - 1)) * _SIDE))
-        steps = (*self.both(_Side.publish), barrier, *ahead, *enclose([whole_loop(term)], step), barrier)
+        steps = (*self.both(_Side.publish), barrier, *ahead, *enclose([whole_loop(term), pair], step), barrier)
         start = self.both(lambda side: side.fetch(first * _SIDE))
         return enclose([_if_positive("any", count)], [*start, Loop(slab, count, steps, "serial")])
 

@@ -18,7 +18,7 @@ from fusetrace.codegen.loops import Body, Buffer, Check, Indirect, Loop, Proceed
 from fusetrace.codegen.math.conversions import from_memory, memory_type, to_memory
 from fusetrace.codegen.program import Function
 from fusetrace.codegen.target import Target
-from fusetrace.ir.sizes import atoms_of, bounds_of
+from fusetrace.ir.sizes import Size, atoms_of, bounds_of, terms_of
 
 
 def write_kernel(module: Module, function: Function, target: Target, may_fail: bool) -> None:
@@ -83,6 +83,14 @@ class _GpuWriter(Writer):
         name = self.f.name(f"{self.function.name}_shared")
         self.f.module.define(name, f"internal addrspace(3) global {array} undef, align 16")
         return self.f.do(PTR, f"addrspacecast ptr addrspace(3) @{name} to ptr")
+
+    def load(self, buffer: Buffer, at: Size) -> Val:
+        if buffer.space != "shared":
+            return super().load(buffer, at)
+        # LLVM joins neighbouring loads only if it is told their alignment.
+        dtype, type = buffer.type.dtype, memory_type(buffer.type.dtype)
+        alignment = math.gcd(16, dtype.itemsize * math.gcd(*terms_of(at).values()))
+        return from_memory(self.f.do(type, f"load {type}, {self.memory.pointer(buffer, at)}, align {alignment}"), dtype)
 
     def barrier(self) -> None:
         self.f.call(BARRIER, VOID, self.f.constant(I32, 0))

@@ -13,6 +13,7 @@ from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.random import Generator
 from fusetrace.tracer.containers import INSTANCES, LISTS, TUPLES, Kind, kind_of
 from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.tree import is_on_device
 
 if TYPE_CHECKING:
     from fusetrace.nn._module import Module
@@ -116,7 +117,7 @@ def places(model: "Module") -> Iterator[Place]:
     def visit(obj: Any, keys: Keys, owner: "Module", start: int, enclosing: tuple[int, ...]) -> Iterator[Place]:
         if id(obj) in enclosing:
             raise InvalidValueError(f"{type(model).__name__} contains itself at {dotted(keys)!r}", user_source())
-        if is_module(obj) or isinstance(obj, np.ndarray):
+        if is_module(obj) or isinstance(obj, np.ndarray) or is_on_device(obj):
             yield Place(keys, owner, dotted(keys[start:]), obj)
         owner, start = (obj, len(keys)) if is_module(obj) else (owner, start)
         for key, child in _public(obj).items():

@@ -77,12 +77,13 @@ class Store:
                 else:
                     del state[name]
             for name, array in saved.items():
-                _put(state, name, array.copy())
+                _put(state, name, np.array(array))
 
     def _array(self, shape: Any, dtype: Any, fill: Any) -> Any:
         """An array that lasts as long as the store, even if the body of a loop is what asks for it."""
-        array = lasting(shape, dtype, fill)
-        return array if self._home is None else Tracer(Storage(self._home, array, array.strides))
+        if self._home is None:
+            return lasting(shape, dtype, fill)
+        return Tracer(Storage(self._home, array := np.full(tuple(map(int, shape)), fill, dtype), array.strides))
 
     def _reach(self, arrays: Arrays) -> Arrays:
         if self._home is None:

@@ -103,6 +103,13 @@ class DeviceArray:
         with self._memory.device.current():
             return np.asarray(self._memory.device.download(self._memory.address, self.shape, self.dtype), dtype)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if index is not Ellipsis:
+            self._refuse()
+        (host := np.empty(self.shape, self.dtype))[...] = value
+        with self._memory.device.current():
+            self._memory.device.upload(self._memory.address, host)
+
     def __reduce__(self) -> Any:
         return to_device, (np.asarray(self),)
 
@@ -126,7 +133,7 @@ class DeviceArray:
         raise InvalidTypeError(f"a DeviceArray has no arithmetic or indexing of its own. {advice}")
 
     # NumPy would otherwise copy it to the host unasked.
-    __array_ufunc__ = __array_function__ = __getitem__ = __setitem__ = __eq__ = __ne__ = __lt__ = __gt__ = _refuse
+    __array_ufunc__ = __array_function__ = __getitem__ = __eq__ = __ne__ = __lt__ = __gt__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
     __matmul__ = __pow__ = __neg__ = __le__ = __ge__ = _refuse
 

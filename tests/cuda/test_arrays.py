@@ -141,15 +141,22 @@ def test_tracing_never_reads_a_device_array(gpu):
         cuda(lambda x: x if flag else -x)(np.ones(2))
 
 
-def test_a_model_trains(gpu):
-    def losses(device):
+@pytest.mark.parametrize("put", [lambda model: model, ft.device_put], ids=["copied", "resident"])
+def test_a_model_trains_saves_and_resumes(gpu, put, tmp_path):
+    def losses(device, put):
         ft.random.seed(0)
-        model, optimizer = nn.Sequential(nn.Linear(6, 9), nn.Dropout(0.2), nn.Linear(9, 1)), optim.Adam(lr=0.01)
-        step = model.train_step(optimizer, lambda model, x: (model(x) ** 2).mean(), compile=False)
-        compiled = ft.jit(step, device=device)
-        return [compiled(normal(20, 6, dtype=np.float32)) for _ in range(4)]
+        layer, x = nn.Linear(6, 6), normal(20, 6, dtype=np.float32)
+        model, optimizer = put(nn.Sequential(layer, nn.BatchNorm1d(6), nn.Dropout(0.2), layer)), optim.Adam(lr=0.01)
+        step = ft.jit(model.train_step(optimizer, lambda m, x: (m(x) ** 2).mean(), compile=False), device=device)
+        seen = [float(step(x)) for _ in range(2)]
+        path = model.save_checkpoint(tmp_path / "half.safetensors", optimizer)
+        seen += [float(step(x)) for _ in range(2)]
+        model.load_checkpoint(path, optimizer)
+        assert [float(step(x)) for _ in range(2)] == seen[2:]
+        assert {type(x) for x in ft.tree.leaves(optimizer.state) if x.ndim} == {type(put(x))}
+        return np.array([*seen, model.parameter_count()])
 
-    assert_same(losses("cuda"), losses("cpu"), 1e-4)
+    assert_same(losses("cuda", put), losses("cpu", lambda model: model), 1e-4)
 
 
 def test_many_threads(gpu):

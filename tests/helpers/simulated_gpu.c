@@ -69,10 +69,14 @@ static int is_unordered(Visit earlier, int is_shared) {
     return earlier.block != block ? !is_shared : earlier.phase == phase && earlier.thread != thread;
 }
 
+void sim_aligned(char *address, int alignment) {
+    if ((uintptr_t)address % alignment) fail("an unaligned access", address);
+}
+
 /* Before an access. For a write, returns the bytes that were there. */
 uint64_t sim_access(char *address, int size, int kind) {
     uint64_t old = 0;
-    if ((uintptr_t)address % size) fail("an unaligned access", address);
+    sim_aligned(address, size);
     if (lies_in(stacks[thread].ranges, stacks[thread].count, address, size)) return 0;
     int is_shared = lies_in(shared.ranges, shared.count, address, size);
     if (!is_shared && !lies_in(allocations, allocation_count, address, size)) fail("an access out of bounds", address);

@@ -16,10 +16,13 @@ from cuda.bindings import driver
 from fusetrace.codegen import machine, target
 from fusetrace.runtime.loader import Library
 
-_CALLS = ["sim_tid", "sim_ctaid", "sim_nctaid", "sim_shared", "sim_private", "sim_access", "sim_stored", "sim_barrier"]
+_CALLS = [
+    f"sim_{name}" for name in ("tid", "ctaid", "nctaid", "shared", "private", "aligned", "access", "stored", "barrier")
+]
 _DECLARED = """
 declare ptr @sim_shared(i32, i64)
 declare ptr @sim_private(i32, i64)
+declare void @sim_aligned(ptr, i32)
 declare i64 @sim_access(ptr, i32, i32)
 declare void @sim_stored(ptr, i32, i64)
 """
@@ -40,7 +43,8 @@ def _bytes(type):
 
 def _watched(line, number):
     """An instruction, with the checks of its access. Pointers named %s are scalar variables."""
-    if found := re.search(r"= load (atomic |volatile )?(\w+), ptr (%[pv]\d+)", line):
+    if found := re.search(r"= load (atomic |volatile )?(\w+), ptr (%[pv]\d+), align (\d+)", line):
+        line = f"  call void @sim_aligned(ptr {found[3]}, i32 {found[4]})\n{line}"
         kind = _ATOMIC if found[1] else _READ
         return f"  call i64 @sim_access(ptr {found[3]}, i32 {_bytes(found[2])}, i32 {kind})\n{line}"
     if found := re.search(r"(?:atomicrmw \w+|cmpxchg) ptr (%\w+), (\w+)", line):

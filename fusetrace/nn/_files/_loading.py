@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -58,14 +59,14 @@ class Loading:
         if len(values) > 1 and len({value.tobytes() for value in values.values()}) > 1:
             self.faults.append(f"{' and '.join(map(repr, values))} are tied, but differ in the file")
         elif values:
-            self.changes.append(functools.partial(np.copyto, target, values.popitem()[1]))
+            self.changes.append(functools.partial(operator.setitem, target, ..., values.popitem()[1]))
 
 
 def _converted(array: Array, target: Array) -> Array | str:
     """`array` in the dtype of `target`, or why it does not fit."""
     if array.shape != target.shape:
         return f"has the shape {target.shape}, but {array.shape} in the file"
-    if not target.flags.writeable:
+    if isinstance(target, np.ndarray) and not target.flags.writeable:
         return "is read-only"
     if array.dtype == target.dtype:
         return array

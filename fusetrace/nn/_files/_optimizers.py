@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusetrace._devices import DeviceArray
 from fusetrace.ir.types import Array
 from fusetrace.nn._files._loading import Loading
 from fusetrace.nn._module import Module
@@ -94,4 +95,4 @@ def _plain(value: Any) -> Any:
 def _own_arrays(optimizer: Optimizer) -> dict[str, Array]:
     """Those that a subclass keeps as attributes."""
     held = {name: x._state if isinstance(x, Generator) else x for name, x in vars(optimizer).items()}
-    return {name: x for name, x in held.items() if isinstance(x, np.ndarray)}
+    return {name: x for name, x in held.items() if isinstance(x, np.ndarray | DeviceArray)}
