@@ -39,6 +39,10 @@ _THREADS = _SIDE * _SIDE
 _RUN = 4  # neighbours that one thread owns, and reads from shared memory at once
 _WANTED_BLOCKS = 120
 _LEAST_TERMS, _MOST_TERMS = 128, 4096  # that one block sums; a longer run would lose accuracy
+_PART_ELEMENTS = 2**25  # the most that the parts of a product take together
+BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
+
+Finish = Callable[[Size, Size], Body]  # what to do with the sum at a row and column
 
 
 class Barrier(NamedTuple):
@@ -57,34 +61,35 @@ class Barrier(NamedTuple):
         return str(self)
 
 
-BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
-
-
 def tile_product(product: Product) -> list[Body]:
     """The phases that compute `product`. If its terms are shared out among blocks, a second adds their parts."""
-    (m, n, k), batch = product.sides, tuple(c.limit for c in product.batch)
     rows, columns = _registers(product)
-    blocks = math.prod(map(estimate, (*batch, ceil_div(m, rows * _SIDE), ceil_div(n, columns * _SIDE))))
-    count = max(min(2 * _WANTED_BLOCKS // blocks, estimate(k) // _LEAST_TERMS), -(-estimate(k) // _MOST_TERMS))
-    if count < 2:
-        return [
-            _Tiles(product, rows, columns, 1).body(lambda _, *at: substitute_body(product.epilogue, product.at(*at)))
-        ]
-    parts, first = Buffer(ArrayType(product.result.dtype, (count, *batch, m, n))), [c.size for c in product.batch]
-    summing = _Tiles(product, rows, columns, count).body(
-        lambda p, *at: (Store(parts, (p, *first, *at), product.result),)
-    )
+    tiles = _Tiles(product, rows, columns, _parts(product, rows, columns))
+    if tiles.part.limit == 1:
+        return [tiles.body(lambda m, n: substitute_body(product.epilogue, product.at(m, n)))]
+    leading = tiles.part, *product.batch
+    parts = Buffer(ArrayType(product.result.dtype, (*[c.limit for c in leading], *product.sides[:2])))
+    summing = tiles.body(lambda m, n: (Store(parts, (*[c.size for c in leading], m, n), product.result),))
     return [summing, _add_up(product, parts)]
+
+
+def _parts(product: Product, rows: int, columns: int) -> int:
+    """How many blocks share the terms of one tile, to fill the GPU or to keep sums short."""
+    (m, n, k), batch = map(estimate, product.sides), math.prod(estimate(c.limit) for c in product.batch)
+    blocks = batch * math.ceil(m / (rows * _SIDE)) * math.ceil(n / (columns * _SIDE))
+    wanted = max(min(2 * _WANTED_BLOCKS // blocks, k // _LEAST_TERMS), math.ceil(k / _MOST_TERMS))
+    return max(1, min(wanted, _PART_ELEMENTS // (batch * m * n)))
 
 
 def _registers(product: Product) -> tuple[int, int]:
     """The rows and columns of a thread: as many as still leave blocks enough, or terms to share among them."""
     m, n, k = map(estimate, product.sides)
     copies = math.prod(estimate(c.limit) for c in product.batch) * max(1, k // (4 * _LEAST_TERMS))
-    shapes = [(8, 8), (8, 4), (4, 8), (4, 4), (8, 2), (2, 8), (4, 2), (2, 4)][product.result.dtype.itemsize // 8 :]
-    for rows, columns in shapes:
+    shapes = [(8, 8), (8, 4), (4, 8), (4, 4), (8, 2), (2, 8), (4, 2), (2, 4)]
+    for rows, columns in shapes[product.result.dtype.itemsize == 8 :]:  # 64 doubles would leave no registers
         tiles = math.ceil(m / (rows * _SIDE)) * math.ceil(n / (columns * _SIDE))
-        if tiles * copies >= _WANTED_BLOCKS and tiles * rows * columns * _THREADS <= 1.3 * max(m, 32) * max(n, 32):
+        wastes_little = tiles * rows * columns * _THREADS <= 1.3 * max(m, 2 * _SIDE) * max(n, 2 * _SIDE)
+        if tiles * copies >= _WANTED_BLOCKS and wastes_little:
             return rows, columns
     return 2, 2
 
@@ -125,6 +130,7 @@ class _Side:
         self.each, self.own = _unrolled("rc"[axis], count)
         flat, strides = self.own * _THREADS + thread, product.strides(self.operand)
         is_across = strides[2] != 1 and (strides[axis] == 1 or axis == 1)  # so that neighbours load neighbours
+        # The term, and the row or column, of each element that this thread loads.
         self.loaded = (flat // self.width, flat % self.width) if is_across else (flat % _SIDE, flat // _SIDE)
 
     def place(self, own: Size) -> Size:
@@ -134,17 +140,15 @@ class _Side:
 
     def fetch(self, first_term: Size) -> Body:
         """Rows past the last repeat it, and terms past the last are zero."""
-        terms, at = self.product.sides[2], [first_term + self.loaded[0]] * 3
-        at[self.axis], at[2] = (
-            minimum(self.tile.size * self.width + self.loaded[1], self.length - 1),
-            minimum(at[2], terms - 1),
-        )
-        at[1 - self.axis] = 0
-        load = self.product.read(self.operand, *at)._replace(result=Temp(self.product.result.dtype))
+        terms, term = self.product.sides[2], first_term + self.loaded[0]
+        position = minimum(self.tile.size * self.width + self.loaded[1], self.length - 1)
+        m, n = (position, 0) if self.axis == 0 else (0, position)
+        load = self.product.read(self.operand, m, n, minimum(term, terms - 1))
+        load = load._replace(result=Temp(load.result.dtype))
         body, value = list[Statement]([load]), load.result
         if terms % _SIDE != 0:
             exists, value = Temp(BOOL), Temp(value.dtype)
-            body.append(Position(exists, maximum(minimum(terms - first_term - self.loaded[0], 1), 0)))
+            body.append(Position(exists, maximum(minimum(terms - term, 1), 0)))
             body.append(Compute(value, elementwise.select, (exists, load.result, Constant(0, value.dtype))))
         return enclose([self.each], [*body, Store(self.arriving, (self.own,), value)])
 
@@ -167,8 +171,8 @@ class _Tiles:
         self.sums = Buffer(ArrayType(product.result.dtype, (rows, columns)), "private")
         self.each, self.own = [side.each for side in self.sides], tuple(side.own for side in self.sides)
 
-    def body(self, finish: Callable[..., Body]) -> Body:
-        """`finish(part, row, column)` says what to do with a sum."""
+    def body(self, finish: Finish) -> Body:
+        """A block for each tile of each part."""
         zero = enclose(self.each, [Store(self.sums, self.own, Constant(0, self.sums.type.dtype))])
         team = Loop(self.thread, _THREADS, (*zero, *self.multiply(), *self.finish(finish)), mode="threads")
         counters = self.part, *self.product.batch, *[side.tile for side in self.sides]
@@ -196,7 +200,7 @@ class _Tiles:
     def both(self, code: Callable[[_Side], Body]) -> Body:
         return tuple(statement for side in self.sides for statement in code(side))
 
-    def finish(self, finish: Callable[..., Body]) -> Body:
+    def finish(self, finish: Finish) -> Body:
         """The epilogue is one loop over a copy of the sums, since a register cannot be indexed."""
         copy = Buffer(self.sums.type, "private")
         counters = [counter(side.each.counter.name + "e", side.count) for side in self.sides]
@@ -206,5 +210,5 @@ class _Tiles:
             for side, c, position in zip(self.sides, counters, at)
             for header in (whole_loop(c), _if_positive(c.name + "_", side.length - position))
         ]
-        epilogue = Load(self.product.result, copy, tuple(c.size for c in counters)), *finish(self.part.size, *at)
+        epilogue = Load(self.product.result, copy, tuple(c.size for c in counters)), *finish(*at)
         return (*enclose(self.each, _copy(self.sums, self.own, copy, self.own)), *enclose(headers, epilogue))

@@ -42,12 +42,15 @@ def schedule(body: Body, target: Target, is_merge: bool = False) -> list[Body]:
     task = enclose([loop for loop in nest if loop.role != "free"], nest[-1].body if nest else body)
     merge: Body = ()
     if not is_merge and (cut := _cut_reduction(task, _count(tasks), mode)):
-        tasks, (task, merge) = [cut[0], *tasks], reduce_apart(cut[1], [cut[0]])
-    threads = MOST_THREADS
-    if mode == "blocks":
-        task = in_team(task, threads := _team_size(tasks, task))
-    task = start_reductions(cascade(task))
-    task = in_team(task, threads) if mode == "blocks" else task  # for the starts and sums that were just added
+        parts, part = cut
+        tasks.insert(0, parts)
+        task, merge = reduce_apart(part, [parts])
+    if mode == "grid":
+        threads, task = MOST_THREADS, start_reductions(cascade(task))
+    else:
+        threads = _team_size(tasks, task)
+        task = start_reductions(cascade(in_team(task, threads)))
+        task = in_team(task, threads)  # for the starts and sums that were just added
     headers = [loop._replace(mode=mode, widths=(threads,)) for loop in tasks or [whole_loop(counter("only", 1))]]
     return [place_locals(enclose(headers, task)), *(schedule(merge, target, is_merge=True) if merge else [])]
 

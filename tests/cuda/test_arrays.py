@@ -69,7 +69,7 @@ def test_memory_is_given_back(simulated):
         f(normal(5), np.int64(7))
     del f
     gc.collect()
-    assert simulated.allocations == {}
+    assert simulated.allocations == simulated.modules == {}
 
 
 def test_writes_reach_the_caller(gpu):

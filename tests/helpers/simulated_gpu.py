@@ -1,5 +1,6 @@
 """A test double of `cuda.bindings.driver`, which runs the GPU's LLVM IR on the host under simulated_gpu.c."""
 
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -93,6 +94,25 @@ def for_host(text):
     return "\n".join(map(_watched, lines, itertools.count())) + _DECLARED
 
 
+def _has_no_driver():
+    try:
+        driver.cuDriverGetVersion()
+    except RuntimeError:
+        return True
+    return False
+
+
+_UNTRIED = set(dir(driver)) if _has_no_driver() else set()
+
+
+def _convert_for_real(name, args):
+    """The real function converts its arguments, or raises TypeError, before it finds that there is no driver."""
+    if name in _UNTRIED:
+        _UNTRIED.remove(name)
+        with contextlib.suppress(RuntimeError):
+            getattr(driver, name)(*args)
+
+
 def _call(needs_context=True):
     """Holds a method to the real function's parameters, and gives its result the real one's form."""
 
@@ -103,6 +123,7 @@ def _call(needs_context=True):
         @functools.wraps(method)
         def checked(self, *args):
             assert not needs_context or vars(self.thread).get("depth"), f"{method.__name__} with no context"
+            _convert_for_real(method.__name__, args)
             self.calls.append(method.__name__)
             result = method(self, *args)
             return (result, None) if isinstance(result, driver.CUresult) else (driver.CUresult.CUDA_SUCCESS, result)
@@ -117,7 +138,7 @@ class SimulatedDriver:
 
     def __init__(self, simulator, capacity=2**30):
         self.simulator, self.capacity, self.thread = simulator, capacity, threading.local()
-        self.allocations, self.calls, self.most_blocks = {}, [], math.inf
+        self.allocations, self.modules, self.calls, self.most_blocks = {}, {}, [], math.inf
 
     def __getattr__(self, name):
         assert isinstance(getattr(driver, name), type), f"{name} is not simulated"
@@ -202,15 +223,17 @@ class SimulatedDriver:
         assert image.endswith(b"\0")
         text = for_host(image[:-1].decode())
         imports = {name: ctypes.cast(self.simulator[name], ctypes.c_void_p).value for name in _CALLS}
-        return Library(machine.object_code(text, target.host()), re.findall(r"@(entry_\w+)", text), imports)
+        library = Library(machine.object_code(text, target.host()), re.findall(r"@(entry_\w+)", text), imports)
+        self.modules[id(library)] = library
+        return driver.CUmodule(id(library))
 
     @_call()
     def cuModuleUnload(self, hmod):
-        assert isinstance(hmod, Library)
+        del self.modules[int(hmod)]
 
     @_call()
     def cuModuleGetFunction(self, hmod, name):
-        return hmod[f"entry_{name.decode()}"]
+        return driver.CUfunction(self.modules[int(hmod)][f"entry_{name.decode()}"])
 
     @_call()
     def cuLaunchKernel(
@@ -231,7 +254,7 @@ class SimulatedDriver:
         assert 0 < gridDimX < 2**31
         assert 0 < blockDimX <= 256
         live = np.array([(start, start + len(block)) for start, block in list(self.allocations.items())], np.int64)
-        pointers = map(ctypes.c_void_p, (f, kernelParams))
+        pointers = map(ctypes.c_void_p, (int(f), kernelParams))
         grid = min(gridDimX, self.most_blocks), blockDimX
         fault = self.simulator.sim_launch(*pointers, *grid, ctypes.c_void_p(live.ctypes.data), len(live))
         assert not fault, fault.decode()

@@ -92,7 +92,7 @@ def _plain(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str) else _NOT_PLAIN
 
 
-def _own_arrays(optimizer: Optimizer) -> dict[str, Array]:
+def _own_arrays(optimizer: Optimizer) -> dict[str, Any]:
     """Those that a subclass keeps as attributes."""
     held = {name: x._state if isinstance(x, Generator) else x for name, x in vars(optimizer).items()}
     return {name: x for name, x in held.items() if isinstance(x, np.ndarray | DeviceArray)}
