@@ -44,7 +44,8 @@ class Target:
 
 
 # The oldest that CUDA 13 supports. The driver compiles its PTX for the GPU that is there.
-CUDA = Target("nvptx64-nvidia-cuda", "sm_75", "+ptx70", 4, 255, True)
+# PTX 8.1 is the first in which a kernel may have thousands of parameters.
+CUDA = Target("nvptx64-nvidia-cuda", "sm_75", "+ptx81", 4, 255, True)
 
 
 @functools.cache

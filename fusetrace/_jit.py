@@ -13,7 +13,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from fusetrace._calls import check_function, checked_trace, importable_name
-from fusetrace.ir.errors import Error, InvalidTypeError, InvalidValueError
+from fusetrace.ir.errors import Error, InvalidTypeError, InvalidValueError, TracingError
 from fusetrace.runtime.cuda.arrays import view_of
 from fusetrace.tracer.function import Traced, captured, name_of, parameter_names
 from fusetrace.tracer.sizes import Sizes
@@ -177,9 +177,14 @@ class Jitted(Generic[P, R_co]):
         return CacheInfo(self._plans.hits if self._plans else 0, self._traces, self._last_retrace)
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if active():
+        is_disabled = os.environ.get("FUSETRACE_DISABLE_JIT", "0") not in ("", "0")
+        if trace := active():
+            if self._device == "cuda" and not (trace.root.may_run_on_gpu or is_disabled):
+                advice = 'Put ft.jit(device="cuda") outermost, as in ft.jit(ft.grad(f), device="cuda").'
+                message = f'{name_of(self._fun)} is for device="cuda", but what calls it here runs on the CPU.'
+                raise TracingError(f"{message} {advice}", user_source())
             return captured(self._fun)(*args, **kwargs)
-        if os.environ.get("FUSETRACE_DISABLE_JIT", "0") not in ("", "0"):
+        if is_disabled:
             return self._fun(*args, **kwargs)
         while True:
             traces = self._traces

@@ -142,7 +142,8 @@ def trace_call(
     """
 
     def record(trace: CallTrace) -> Traced:
-        trace.sizes, trace.maps, trace.inputs.device_view = sizes, maps, device_view
+        trace.sizes, trace.maps = sizes, maps
+        trace.may_run_on_gpu, trace.inputs.device_view = device_view is not None, device_view
         with trace.opened():
             try:
                 arguments = list(_visit_arguments(trace, parameter_names(function), static))

@@ -197,6 +197,9 @@ def import_array(obj: Any) -> Array:
             raise InvalidTypeError(
                 f"cannot read a {type(obj).__name__} through DLPack: {error}", user_source()
             ) from error
+    if not hasattr(obj, "__array__"):
+        advice = 'Compile the function with device="cuda", or copy the array to the host.'
+        raise InvalidTypeError(f"this {type(obj).__name__} is in a GPU's memory. {advice}", user_source())
     array = np.asarray(obj).view()
     array.flags.writeable = False
     return array

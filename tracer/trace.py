@@ -113,6 +113,7 @@ class Trace(Builder):
         self.unknown_until = 0, 0
         self.outer: dict[Storage, tuple[Value, Operand]] = {}  # on entry, and now
         self.depends_on_layout = False
+        self.may_run_on_gpu = False
         self.defers_masks = self.has_deferred_masks = False  # see `trace_call`
         self._constants: dict[tuple[object, ...], Operand] = {}
 

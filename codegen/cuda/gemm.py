@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fusetrace.codegen.costs import estimate
+from fusetrace.codegen.costs import estimate, is_unbounded
 from fusetrace.codegen.llvm import I32, PTR, VOID, Module
 from fusetrace.codegen.loops import (
     Address,
@@ -77,7 +77,8 @@ def _parts(product: Product, rows: int, columns: int) -> int:
     """How many blocks share the terms of one tile, to fill the GPU or to keep sums short."""
     (m, n, k), batch = map(estimate, product.sides), math.prod(estimate(c.limit) for c in product.batch)
     blocks = batch * math.ceil(m / (rows * _SIDE)) * math.ceil(n / (columns * _SIDE))
-    wanted = max(min(2 * _WANTED_BLOCKS // blocks, k // _LEAST_TERMS), math.ceil(k / _MOST_TERMS))
+    for_accuracy = 1 if is_unbounded(product.sides[2]) else math.ceil(k / _MOST_TERMS)
+    wanted = max(min(2 * _WANTED_BLOCKS // blocks, k // _LEAST_TERMS), for_accuracy)
     return max(1, min(wanted, _PART_ELEMENTS // (batch * m * n)))
 
 

@@ -45,6 +45,7 @@ class _GpuWriter(Writer):
         worker, workers = (block, blocks) if self.is_team else (block * threads + self.thread, blocks * threads)
         self.bind_parameters()
         self.place_locals(f.params[-2].at(worker * self.memory.value(self.function.scratch_bytes)))
+        assert self.function.tasks == 1 or not _has_checks(loops[0]), "another block's failure would split a team"
         if may_fail:
             self.stop_on_failure(together=self.is_team and _has_checks(loops[0]))
         extents = [self.memory.value(loop.extent) for loop in loops]

@@ -21,7 +21,7 @@ from fusetrace.ir.passes.dead_code import remove_dead_code, used_params
 from fusetrace.ir.sizes import Size, symbols_of
 from fusetrace.ir.types import UINT64, ArrayType
 from fusetrace.tracer.function import Traced, name_of
-from fusetrace.tracer.inputs import Input
+from fusetrace.tracer.inputs import Input, import_array
 from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
@@ -75,7 +75,10 @@ class _Freezer:
         args, kwargs = self.structure.build(iter(self.leaves))
         # One vmap is left open, so that draws can later be told from those of a generator that the function made.
         complete = close_rules if with_rules else None
-        self.traced: Traced = checked_trace(fun, args, kwargs, sizes=self.sizes, maps=1, complete=complete)
+        view = import_array if with_rules else None  # a file suits any device, and a library only the CPU
+        self.traced: Traced = checked_trace(
+            fun, args, kwargs, sizes=self.sizes, maps=1, complete=complete, device_view=view
+        )
 
     def stand_in(self, leaf: Any) -> Any:
         """An object of its own for each input, since one that is given twice is still two."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -9,10 +10,10 @@ import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.types import Array, DType
-from fusetrace.runtime.cuda.driver import Memory, gpu
+from fusetrace.runtime.cuda.driver import DEFAULT_STREAM, Memory, gpu
 
 _CPU, _CUDA = 1, 2  # DLPack's kinds of device
-_DEFAULT_STREAM = 1  # as both protocols name it
+_ADVICE = 'Do this inside a function under ft.jit(device="cuda"), or copy it to the host with np.asarray.'
 
 
 class View(np.ndarray[Any, Any]):
@@ -48,8 +49,18 @@ class DeviceArray:
         raise InvalidTypeError("a DeviceArray is made by ft.device_put(array)")
 
     _memory: Memory
-    shape: tuple[int, ...]
-    dtype: DType
+    _shape: tuple[int, ...]
+    _dtype: DType
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._dtype
 
     @property
     def ndim(self) -> int:
@@ -83,7 +94,7 @@ class DeviceArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         data = self._memory.address, False
-        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": _DEFAULT_STREAM}
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": DEFAULT_STREAM}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, 0
@@ -93,7 +104,7 @@ class DeviceArray:
     ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray only shares its memory on the GPU; np.asarray copies it to the host")
-        if stream not in (None, -1, _DEFAULT_STREAM):
+        if stream not in (None, -1, DEFAULT_STREAM):
             self.block_until_ready()
         return _relabelled(self._view.__dlpack__(max_version=max_version), _CUDA)
 
@@ -125,17 +136,26 @@ class DeviceArray:
     def __float__(self) -> float:
         return float(np.asarray(self))
 
+    def __index__(self) -> int:
+        return operator.index(np.asarray(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(np.asarray(self), spec)
+
     def __complex__(self) -> complex:
         return complex(np.asarray(self))
 
+    def __getattr__(self, name: str) -> NoReturn:
+        is_numpys = hasattr(np.ndarray, name) and not name.startswith("_")
+        raise AttributeError(f"a DeviceArray has no attribute {name!r}. {_ADVICE if is_numpys else ''}".strip())
+
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        advice = 'Do this inside a function under ft.jit(device="cuda"), or copy it to the host with np.asarray.'
-        raise InvalidTypeError(f"a DeviceArray has no arithmetic or indexing of its own. {advice}")
+        raise InvalidTypeError(f"a DeviceArray has no arithmetic or indexing of its own. {_ADVICE}")
 
     # NumPy would otherwise copy it to the host unasked.
-    __array_ufunc__ = __array_function__ = __getitem__ = __eq__ = __ne__ = __lt__ = __gt__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
-    __matmul__ = __pow__ = __neg__ = __le__ = __ge__ = _refuse
+    __array_ufunc__ = __array_function__ = __getitem__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = __neg__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __abs__ = _refuse
 
     def __repr__(self) -> str:
         return f"DeviceArray({np.array2string(np.asarray(self), separator=', ', prefix='DeviceArray(')}, {self.dtype})"
@@ -144,7 +164,7 @@ class DeviceArray:
 def held_in(memory: Memory, shape: Any, dtype: DType) -> DeviceArray:
     """The array that `memory` holds."""
     array = object.__new__(DeviceArray)
-    array._memory, array.shape, array.dtype = memory, shape, dtype
+    array._memory, array._shape, array._dtype = memory, shape, dtype
     return array
 
 
@@ -184,7 +204,7 @@ def _through_interface(obj: Any) -> View:
     interface = obj.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise TypeError("it has a mask")
-    if interface.get("stream") not in (None, _DEFAULT_STREAM):
+    if interface.get("stream") not in (None, DEFAULT_STREAM):
         with gpu().current():
             gpu().wait(interface["stream"])
     return _view(interface, obj, View)
@@ -193,9 +213,9 @@ def _through_interface(obj: Any) -> View:
 def _through_dlpack(obj: Any) -> View:
     """NumPy reads the capsule and manages its life, once that claims to be on the host."""
     try:
-        capsule = obj.__dlpack__(stream=_DEFAULT_STREAM, max_version=(1, 0))
+        capsule = obj.__dlpack__(stream=DEFAULT_STREAM, max_version=(1, 0))
     except TypeError:  # a library from before versions
-        capsule = obj.__dlpack__(stream=_DEFAULT_STREAM)
+        capsule = obj.__dlpack__(stream=DEFAULT_STREAM)
     relabelled = _relabelled(capsule, _CPU)
     return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: relabelled)).view(View)
 

@@ -1,9 +1,10 @@
 """The calls of NVIDIA's driver that we need. All work goes to the first GPU, in order, on the default stream."""
 
 import functools
+import gc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from fusetrace.ir.errors import CUDA_ADVICE, OutOfMemoryError, ToolError
 from fusetrace.ir.types import Array
 
-_STREAM = 0
+DEFAULT_STREAM = 1  # the legacy one, as the driver, DLPack and __cuda_array_interface__ all name it
 _KEPT_BYTES = 2**30  # of freed memory, for later calls
 
 
@@ -62,14 +63,15 @@ class Gpu:
 
     def allocate(self, nbytes: int) -> int:
         """The address of new memory."""
-        try:
-            return int(self._call(self.api.cuMemAllocFromPoolAsync, max(nbytes, 1), self._pool, _STREAM))
-        except OutOfMemoryError:
-            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on the GPU") from None
+        for _ in range(2):
+            with suppress(OutOfMemoryError):
+                return int(self._call(self.api.cuMemAllocFromPoolAsync, max(nbytes, 1), self._pool, DEFAULT_STREAM))
+            gc.collect()  # a trace, for one, holds its arguments in a cycle
+        raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on the GPU")
 
     def free(self, address: int) -> None:
         """Give memory back, once the work that is queued has run."""
-        self.api.cuMemFreeAsync(address, _STREAM)
+        self.api.cuMemFreeAsync(address, DEFAULT_STREAM)
 
     def release(self, function: Any, handle: Any) -> None:
         """Free what an object held. That may be on any thread, after a fault, or in a forked child."""
@@ -81,7 +83,7 @@ class Gpu:
         """Copy a C-contiguous array to the GPU."""
         if not array.shape:  # the driver takes a copy of a small pageable array, and need not wait for the GPU
             scalar = array.copy()
-            self._call(self.api.cuMemcpyHtoDAsync, address, scalar.ctypes.data, array.nbytes, _STREAM)
+            self._call(self.api.cuMemcpyHtoDAsync, address, scalar.ctypes.data, array.nbytes, DEFAULT_STREAM)
         elif array.nbytes:
             self._call(self.api.cuMemcpyHtoD, address, array.ctypes.data, array.nbytes)
 
@@ -94,9 +96,9 @@ class Gpu:
 
     def clear(self, address: int, nbytes: int) -> None:
         """Fill memory with zeros."""
-        self._call(self.api.cuMemsetD8Async, address, 0, nbytes, _STREAM)
+        self._call(self.api.cuMemsetD8Async, address, 0, nbytes, DEFAULT_STREAM)
 
-    def wait(self, stream: int = _STREAM) -> None:
+    def wait(self, stream: int = DEFAULT_STREAM) -> None:
         """Return when the work that is queued on a stream has run."""
         self._call(self.api.cuStreamSynchronize, stream)
 
@@ -112,7 +114,7 @@ class Gpu:
 
     def unload(self, module: Any) -> None:
         """Drop a module, whose kernels may still be queued."""
-        self.api.cuStreamSynchronize(_STREAM)
+        self.api.cuStreamSynchronize(DEFAULT_STREAM)
         self.api.cuModuleUnload(module)
 
     def kernel(self, module: Any, name: str) -> Any:
@@ -121,7 +123,7 @@ class Gpu:
 
     def launch(self, kernel: Any, blocks: int, threads: int, arguments: int) -> None:
         """Queue a kernel. `arguments` is the address of a pointer to each."""
-        self._call(self.api.cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, _STREAM, arguments, 0)
+        self._call(self.api.cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, DEFAULT_STREAM, arguments, 0)
 
 
 @functools.cache

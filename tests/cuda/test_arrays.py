@@ -206,3 +206,31 @@ def test_pytorch_and_cupy(real):
         y = f(x)
         assert (x.sum().item(), torch.from_dlpack(y).sum().item()) == (2 * y.size, 3 * y.size)
         assert cupy.asarray(y).data.ptr == torch.from_dlpack(y).data_ptr()
+
+
+def test_nothing_falls_back_to_the_cpu(gpu, tmp_path):
+    f, x = cuda(lambda x: (x * x).sum()), np.ones(3)
+    for around in (ft.grad(f), ft.vmap(f), ft.jit(lambda x: f(x) + 1)):
+        with pytest.raises(ft.TracingError, match="outermost"):
+            around(x)
+    assert_same(cuda(ft.grad(f))(x), 2 * x)
+    ft.export_function(tmp_path / "f.ftfn", f, x)
+    assert cuda(ft.import_function(tmp_path / "f.ftfn").call)(x) == 3
+
+
+def test_a_scalar_result_is_a_number_and_a_shape_is_fixed(gpu):
+    total = cuda(np.sum)(ft.device_put(np.arange(3)))
+    assert (f"{total:.1f}", "abcd"[total]) == ("3.0", "d")
+    with pytest.raises(AttributeError):
+        total.shape = (400_000,)
+    with pytest.raises(AttributeError, match=r"np\.asarray"):
+        total.sum()
+    with pytest.raises(TypeError, match='device="cuda"'):
+        ft.jit(np.sum)(Strided(ft.device_put(np.ones(3)), np.flip))
+
+
+def test_a_trace_holds_no_memory_that_is_needed(simulated):
+    simulated.capacity, f, x = 17_000, cuda(np.negative), ft.device_put(np.ones(1000))
+    for _ in range(3):
+        x = f(x)
+    assert np.asarray(x)[0] == -1

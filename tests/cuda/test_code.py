@@ -63,3 +63,19 @@ def test_the_simulator_finds_faults(simulated, monkeypatch, pattern, replacement
     monkeypatch.setattr("fusetrace.runtime.cuda.kernels.ptx", lambda text, _: re.sub(pattern, replacement, text))
     with pytest.raises(AssertionError, match=fault):
         ft.jit(lambda x: x - x.sum(1, keepdims=True), device="cuda")(np.ones((10, 900)))
+
+
+def test_a_kernel_may_have_hundreds_of_buffers(tmp_path):
+    def f(xs):
+        return ft.fori_loop(0, 5, lambda _, xs: [x * 2 for x in xs], xs)
+
+    assemble(ft.lower(f, [np.float32(n) for n in range(300)]).dump("ptx"), tmp_path)
+
+
+def test_small_jobs_plan_little_memory():
+    def assign(x, i):
+        x[i] = np.array([1, 2], np.uint8)
+
+    assert ft.lower(ft.jit(assign, device="cuda"), np.zeros(10**7, np.uint8), np.zeros(2, int)).peak_bytes < 1000
+    gram = ft.jit(lambda a: np.einsum("bijk,bijl->kl", a, a), shapeless=True, device="cuda")
+    assert ft.lower(gram, np.ones((5, 6, 7, 64))).peak_bytes < 2**25

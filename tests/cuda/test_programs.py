@@ -95,6 +95,13 @@ def test_repeated_indices(gpu, dtype, count):
     on_gpu(scattered, sample(11, 5, dtype=dtype), indices, sample(count, 5, dtype=dtype, seed=1))
 
 
+def test_a_few_repeated_indices_into_a_large_array(gpu):
+    def assign(x, i, j, v):
+        x[i, j] = v
+
+    on_gpu(assign, np.zeros((90, 80, 2)), np.array([[3, 3, 3], [7, -87, 7]]), np.array([1, 2, 1]), normal(2, 3, 2))
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_arithmetic_is_bit_identical(gpu, dtype):
     x, y, z = (normal(5000, seed=n).astype(dtype) for n in range(3))

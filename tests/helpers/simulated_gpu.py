@@ -73,6 +73,7 @@ def _host_function(text, shared):
     if kernel := re.match(r"define ptx_kernel void @(\w+)\((.*)\)", text):
         assert sum(size for name, size in shared.items() if name.startswith(kernel[1] + "_")) <= 48 * 1024
         types = [parameter.split()[0] for parameter in kernel[2].split(", ")]
+        assert 8 * len(types) <= 32764
         text += f"\ndefine void @entry_{kernel[1]}(ptr %all) {{\n"
         for n, type in enumerate(types):
             text += f"%at{n} = getelementptr ptr, ptr %all, i64 {n}\n%to{n} = load ptr, ptr %at{n}\n"
