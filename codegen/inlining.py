@@ -106,7 +106,7 @@ class _Chooser:
         self.product_positions = list(self.products.values())
         self.users = collections.Counter(x for op in ops for x in set(op.operands))
         self.costs = _recomputation_costs(ops, self.users)
-        self.readers: dict[Operand, Readers] = collections.defaultdict(dict)
+        self.readers: dict[Operand, Readers] = {x: {} for x in self.costs}  # of all that can be inlined
         self.nest_weights: collections.Counter[int] = collections.Counter()
         self.nest_seams: collections.Counter[int] = collections.Counter()
 
@@ -114,7 +114,7 @@ class _Chooser:
         stored = set()
         for position in reversed(range(len(self.ops))):
             op = self.ops[position]
-            readers = self.readers.pop(op.result, {}) if can_inline(op) else {}
+            readers = self.readers.pop(op.results[0], None) if op.results else None
             if (
                 not readers
                 or self.must_store(op, readers)
@@ -123,12 +123,21 @@ class _Chooser:
             ):
                 stored.add(op)
                 readers = {Reader(position, 0): sum(estimate(x.type.size) for x in op.results)}
-            for reader, elements in readers.items():
-                self.nest_weights[reader.nest] += cost_of(op.primitive)
-                self.nest_seams[reader.nest] += 0 if op in stored else _seams(op)
-                for operand, next_reader, next_elements in _operand_readers(op, reader, elements, op in stored):
-                    self.readers[operand][next_reader] = next_elements
+            self.pass_on(op, readers, op in stored)
         return stored
+
+    def pass_on(self, op: Op, readers: Readers, is_stored: bool) -> None:
+        """Those who read the result of `op` do its work, and read its operands."""
+        cost, seams = cost_of(op.primitive), 0 if is_stored else _seams(op)
+        is_last = self.readers.keys().isdisjoint(op.operands)
+        for reader, elements in readers.items():
+            self.nest_weights[reader.nest] += cost
+            self.nest_seams[reader.nest] += seams
+            for operand, next_reader, next_elements in (
+                () if is_last else _operand_readers(op, reader, elements, is_stored)
+            ):
+                if operand in self.readers:
+                    self.readers[operand][next_reader] = next_elements
 
     def must_store(self, op: Op, readers: Readers) -> bool:
         last_read = max(reader.nest for reader in readers)
@@ -220,15 +229,17 @@ def _recomputation_costs(ops: Sequence[Op], users: Mapping[Operand, int]) -> dic
     seen_as: dict[Operand, tuple[int, frozenset[Operand]]] = {}  # arithmetic, and the large arrays read
 
     def as_operand(x: Operand) -> tuple[int, frozenset[Operand]]:
-        large = estimate(x.type.nbytes) > _LARGE_BYTES
-        return seen_as.get(x) or (int(not is_literal(x)), frozenset([x] if large else []))
+        if x not in seen_as:
+            is_large = bool(x.shape) and estimate(x.type.nbytes) > _LARGE_BYTES
+            seen_as[x] = int(not is_literal(x)), frozenset([x] if is_large else [])
+        return seen_as[x]
 
     for op in filter(can_inline, ops):
         parts = [as_operand(x) for x in set(op.operands)]
         arithmetic = sum(part[0] for part in parts) + (0 if op.primitive in VIEWS else cost_of(op.primitive))
         if op.primitive in (reduce, contract):
             arithmetic *= estimate(summed_size(op))
-        arrays = frozenset().union(*[part[1] for part in parts])
+        arrays = parts[0][1] if len(parts) == 1 else frozenset().union(*[part[1] for part in parts])
         if op.primitive is concatenate:
             arithmetic = max(part[0] for part in parts) + 1
         if op.primitive is broadcast and not is_short(_stretch(op)):

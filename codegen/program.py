@@ -161,15 +161,21 @@ def plan(graph: Graph, written: Sequence[int], target: Target) -> Program:
     uses = iter(share(localize(body, shared) for bodies in phases.values() for body in bodies))
     functions = _Functions(lambda body: scheduler.schedule(body, target))
 
-    def planned(step: Fused) -> Planned:
-        if isinstance(step, Control):
-            bodies = [list(map(planned, body)) for body in step.bodies]
-            return Control(step.op, bodies, step.buffers, step.counter, step.predicate)
-        return Kernel(step, [launch for _ in phases[id(step)] for launch in functions.launches(next(uses))])
+    def kernel(group: Group) -> Kernel:
+        return Kernel(group, [launch for _ in phases[id(group)] for launch in functions.launches(next(uses))])
 
-    steps = list(map(planned, fused))
+    steps = _planned(fused, kernel)
     offsets, size = plan_arena([[b for b in dict.fromkeys(used) if b not in passed] for used in _uses(steps)])
     return Program(graph.name, lowered.inputs, lowered.outputs, lowered.constants, steps, offsets, size)
+
+
+def _planned(steps: Sequence[Fused], kernel: Callable[[Group], Kernel]) -> list[Planned]:
+    return [
+        Control(s.op, [_planned(body, kernel) for body in s.bodies], s.buffers, s.counter, s.predicate)
+        if isinstance(s, Control)
+        else kernel(s)
+        for s in steps
+    ]
 
 
 def _uses(steps: Sequence[Planned]) -> Iterator[list[Buffer]]:
