@@ -168,3 +168,7 @@ def test_derivatives_of_special_functions():
     got = ft.jit(lambda x: [ft.vmap(f)(x) for f in functions])(x)
     assert_same(got, [scipy.special.digamma(x), trigamma, trigamma], rtol=1e-12, atol=1e-14)
     assert_same(ft.grad(lambda x: scipy.special.xlogy(x[0], x[1]))(np.array([0, np.e])), np.array([1.0, 0]))
+
+
+def test_a_ddof_of_zero_may_stand_beside_a_correction():
+    check(lambda x: [f(x, ddof=0.0, correction=1) for f in (np.var, np.nanvar, np.nanstd)], np.arange(5.0), rtol=1e-12)

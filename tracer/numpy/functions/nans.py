@@ -8,6 +8,7 @@ import numpy as np
 
 from fusetrace.tracer.dispatch import implements
 from fusetrace.tracer.numpy.base import ArrayLike, cast, check, deliver, lift
+from fusetrace.tracer.numpy.functions.reductions import either_ddof
 
 
 def _replaced(a: ArrayLike, value: float) -> Any:
@@ -99,9 +100,7 @@ def _nanvar(
     mean: ArrayLike = None,
     correction: ArrayLike = None,
 ) -> Any:
-    if correction is not None and not (type(ddof) is int and ddof == 0):
-        raise ValueError("ddof and correction can't be provided simultaneously.")
-    present, ddof = _present(a := lift(a), dtype, out, where), ddof if correction is None else correction
+    present, ddof = _present(a := lift(a), dtype, out, where), either_ddof(ddof, correction)
     result = np.var(_replaced(a, 0), axis, dtype, None, ddof, keepdims, where=present, mean=mean)
     if a.dtype.kind in "fc":
         result = np.where(present.sum(axis, keepdims=keepdims) > ddof, result, np.nan)[()]

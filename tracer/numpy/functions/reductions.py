@@ -207,6 +207,13 @@ def _mean(
     return deliver(cast(total / _count(a, axis, keepdims, where), result), out, "unsafe")
 
 
+def either_ddof(ddof: ArrayLike, correction: ArrayLike) -> Any:
+    """The one that was given of two names for the degrees of freedom that a variance loses."""
+    if correction is not None and not (type(ddof) in (int, float) and ddof == 0):
+        raise ValueError("ddof and correction can't be provided simultaneously.")
+    return ddof if correction is None else correction
+
+
 @implements(np.var)
 def _var(
     a: ArrayLike,
@@ -220,13 +227,12 @@ def _var(
     mean: ArrayLike = None,
     correction: ArrayLike = None,
 ) -> Any:
-    if correction is not None and not (type(ddof) in (int, float) and ddof == 0):
-        raise ValueError("ddof and correction can't be provided simultaneously.")
+    ddof = either_ddof(ddof, correction)
     wide, result = _moment_dtypes(a := lift(a), dtype)
     deviation = a - (_mean(a, axis, wide, keepdims=True, where=where) if mean is None else mean)
     wide, result = (wide, result) if dtype is not None else (part_dtype(wide), part_dtype(result))
     total = reduce(np.add, squared_magnitude(deviation), axis, wide, keepdims=keepdims, where=where)
-    freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
+    freedom = _count(a, axis, keepdims, where) - ddof
     freedom = max(freedom, 0) if type(freedom) in (int, float) else _not_negative(freedom)
     return deliver(cast(total / freedom, result), out, "unsafe")
 
