@@ -44,16 +44,16 @@ def _release_all() -> None:
         lock.release()
 
 
-def releasing_on_ctrl_c(body: Callable[[], T], own: "threading.RLock") -> T:
+def releasing_on_ctrl_c(body: Callable[[], T], *own: "threading.RLock") -> T:
     """Run `body`. If it is interrupted, release `own` and these locks, unless this thread held them before.
 
     From Python 3.14, Ctrl-C can land between the taking of a lock and the start of its `with` block.
     """
-    held = [lock for lock in (*_locks, own) if _is_held(lock)]
+    held = [lock for lock in (*_locks, *own) if _is_held(lock)]
     try:
         return body()
     except KeyboardInterrupt:
-        for lock in (*_locks, own):
+        for lock in (*_locks, *own):
             while lock not in held and _is_held(lock):
                 lock.release()
         raise

@@ -22,7 +22,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Final, Protocol, TypeAlias, TypeGuard
+from typing import Final, Protocol, TypeAlias
 
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.forking import cached_property
@@ -406,6 +406,14 @@ def minimum(a: Size, b: Size) -> Size:
     return Binary("min", a, b, (min(a_low, b_low), min(a_high, b_high))).size
 
 
+def min_operands(size: Size) -> tuple[Size, ...]:
+    """Sizes whose minimum is `size`, and of which none is a minimum itself."""
+    match list(terms_of(size).items()):
+        case [((Binary(operator="min") as atom,), 1)]:
+            return *min_operands(atom.a), *min_operands(atom.b)
+    return (size,)
+
+
 def maximum(a: Size, b: Size) -> Size:
     """The larger of two sizes."""
     return -minimum(-a, -b)
@@ -414,28 +422,6 @@ def maximum(a: Size, b: Size) -> Size:
 def ceil_div(a: Size, b: Size) -> Size:
     """`a / b`, rounded up."""
     return (a + b - 1) // b
-
-
-def strides_of(shape: Shape) -> Shape:
-    """The strides, in elements, of a C-ordered array."""
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def flat_index(index: Shape, shape: Shape) -> Size:
-    """The position of `index` in a C-ordered array."""
-    flat: Size = 0
-    for position, extent in zip(index, shape, strict=True):
-        flat = flat * extent + position
-    return _rejoin(flat)
-
-
-def split_index(flat: Size, shape: Shape) -> Shape:
-    """The inverse of `flat_index`."""
-    index = []
-    for extent in reversed(shape[1:]):
-        index.append(flat % extent)
-        flat = flat // extent
-    return (flat, *reversed(index)) if shape else ()
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
@@ -487,30 +473,6 @@ def _quotient(a: Size, b: Size) -> Size:
 def _remainder(a: Size, b: Size) -> Size:
     _, rest = _divide(a, b)
     return rest if _is_reduced(rest, b) else Binary("%", rest, b, (0, bounds_of(b)[1] - 1)).size
-
-
-def _rejoin(size: Size) -> Size:
-    """Turn `b*(a // b) + a % b` back into `a`, which is what makes a reshape free.
-
-    Likewise `b*(a // b % c) + a % b` becomes `a % (b*c)`.
-    """
-    terms = terms_of(size)
-    for factors, coefficient in terms.items():
-        for atom in filter(_is_remainder, factors):
-            scale = coefficient * product(other.size for other in factors if other is not atom)
-            quotient = atom.a // atom.b
-            whole = scale * atom.b * quotient
-            if terms_of(whole).items() <= terms.items():
-                return _rejoin(size - whole + scale * (atom.a - atom.size))
-            for outer in (x for term in terms for x in term if _is_remainder(x)):
-                whole = scale * atom.b * outer.size
-                if outer.a == quotient and terms_of(whole).items() <= terms.items():
-                    return _rejoin(size - whole + scale * (atom.a % (atom.b * outer.b) - atom.size))
-    return size
-
-
-def _is_remainder(atom: object) -> TypeGuard[Binary]:
-    return isinstance(atom, Binary) and atom.operator == "%"
 
 
 def _dividend_text(size: Size) -> str:

@@ -19,7 +19,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from fusetrace.ir.errors import Error, NestingError, TracingError
+from fusetrace.ir.errors import Error, InternalError, NestingError, TracingError
 from fusetrace.ir.graph import Graph, Operand
 from fusetrace.ir.passes.hooks import observe
 from fusetrace.ir.passes.predication import predicate_selections
@@ -147,6 +147,7 @@ def trace_call(
     skips_unread: bool = False,
     history: History | None = None,
     run_partly: Callable[[Traced], object] | None = None,
+    commits: bool = False,
 ) -> Traced:
     """Trace `function(*args, **kwargs)`.
 
@@ -158,7 +159,8 @@ def trace_call(
     - `device_view`: lets arrays on a GPU stay there; see `Inputs`.
     - `skips_unread`: leaves out the large attributes that the function does not read; see `capture/unread.py`.
     - `history`: the numbers of the function's earlier traces, to which this one's are added.
-    - `run_partly`: gets the checks that the function made before it came to a `raise`, which may fail first.
+    - `run_partly`: gets the checks that the function made before it came to an exception, which may fail first.
+    - `commits`: a check that fails leaves the arguments as Python would.
     """
 
     restore_getattr()
@@ -173,8 +175,10 @@ def trace_call(
             try:
                 result, rebindings = scoped(lambda: _call(trace, function, static, numbers, complete is not None))
             except Exception as error:
-                if run_partly and not sizes and _is_users_raise(error):
-                    if has_tracers(error.args):  # the program makes an exception with their values
+                if run_partly and not sizes and not isinstance(error, TracingError | InternalError | RecursionError):
+                    if _is_users_raise(error) and has_tracers(
+                        error.args
+                    ):  # the program makes an exception with their values
                         raise_unless(False, error)
                     if any(op.has_effect for op in trace.ops):  # an earlier check may fail first
                         begun[trace] = _checks_so_far(trace, name_of(function))
@@ -184,7 +188,7 @@ def trace_call(
         return traced
 
     settings = Settings(_home_packages(function), once, device_view is not None, defers_masks=not (once or sizes))
-    guesses = Guesses(settings._replace(changing=numbers.changing), skips_unread)
+    guesses = Guesses(settings._replace(changing=numbers.changing), skips_unread, commits)
     while True:
         trace = CallTrace(args, kwargs, guesses.settings)
         trace.captures.skipping.is_allowed = guesses.skips_unread

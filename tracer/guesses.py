@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fusetrace.ir.errors import Source
 from fusetrace.ir.graph import Graph
+from fusetrace.ir.ops.checks import check
 from fusetrace.tracer.capture.call_trace import CallTrace
 from fusetrace.tracer.control_flow import speculation
 from fusetrace.tracer.trace import Settings
@@ -19,10 +20,12 @@ class Guesses:
     - The length of `x[mask]` is never needed, for a mask that is computed from floats or captured arrays. The program
       can then compute the mask, and a change of those needs no new trace.
     - Loops with known bounds can be rolled.
+    - No argument is written by a call that has checks. If the call `commits`, each check must know such arguments.
     """
 
     settings: Settings
     skips_unread: bool
+    commits: bool
 
     def revise_after_success(self, trace: CallTrace, graph: Graph) -> bool:
         """Give up a guess that `trace` shows to be wrong, and return whether there was one."""
@@ -31,6 +34,7 @@ class Guesses:
             or self._expect_proxies(trace)
             or self._keep_constant(speculation.constants_after_success(trace.inputs, graph))
             or self._unroll(speculation.after_success(trace, graph))
+            or self._commit(trace, graph)
         )
 
     def revise_after_error(self, trace: CallTrace, error: BaseException) -> bool:
@@ -60,6 +64,12 @@ class Guesses:
         if trace.findings.has_deferred_masks:
             self.settings = self.settings._replace(defers_masks=False)
         return trace.findings.has_deferred_masks
+
+    def _commit(self, trace: CallTrace, graph: Graph) -> bool:
+        written = {x.place.path for x in trace.inputs.all if x.is_written} - self.settings.committed
+        if is_needed := bool(self.commits and written and any(op.primitive is check for op in graph.walk())):
+            self.settings = self.settings._replace(committed=self.settings.committed | written)
+        return is_needed
 
     def _unroll(self, reasons: dict[Source, str]) -> bool:
         self.settings = self.settings._replace(unrolls={**self.settings.unrolls, **reasons})

@@ -12,10 +12,14 @@ from fusetrace.tracer.trace import Origin, Storage, Trace, current
 
 
 class Body(Trace):
-    """A nested trace, with inputs of its own besides the outer arrays that it touches."""
+    """A nested trace, with inputs of its own besides the outer arrays that it touches.
 
-    def __init__(self, name: str) -> None:
+    That of a branch or a loop `runs_as_is`, and in the place where it is traced.
+    """
+
+    def __init__(self, name: str, runs_as_is: bool = False) -> None:
         super().__init__()
+        self.is_transformed = current().is_transformed or not runs_as_is
         self.name, self.source = name, user_source()
         current().source = self.source
         self.inputs: list[tuple[Value, Tracer]] = []

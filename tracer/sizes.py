@@ -40,6 +40,7 @@ from fusetrace.ir.sizes import (
     atoms_of,
     bounds_of,
     map_atoms,
+    min_operands,
     minimum,
     product,
     proved_negative,
@@ -349,7 +350,7 @@ def surely_at_least(a: Size, b: Size) -> bool:
 def smallest(*sizes: Size) -> Size:
     """The minimum of `sizes`, without those that a proof rules out. Asking assumes nothing."""
     kept: list[Size] = []
-    for size in map(resolve, sizes):
+    for size in (part for whole in sizes for part in min_operands(resolve(whole))):
         if not any(proves(size, other) for other in kept):
             kept = [*[other for other in kept if not proves(other, size)], size]
     return functools.reduce(minimum, kept)

@@ -13,9 +13,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Constant, Operand
+from fusetrace.ir.layout import strides_of
 from fusetrace.ir.ops import checks, elementwise, movement
 from fusetrace.ir.ops.checks import CheckParams
-from fusetrace.ir.sizes import Poly, strides_of
+from fusetrace.ir.sizes import Poly
 from fusetrace.ir.types import INT64, Array, ArrayType, DType
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_differentiated
 from fusetrace.tracer.sources import user_source

@@ -16,6 +16,7 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.errors import Source, TracingError
 from fusetrace.ir.graph import Constant, Operand, Params, Primitive, Value
 from fusetrace.ir.ops import compaction, movement, sizing
+from fusetrace.ir.ops.checks import CheckParams, CommitParams
 from fusetrace.ir.ops.sizing import BindParams
 from fusetrace.ir.resize import Resizer
 from fusetrace.ir.scopes import Local
@@ -143,6 +144,7 @@ class Settings(NamedTuple):
     unrolls: Mapping[Source, str] = MappingProxyType({})  # the loops that must not be rolled, and why; likewise
     expects_proxies: bool = False  # whether the front end watches for its proxies from the start
     changing: frozenset[str] = frozenset()  # the paths of the numbers to trace; see `capture/numbers.py`
+    committed: frozenset[str] = frozenset()  # the paths of the arguments that a failed check leaves as Python would
 
 
 @dataclass(frozen=True)
@@ -248,6 +250,7 @@ class Trace(Builder):
         self.maps: int = parent.maps if parent else 0  # the number of vmaps that this is inside of
         self.in_rolled_loop: bool = parent.in_rolled_loop if parent else False
         self.could_unroll: bool = parent.could_unroll if parent else False  # whether one of those has known bounds
+        self.is_transformed = False  # whether a pass will change what this or an enclosing trace records
         self.knowledge = Knowledge()
         self.outer: dict[Storage, tuple[Value, Operand]] = {}  # what each outer storage held on entry, and holds now
         self.is_open = False  # whether its function is running
@@ -271,6 +274,9 @@ class Trace(Builder):
                 "Elsewhere, write the loop with ft.scan, which compiles its body once.",
                 self.source,
             )
+        if type(params) is CheckParams and not self.is_transformed and (arguments := self.root.committed()):
+            operands = [*operands, *map(self.read, arguments.values())]
+            params = CommitParams(**params.__dict__, commits=tuple(arguments))
         if self.sizes and self.sizes.substitution:
             for x in operands:
                 self.sizes.retype(x)
@@ -292,6 +298,10 @@ class Trace(Builder):
             count = self.bind(compaction.count_selected(self, mask), name, most=mask.shape[0])
             self._positions[number] = self.emit(compaction.nonzero, mask, size=count)
         return self._positions[number]
+
+    def committed(self) -> dict[int, Storage]:
+        """The arguments that `settings.committed` names, by their positions."""
+        return {}
 
     def is_log(self, name: str) -> bool:
         """Whether the traced code never reads a variable of this name, but only adds to it, as by `+=` or `append`."""

@@ -29,10 +29,10 @@ from fusetrace.ir.sizes import (
     atoms_of,
     bounds_of,
     maximum,
+    min_operands,
     minimum,
     stride_of,
     substitute,
-    terms_of,
 )
 
 _MOST_CUTS = 6  # one within another; what is left after that runs lane by lane
@@ -58,19 +58,11 @@ def partition(body: Body, widths: Callable[[Loop], tuple[int, ...]]) -> Body:
     result: list[Statement] = []
     for s in body:
         if isinstance(s, Loop) and s.mode == "vector" and _cuts(s.body, s.counter):
-            pieces = _pieces(s, _Range((0,), _limits(s.extent)), _MOST_CUTS)
+            pieces = _pieces(s, _Range((0,), min_operands(s.extent)), _MOST_CUTS)
             result += [p._replace(widths=widths(p)) if p.mode == "vector" else p for p in pieces]
         else:
             result.append(map_bodies(s, lambda inner: partition(inner, widths)))
     return tuple(result)
-
-
-def _limits(extent: Size) -> tuple[Size, ...]:
-    """Sizes whose minimum is `extent`."""
-    match list(terms_of(extent).items()):
-        case [((Binary(operator="min") as atom,), 1)]:
-            return *_limits(atom.a), *_limits(atom.b)
-    return (extent,)
 
 
 def _cuts(body: Body, along: Counter) -> list[Size]:

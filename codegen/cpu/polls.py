@@ -22,7 +22,7 @@ def add_polls(body: Body) -> Body:
     if is_threaded:
         return body
     # An outermost loop of many steps gets one in any case, so that its code does not depend on how many.
-    outermost = {s.counter for s in body if isinstance(s, Loop) and s.mode == "steps" and estimate(s.extent) >= _MANY}
+    outermost = {s.counter for s in body if isinstance(s, Loop) and estimate(s.extent) >= _MANY}
     return map_loops(body, lambda loop: _polling(loop, is_wanted=loop.counter in outermost))
 
 

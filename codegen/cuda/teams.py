@@ -41,7 +41,8 @@ from fusetrace.codegen.loop_ir.loops import (
 from fusetrace.codegen.loop_ir.traversal import branches, rewrite, same_level, substitute_body, walk
 from fusetrace.codegen.passes.reshape_loops import perfect_nest
 from fusetrace.codegen.passes.split_reductions import kept_loops
-from fusetrace.ir.sizes import Size, Symbol, ceil_div, flat_index, product, split_index, symbols_of
+from fusetrace.ir.layout import flat_index, split_index
+from fusetrace.ir.sizes import Size, Symbol, ceil_div, product, symbols_of
 from fusetrace.ir.types import ArrayType
 
 WARP, MOST_THREADS = 32, 256

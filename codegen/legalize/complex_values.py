@@ -25,7 +25,7 @@ from fusetrace.ir.builder import Builder, build, cut
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.foreign.base import ForeignParams
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, Params, Primitive, Value
-from fusetrace.ir.ops import contraction, elementwise, indexing, movement, reduction, windows
+from fusetrace.ir.ops import checks, contraction, elementwise, indexing, movement, reduction, windows
 from fusetrace.ir.ops.contraction import ContractParams
 from fusetrace.ir.ops.elementwise import Elementwise, Term
 from fusetrace.ir.ops.indexing import SliceParams, Span
@@ -155,6 +155,11 @@ class _Rewriter(Simplifier):
         params = replace_params(ForeignParams.of(op), interleaved=tuple(map(_is_complex, op.results + op.operands)))
         self.ops.append(Op(op.primitive, operands, params, results, op.source))
         return [[x] for x in results]
+
+    def check(self, op: Op) -> list[Reals]:
+        """The arrays that a check commits have the form of the arguments that they go to."""
+        self.apply(op.primitive, self.flat(op.operands, [1] * len(op.operands)), op.params)
+        return []
 
     def formula(self, op: Op) -> list[Reals]:
         """An elementwise operation, as real arithmetic on parts."""
@@ -328,6 +333,7 @@ _RULES: dict[Primitive, Callable[[_Rewriter, Op], list[Reals]]] = {
     reduction.reduce: _Rewriter.combine,
     reduction.accumulate: _Rewriter.combine,
     movement.barrier: _Rewriter.barrier,
+    checks.check: _Rewriter.check,
     scan: _Rewriter.loop,
     while_: _Rewriter.loop,
     cond: _Rewriter.cond,

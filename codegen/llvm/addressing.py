@@ -77,6 +77,12 @@ class Addressing:
             variables.release()
             self.touch(buffer)
 
+    def flush(self) -> None:
+        """Store the caller's buffers that are in registers, on a path that leaves the kernel early."""
+        for buffer, variables in self._held.items():
+            if buffer.space == "memory":
+                variables.release()
+
     def touch(self, *buffers: Buffer) -> None:
         """Forget what was loaded from `buffers`."""
         for buffer in buffers:

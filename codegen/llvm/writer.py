@@ -183,6 +183,7 @@ class Writer:
 
     def check(self, s: Check) -> None:
         with self.f.when(~self.scalar(s.ok), rarely=True):
+            self.memory.flush()
             for slot, detail in enumerate(s.details, Slot.DETAIL):
                 self.f.params[0].at(slot, I64).store(self.scalar(detail))
             self.f.ret(self.memory.value(s.number + Status.FIRST_CHECK.value).resize(I32))

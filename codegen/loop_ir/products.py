@@ -28,9 +28,10 @@ from fusetrace.codegen.loop_ir.loops import (
 from fusetrace.codegen.loop_ir.nests import Nest
 from fusetrace.codegen.loop_ir.traversal import same_level
 from fusetrace.ir.graph import Constant, Op
+from fusetrace.ir.layout import flat_index, split_index
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.ops.contraction import ContractParams
-from fusetrace.ir.sizes import Shape, Size, Symbol, flat_index, product, split_index, stride_of
+from fusetrace.ir.sizes import Shape, Size, Symbol, product, stride_of
 from fusetrace.ir.types import FLOAT32, FLOAT64, ArrayType
 
 _LEAST_TILED = 2048  # multiply-adds; a smaller product does not repay packing

@@ -28,13 +28,14 @@ from fusetrace.codegen.loop_ir.loops import (
     index_symbols,
 )
 from fusetrace.ir.graph import Constant, Op, Operand, Primitive, is_literal
+from fusetrace.ir.layout import flat_index, split_index
 from fusetrace.ir.ops import contraction, elementwise, indexing, movement, reduction, sizing, windows
 from fusetrace.ir.ops.contraction import ContractParams
 from fusetrace.ir.ops.indexing import ConcatenateParams, GatherParams, SliceParams, Span, Window
 from fusetrace.ir.ops.movement import BroadcastParams, SizeParams, TransposeParams
 from fusetrace.ir.ops.reduction import ReduceParams
 from fusetrace.ir.ops.windows import WindowsParams
-from fusetrace.ir.sizes import Size, bounds_of, flat_index, maximum, minimum, split_index
+from fusetrace.ir.sizes import Size, bounds_of, maximum, minimum
 from fusetrace.ir.types import BOOL, INT64, DType
 
 # A rule yields each element that it needs, is sent its scalar, and returns its own result. Running

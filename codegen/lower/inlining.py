@@ -28,13 +28,14 @@ from fusetrace.codegen.loop_ir.costs import KERNEL_LIMIT, NARROW_PIECE, estimate
 from fusetrace.codegen.loop_ir.products import is_tiled
 from fusetrace.codegen.routines import ROUTINES
 from fusetrace.ir.graph import Constant, Op, Operand, is_literal
+from fusetrace.ir.layout import strides_of
 from fusetrace.ir.ops.contraction import ContractParams, contract
 from fusetrace.ir.ops.elementwise import Elementwise
 from fusetrace.ir.ops.indexing import ConcatenateParams, concatenate, gather
 from fusetrace.ir.ops.movement import BroadcastParams, broadcast, count, iota, reshape
 from fusetrace.ir.ops.reduction import ReduceParams, reduce
 from fusetrace.ir.region import reusing_pairs
-from fusetrace.ir.sizes import Shape, Size, bounds_of, product, strides_of
+from fusetrace.ir.sizes import Shape, Size, bounds_of, product
 
 _STORE_COST, _RELOAD_COST = 8, 4  # of one element, in cheap instructions
 _LARGE_BYTES = 2**15  # reading a smaller array again costs no traffic worth counting

@@ -19,8 +19,8 @@ own has a method of `_Lowering`, which is listed in `_RULES`.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from fusetrace.codegen.loop_ir.control import Control, Fence
 from fusetrace.codegen.loop_ir.dependence import Footprint, same_element_only
@@ -81,26 +81,29 @@ def lower(graph: Graph, written: Sequence[int], orders_scatters: bool) -> Lowere
     graph = without_indices(graph)
     inputs = [Buffer(x.type) for x in graph.params]
     constants: dict[Operand, Buffer] = {x: Buffer(x.type) for x in graph.constants()}
-    numbers = {op: n for n, op in enumerate(op for op in graph.walk() if op.primitive is checks.check)}
-    numbers |= {op: n for n, op in enumerate(foreign_calls(graph))}
-    lowering = _Lowering(constants, numbers, orders_scatters, depth=0)
+    tables = [op for op in graph.walk() if op.primitive is checks.check], foreign_calls(graph)
+    numbers = {_row_key(op): n for table in tables for n, op in enumerate(table)}
+    lowering = _Lowering(_Context(constants, {n: inputs[n] for n in written}, numbers, orders_scatters), depth=0)
     results = lowering.run(blocks.of_function(graph, inputs, written))
     outputs = lowering.claim(results, taken={*inputs, *constants.values()})
     return LoweredGraph(inputs, outputs, list(constants.values()), lowering.steps)
 
 
+class _Context(NamedTuple):
+    """What all blocks of a program share."""
+
+    constants: Mapping[Operand, Buffer]
+    arguments: Mapping[int, Buffer]  # those that are written, by position
+    table_rows: Mapping[Hashable, int]  # of the checks, and separately of the foreign calls, in the runtime's tables
+    orders_scatters: bool
+
+
 class _Lowering:
-    """Lowers one block: the function's body, or at a greater `depth` that of a loop or a branch.
+    """Lowers one block: the function's body, or at a greater `depth` that of a loop or a branch."""
 
-    `table_rows` numbers the checks, and separately the foreign calls, as the runtime's tables of them do.
-    """
-
-    def __init__(
-        self, constants: Mapping[Operand, Buffer], table_rows: Mapping[Op, int], orders_scatters: bool, depth: int
-    ) -> None:
-        self.orders_scatters = orders_scatters
-        self.constants, self.table_rows, self.depth = constants, table_rows, depth
-        self.buffers = dict(constants)
+    def __init__(self, context: _Context, depth: int) -> None:
+        self.context, self.depth = context, depth
+        self.buffers = dict(context.constants)
         self.inlined: dict[Operand, Op] = {}
         self.steps: list[Step] = []
 
@@ -216,7 +219,7 @@ class _Lowering:
         combine = ScatterParams.of(op).combine
         e.body.append(Store(buffer, at, value, reduction.COMBINERS[combine] if combine else None))
         picking = index_symbols(index[: len(indices[0].shape)]) & set(counters)
-        self.finish(e, counters, op, serial=picking if self.orders_scatters else ())
+        self.finish(e, counters, op, serial=picking if self.context.orders_scatters else ())
 
     def reduce(self, op: Op) -> None:
         (x,), params = op.operands, ReduceParams.of(op)
@@ -271,8 +274,8 @@ class _Lowering:
     def routine(self, op: Op) -> None:
         """Call the routine of `op`. Its pointers do not tell fusion all that it touches, so fences surround it."""
         plan = ROUTINES[op.primitive](op)
-        if op in self.table_rows:  # foreign code, which is found in a table of its own
-            plan = plan._replace(sizes=(*plan.sizes, self.table_rows[op]))
+        if _row_key(op) in self.context.table_rows:  # foreign code, which is found in a table of its own
+            plan = plan._replace(sizes=(*plan.sizes, self.context.table_rows[_row_key(op)]))
         inputs = [self.buffers.get(x) or self.copy(x) for x in op.operands]
         outputs = [self.buffers[x] for x in op.results]
         e, counters, index = self.begin(plan.lead)
@@ -301,7 +304,7 @@ class _Lowering:
         """Add a loop or a branch, with the steps of each of its `regions`."""
         bodies = []
         for block in regions:
-            inner = _Lowering(self.constants, self.table_rows, self.orders_scatters, self.depth + 1)
+            inner = _Lowering(self.context, self.depth + 1)
             inner.run(block)
             bodies.append(inner.steps)
         live = [self.buffers[x] for x in (*op.operands, *op.results) if x in self.buffers]
@@ -340,10 +343,30 @@ class _Lowering:
         self.control(op, branches, predicate=self.buffers[op.operands[0]])
 
     def check(self, op: Op) -> None:
+        commits = checks.commits_of(op)
+        scalars = op.operands[: len(op.operands) - len(commits)]
+        homes = self.context.arguments
+        if moves := {homes[n]: x for n, x in commits.items() if n in homes and self.buffers.get(x) is not homes[n]}:
+            scalars = tuple(map(self.snapshot, scalars))  # which may be read from the arguments
+            self.store_unless(self.buffers[scalars[0]], moves, op)
         e, counters, _ = self.begin(())
-        ok, *details = (e.element(x, ()) for x in op.operands)
-        e.body.append(Check(ok, tuple(details), self.table_rows[op]))
+        ok, *details = (e.element(x, ()) for x in scalars)
+        e.body.append(Check(ok, tuple(details), self.context.table_rows[_row_key(op)]))
         self.finish(e, counters, op)
+
+    def store_unless(self, ok: Buffer, moves: Mapping[Buffer, Operand], op: Op) -> None:
+        """A branch that stores values into buffers. One may be read from another's buffer, as after a swap."""
+        outside, self.steps = self.steps, []
+        for buffer, x in zip(moves, [self.snapshot(x) if len(moves) > 1 else x for x in moves.values()]):
+            self.write(x, buffer, lambda index: index, None)
+        read = [b for nest in self.steps if isinstance(nest, Nest) for b in Footprint(nest.body).reads]
+        outside.append(Control(op, [[], self.steps], [ok, *read, *moves], ok))
+        self.steps = outside
+
+
+def _row_key(op: Op) -> Hashable:
+    """What tells the rows of a table apart, even once `op` has been given other operands."""
+    return op.primitive, id(op.params), op.source, op.results
 
 
 def _is_safe_only_if_checked(op: Op) -> bool:

@@ -300,10 +300,11 @@ def _pack(items: Sequence[_Node], limits: FusionLimits) -> list[Fused]:
     size_left = cost_left = 0  # what the last group can still take
     starts = regular_starts([Piece(tuple(op.primitive for op in x.ops), x.code_size, bool(x.counter)) for x in items])
     for position, item in enumerate(items):
+        cost = 0 if item.runs_on_one_core else item.run_cost  # a group of its own would get no threads either
         if control := item.outside or (item.content if isinstance(item.content, Control) else None):
             groups.append(control)
             cost_left = 0
-        elif item.code_size <= size_left and item.run_cost < cost_left and position not in starts:
+        elif item.code_size <= size_left and cost < cost_left and position not in starts:
             last = groups[-1]
             assert isinstance(last, Group) and isinstance(last.code, tuple)
             last.code += item.body()
@@ -313,5 +314,5 @@ def _pack(items: Sequence[_Node], limits: FusionLimits) -> list[Fused]:
             groups.append(Group(code, list(item.ops), item.reason or "it has no loop to share"))
             size_left, cost_left = KERNEL_LIMIT, limits.small_cost
         size_left -= item.code_size
-        cost_left -= item.run_cost
+        cost_left -= cost
     return groups

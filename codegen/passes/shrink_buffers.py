@@ -7,7 +7,8 @@ from collections.abc import Container, Sequence
 
 from fusetrace.codegen.loop_ir.loops import Body, Buffer, Index, Indirect, Load, Path, Statement, Store, index_symbols
 from fusetrace.codegen.loop_ir.traversal import accesses, merged_after_branches, readdress, walk
-from fusetrace.ir.sizes import Size, Symbol, atoms_of, bounds_of, flat_index, substitute, symbols_of
+from fusetrace.ir.layout import flat_index
+from fusetrace.ir.sizes import Size, Symbol, atoms_of, bounds_of, substitute, symbols_of
 from fusetrace.ir.types import ArrayType
 
 Access = tuple[Statement, Index, Path]  # a statement, its index into some buffer, and the loops around it

@@ -23,8 +23,9 @@ from fusetrace.codegen.loop_ir.loops import (
     whole_loop,
 )
 from fusetrace.codegen.loop_ir.traversal import map_bodies, map_loops, rewrite, strip, walk
+from fusetrace.ir.layout import flat_index
 from fusetrace.ir.ops.elementwise import add
-from fusetrace.ir.sizes import Binary, flat_index, product, terms_of
+from fusetrace.ir.sizes import Binary, product, terms_of
 from fusetrace.ir.types import ArrayType
 
 # The most terms that are added one after another. A longer sum is a tree of such runs, which is

@@ -194,7 +194,7 @@ class Jitted(Generic[P, R_co]):
         return traced.complete(run(*[leaf.obj for leaf in traced.leaves]))
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_for_call: bool = False) -> Traced:
-        options: dict[str, Any] = {"device_view": view_of} if self._device == "cuda" else {}
+        options: dict[str, Any] = {"device_view": view_of} if self._device == "cuda" else {"commits": True}
         if is_for_call:
             options |= {"skips_unread": True, "history": self._numbers, "run_partly": self._run_once}
         if self._shapeless:
@@ -244,4 +244,4 @@ def trace(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     """Trace a call as `jit` would, of a function that may be jitted already."""
     if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):
         return trace(fun.__func__, (fun.__self__, *args), kwargs)
-    return fun._trace(args, kwargs) if isinstance(fun, Jitted) else checked_trace(fun, args, kwargs)
+    return fun._trace(args, kwargs) if isinstance(fun, Jitted) else checked_trace(fun, args, kwargs, commits=True)

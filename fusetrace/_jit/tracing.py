@@ -11,6 +11,7 @@ import numpy as np
 
 from fusetrace.ir.builder import cut
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, NestingError
+from fusetrace.ir.forking import releasing_on_ctrl_c
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.runtime import activity
@@ -53,7 +54,7 @@ def checked_trace(
         return trace_call(fun, args, kwargs, static, once, **options)
 
     with explaining_depth():
-        traced = scoped(trace)
+        traced = releasing_on_ctrl_c(lambda: scoped(trace))
     if overlap := find_overlap([leaf.obj for leaf in traced.leaves], traced.written):
         written, other = (f"`{traced.leaves[n].path}`" for n in overlap)
         shared = "its own elements overlap" if written == other else f"it shares part of its memory with {other}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.errors import COUNTERPARTS, Source
 from fusetrace.ir.exceptions import MOST_DETAILS, Recipe, builtin_named
-from fusetrace.ir.graph import Constant, Flags, Operand, Operands, Params, Primitive
+from fusetrace.ir.graph import Constant, Flags, Op, Operand, Operands, Params, Primitive
 from fusetrace.ir.ops import elementwise, movement, reduction
 from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import BOOL, INT64, Array, ArrayType
@@ -26,26 +26,48 @@ class CheckParams(FailureParams):
     raises: Recipe | None = None  # for the user's own `raise`; `error` and `message` then serve only C libraries
 
 
+class CommitParams(CheckParams):
+    """The parameters of a `check` in a call that writes to its arguments."""
+
+    commits: tuple[int, ...]  # their positions among the program's parameters
+
+
+def commits_of(op: Op) -> dict[int, Operand]:
+    """What a check leaves in each of the program's written parameters if it fails."""
+    positions = op.params.commits if isinstance(op.params, CommitParams) else ()
+    return dict(zip(positions, op.operands[len(op.operands) - len(positions) :]))
+
+
 class Check(Primitive):
     """Unless `ok`, raise the built-in named `error`, or the exception that `raises` describes.
 
-    The other operands are the details, which the failure reports. The `{}` in `message` stands for the first.
+    The next operands are the details, which the failure reports. The `{}` in `message` stands for the first.
+
+    The last ones are what the arguments at the positions `commits` hold at this point. A failure stores them there
+    first, so that the caller sees the writes that Python would have made by then, and no others.
     """
 
     params_type = CheckParams
     single_result = False
 
     def infer(
-        self, ok: Operand, *details: Operand, error: str, message: str, raises: Recipe | None = None
+        self,
+        ok: Operand,
+        *rest: Operand,
+        error: str,
+        message: str,
+        raises: Recipe | None = None,
+        commits: tuple[int, ...] = (),
     ) -> list[ArrayType]:
+        details = rest[: len(rest) - len(commits)]
         self.require(ok.type == (BOOL, ()) and all(x.type == (INT64, ()) for x in details), "takes a bool and int64s")
         self.require(max(raises.details if raises else 0, 1) <= len(details) <= MOST_DETAILS, "wrong number of details")
         self.require(error in _ERRORS or raises is not None, "unknown error")
         return []
 
-    def evaluate(self, ok: Array, *details: Array, **params: object) -> list[Array]:
+    def evaluate(self, ok: Array, *rest: Array, commits: tuple[int, ...] = (), **params: object) -> list[Array]:
         if not ok:
-            raise failure(self._params(params), list(map(int, details)), None)
+            raise failure(self._params(params), list(map(int, rest[: len(rest) - len(commits)])), None)
         return []
 
     def simplify(self, b: Builder, ok: Operand, *details: Operand, **params: object) -> list[Operand] | None:

@@ -48,9 +48,10 @@ from fusetrace.codegen.passes import arena, fusion, merge_kernels, nesting, repe
 from fusetrace.codegen.target import CUDA, Target
 from fusetrace.ir.builder import build
 from fusetrace.ir.graph import Constant
+from fusetrace.ir.layout import flat_index
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.passes import dead_code, expand, folding, hooks, predication, reshaped_writes, simplify, writes
-from fusetrace.ir.sizes import Binary, atoms_of, flat_index, stride_of
+from fusetrace.ir.sizes import Binary, atoms_of, stride_of
 
 
 class Case(NamedTuple):

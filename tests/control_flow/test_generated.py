@@ -7,4 +7,4 @@ import random_control_flow
 @pytest.mark.parametrize("first", range(0, 100, 10))
 def test_ten_programs(first):
     verdicts = [random_control_flow.run(seed) for seed in range(first, first + 10)]
-    assert all(verdict.startswith("agrees") for verdict in verdicts), verdicts
+    assert set(verdicts) == {"agrees"}

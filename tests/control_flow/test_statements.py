@@ -271,20 +271,102 @@ def test_sizes_of_new_arrays_may_be_data():
         check(made, np.array(k), rtol=1e-15)
 
 
-def test_the_code_does_not_depend_on_the_number_of_steps():
-    def simulate(u, steps):
-        energy = 0.0
-        for t in range(steps):
-            for i in range(1, len(u)):
-                if u[i] > u[i - 1]:
-                    u[i] -= 0.1 * math.sin(t)
-            energy += u @ u
-        return energy
+def sweeps_with_branches(u, steps):
+    energy = 0.0
+    for t in range(steps):
+        for i in range(1, len(u)):
+            if u[i] > u[i - 1]:
+                u[i] -= 0.1 * math.sin(t)
+        energy += u @ u
+    return energy
 
+
+def swapped_stencils(u, steps):
+    new = u.copy()
+    for _ in range(steps):
+        new[1:-1] = u[1:-1] + 0.1 * (u[2:] - 2 * u[1:-1] + u[:-2])
+        u, new = new, u
+    return u
+
+
+def scalar_recurrence(u, steps):
+    x = u[0]
+    for _ in range(steps):
+        x = math.cos(x) * 0.9 + 0.1
+    return x
+
+
+def until_small(u, steps):
+    for step in range(steps):
+        u *= 0.99
+        if abs(u).max() < 1e-300:
+            return step
+    return -1
+
+
+@pytest.mark.parametrize("simulate", [sweeps_with_branches, swapped_stencils, scalar_recurrence, until_small])
+def test_the_code_does_not_depend_on_the_number_of_steps(simulate):
     def size(steps):
         return operations(simulate, normal(50), steps), ft.lower(simulate, normal(50), steps).dump("llvm").count("\n")
 
     assert size(1000) == size(1_000_000)
+
+
+def test_a_window_around_the_index_is_unrolled_within_a_rolled_loop():
+    def smooth(x):
+        y = np.zeros_like(x)
+        for i in range(1, len(x) - 1):
+            for weight, j in enumerate(reversed(range(i - 1, i + 2))):
+                y[i] += weight * x[j]
+        return y
+
+    check(smooth, normal(500))
+    assert operations(smooth, normal(500)) == operations(smooth, normal(5000))
+
+
+def test_a_list_of_python_and_numpy_numbers_is_a_table():
+    def knapsack(weights, values):
+        best = [0] * 51
+        best[50] = values[0]
+        return best[weights[0]] + best[weights[1]]
+
+    check(knapsack, np.array([50, 3]), np.array([7, 8]))
+
+
+def test_a_list_of_unknown_length_is_reversed():
+    def digits(n):
+        found = []
+        while n > 0:
+            found.append(n % 10)
+            n = n // 10
+        backwards = np.array(list(reversed(found)))
+        found.reverse()
+        return backwards, np.array(found)
+
+    check(digits, np.array(90210))
+
+
+def test_an_earlier_check_fails_before_an_error_that_is_certain():
+    def overrun(x):
+        assert x[0] > 0, "first"
+        return x[9]
+
+    with pytest.raises(AssertionError, match="first"):
+        ft.jit(overrun)(np.zeros(3))
+
+
+def test_a_returned_list_keeps_one_bound_from_step_to_step():
+    def early(x, n):
+        log = [0.5]
+        for _ in range(n[0]):
+            for v in x:
+                if v > 2:
+                    return np.array(log)
+                if v > 0:
+                    log.append(log[-1] + v)
+        return np.array(log)
+
+    check(early, np.array([1.0, -1, 0.5, 0.25, 3, 1]), np.array([2]))
 
 
 def test_a_long_unrolled_loop_warns_with_its_line_and_the_reason():

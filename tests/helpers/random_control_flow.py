@@ -163,7 +163,7 @@ def _assert_close(got, want):
 
 def compare_values(source, seed, has_large_ints):
     plain = define(source)
-    compiled, lacks_writes = ft.jit(plain), False
+    compiled = ft.jit(plain)
     for trial in range(4):
         args = arguments(seed * 4 + trial)
         (want, wanted_args), (got, got_args) = _outcome(plain, args), _outcome(compiled, args)
@@ -176,11 +176,8 @@ def compare_values(source, seed, has_large_ints):
             raise got
         else:
             _assert_close(got, want)
-        if isinstance(want, Exception):  # after which docs/limits.md allows that some writes are missing
-            lacks_writes |= not all(map(np.allclose, got_args, wanted_args))
-        else:
-            _assert_close(got_args, wanted_args)
-    return lacks_writes
+        # An exception that every call would raise comes while tracing, and so before any write.
+        _assert_close(got_args, wanted_args if compiled.cache_info().traces else args)
 
 
 def compare_gradients(source, seed):
@@ -203,13 +200,13 @@ def compare_gradients(source, seed):
 
 
 def run(seed):
-    """A verdict that starts with "agrees" or "refused". Anything else raises, with the program in a note."""
+    """ "agrees", or "refused" with the reason. Anything else raises, with the program in a note."""
     writer = Writer(seed, smooth=seed % 4 == 0)
     source = writer.source()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of ints that NumPy wraps, and of loops that are unrolled
-            lacks_writes = compare_values(source, seed, writer.has_large_ints)
+            compare_values(source, seed, writer.has_large_ints)
             if writer.smooth:
                 compare_gradients(source, seed // 4)
     except ft.TracingError as error:
@@ -218,7 +215,7 @@ def run(seed):
     except Exception as error:
         error.add_note(f"seed {seed}:\n{source}")
         raise
-    return "agrees, but for writes before an exception" if lacks_writes else "agrees"
+    return "agrees"
 
 
 if __name__ == "__main__":

@@ -8,15 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fusetrace.ir.layout import flat_index, split_index
 from fusetrace.ir.sizes import (
     Symbol,
     UndecidableError,
     bounds_of,
-    flat_index,
     maximum,
     minimum,
     proved_negative,
-    split_index,
     stride_of,
     substitute,
 )

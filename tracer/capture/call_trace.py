@@ -6,7 +6,7 @@ from typing import TypeVar
 from fusetrace.tracer.capture.captures import Captures
 from fusetrace.tracer.capture.guards import Guards
 from fusetrace.tracer.capture.inputs import Inputs
-from fusetrace.tracer.trace import Settings, Trace, current
+from fusetrace.tracer.trace import Settings, Storage, Trace, current
 
 T = TypeVar("T")
 
@@ -23,6 +23,10 @@ class CallTrace(Trace):
 
     def note_read(self, instance: object, attribute: str) -> None:
         self.captures.skipping.note_read(instance, attribute)
+
+    def committed(self) -> dict[int, Storage]:
+        paths = self.settings.committed
+        return {n: x.tracer.storage for n, x in enumerate(self.inputs.all) if x.place.path in paths} if paths else {}
 
     def is_log(self, name: str) -> bool:
         return name in self.captures.tallies and name not in self.captures.reads

@@ -35,6 +35,11 @@ class Input:
     tracer: Tracer
 
     @property
+    def is_written(self) -> bool:
+        """Whether the trace has changed its contents."""
+        return self.tracer.storage.value is not self.param
+
+    @property
     def is_revealed(self) -> bool:
         """Whether tracing has read its value."""
         return self.param in self.tracer.storage.trace.knowledge.known
@@ -95,7 +100,7 @@ class Inputs:
 
     def written(self) -> list[int]:
         """The positions of the inputs that the trace wrote to, with the guards that writing needs."""
-        positions = [n for n, x in enumerate(self.all) if x.tracer.storage.value is not x.param]
+        positions = [n for n, x in enumerate(self.all) if x.is_written]
         for n in positions:
             self.guards.test(self.all[n].place, "writeable", None, "is now read-only")
         if self.trace.findings.depends_on_layout:

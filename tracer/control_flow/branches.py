@@ -17,6 +17,7 @@ from fusetrace.ir.graph import Operands
 from fusetrace.ir.regions.cond import CondParams, cond
 from fusetrace.tracer.array import Tracer, VaryingSize, as_number
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable
+from fusetrace.tracer.control_flow.context import context
 from fusetrace.tracer.control_flow.merging.merger import Merger
 from fusetrace.tracer.control_flow.merging.one_of import OneOf, for_each
 from fusetrace.tracer.control_flow.merging.patterns import Built
@@ -124,7 +125,7 @@ def branch(
 class _Branch:
     def __init__(self, test: Tracer, horizon: Horizon, source: Source | None) -> None:
         self.test, self.horizon, self.source = test, horizon, source
-        self.bodies = [Body("if_true"), Body("if_false")]
+        self.bodies = [Body(name, runs_as_is=True) for name in ("if_true", "if_false")]
 
     def record(self, sides: Sequence[Callable[[], object]]) -> bool | None:
         first = self.trace(self.bodies[0], sides[0])
@@ -134,6 +135,7 @@ class _Branch:
         second = self.trace(self.bodies[1], sides[1])
         if second is None:
             second = dict.fromkeys(first, DEAD) | {slot: slot.before for slot in first if slot.key is ITEMS}
+        context().branches += 1
         merger = Merger(self.horizon, [first, second], self.source)
         leaves = []
         for path, body in enumerate(self.bodies):

@@ -37,6 +37,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 # These do the same with a list that has a run, or need not look at its items.
 _INDIFFERENT = ("append", "extend", "copy", "clear", "list", "print", "str", "repr", "isinstance", "id", "callable")
+_BACKWARDS = slice(None, None, -1)
 
 
 class Converter:
@@ -129,11 +130,15 @@ class Converter:
         if is_pythons and has_run(receiver) and name not in _INDIFFERENT:
             if name == "pop" and isinstance(receiver, list):
                 return sequences.pop(receiver, *args)
+            if name == "reverse" and isinstance(receiver, list):
+                return receiver.__setitem__(slice(None), sequences.sliced(receiver, _BACKWARDS))
             sequences.expanded(receiver)
         if not sequences.holds_run((args, kwargs), 4) or (is_pythons and name in (*_INDIFFERENT, "len", "type")):
             return function(*args, **kwargs)
         if original is bool:
             return truth(*args)
+        if original is reversed and has_run(args[0]):
+            return sequences.sliced(args[0], _BACKWARDS)  # a list, since only those can hold a run
         if _is_numpys(original):
             return sequences.call_numpy(function, args, kwargs)
         if is_pythons and name in ("sum", "min", "max", "any", "all") and has_run(args[0]):

@@ -18,6 +18,8 @@ class Context:
     has_proxies: bool = False  # whether some object of the user's may be a `OneOf`, or hold a `Run`
     # The loops that were rolled and need not have been, with the operations that unrolling each would record.
     speculated: dict[Source, float] = field(default_factory=dict)
+    branches: int = 0  # how many have been traced
+    branching: set[Source] = field(default_factory=set)  # the rolled loops that hold one
     unrollable: dict[Source, str] = field(default_factory=dict)  # those that need no second try, and why
     unconverted: set[FunctionType] = field(default_factory=set)  # the user's functions that ran as they are
     watches: list[Callable[[], None]] = field(default_factory=list)  # each raises if a copied container has changed

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fusetrace.ir.sizes import Size, product, split_index
+from fusetrace.ir.layout import split_index
+from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import LARGEST
 from fusetrace.tracer.array import Tracer, VaryingSize, as_number
 from fusetrace.tracer.control_flow.merging.runs import has_run, length_of
@@ -54,14 +55,19 @@ class TracedRange:
         """Python's own."""
         return range(*map(operator.index, self.bounds))  # type: ignore[arg-type]
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.plain())
+    def __iter__(self) -> Iterator[int | Tracer]:
+        return iter(self._items())
 
-    def __reversed__(self) -> Iterator[int]:
-        return reversed(self.plain())
+    def __reversed__(self) -> Iterator[int | Tracer]:
+        return reversed(self._items())
 
     def __len__(self) -> int:
-        return len(self.plain())
+        return len(self._items())
+
+    def _items(self) -> Sequence[int | Tracer]:
+        """The bounds of `range(i - 1, i + 2)` are traced, and yet its length is known."""
+        values = Range.of(*self.bounds)
+        return list(map(values.at, range(values.limit))) if isinstance(values.limit, int) else self.plain()
 
     def __getitem__(self, index: Any) -> object:
         return self.plain()[index]

@@ -43,7 +43,7 @@ from fusetrace.tracer.sizes import largest, proves, resolve, typical
 from fusetrace.tracer.trace import MergeError, Origin, Storage, current
 from fusetrace.tracer.trees.structure import flatten
 
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 16
 _MOST_KEPT = 4  # of the last items of a list, outside its run
 _USUAL_STEPS = 100  # of a loop that may end at any step
 _MOST_CONSTANT_WORK = 50_000  # operations, for a loop on constants alone to be left to Python
@@ -96,6 +96,7 @@ class Rolling:
         slots = [Slot(h, "cell_contents") for h in self.horizon.state.holders if any(h.obj is x for x in loop.counters)]
         self.needs = LoopNeeds([slot for slot in slots if is_number(slot.before)], may_resize=not can_unroll)
         self.paths: list[Changes] = [{}]  # the way in, and then each round
+        self.branches_before = context().branches
         self.changing: list[Storage] = []  # outer arrays whose first value must not be revealed
 
     def run(self) -> Status:
@@ -141,7 +142,7 @@ class Rolling:
 
     def _trace(self, merger: Merger) -> _Round:
         """Trace one step, from the state that `merger` describes."""
-        state, body, attempt = self.horizon.state, Body("step"), Attempt()
+        state, body, attempt = self.horizon.state, Body("step", runs_as_is=True), Attempt()
         body.in_rolled_loop, body.could_unroll = True, body.could_unroll or self.can_unroll
         statuses: list[Status] = []
         state.revalidate()
@@ -294,6 +295,8 @@ class Rolling:
                 raise LeaveToPython
             speculated = context().speculated
             speculated[self.loop.source] = speculated.get(self.loop.source, 0) + work
+            if context().branches > self.branches_before:
+                context().branching.add(self.loop.source)
         current().findings.is_repeated = True
 
 

@@ -33,6 +33,7 @@ from fusetrace.tracer.trees.structure import flatten
 
 _MOST_BRANCHES = 16  # between the items of a list that is no table
 _MOST_SELECTS = 64  # for an assignment to one item of a table
+_AS_NUMPY: Mapping[type, type] = {int: np.int64, float: np.float64}
 
 
 class Subscripted:
@@ -50,7 +51,10 @@ class Subscripted:
         if isinstance(x, np.ndarray):
             return (lift(x) if is_array(x) and any(map(_is_data, tracers_in(index))) else x)[index]
         if _has_run(x):
-            return _sliced(x, index) if type(index) is slice else item_at(x, _position(x, index))
+            if type(index) is slice:
+                return sliced(x, index)
+            x = _tail(x, -index) if type(index) is int and index < 0 else x
+            return item_at(x, _position(x, index))
         if _is_data(index) and x and (len(x) <= _MOST_BRANCHES or is_table(x)):
             return item_at(x, _position(x, index))
         return x[index]
@@ -125,11 +129,18 @@ def _is_outside_runs(items: Sequence[object], index: object) -> bool:
 
 
 def is_table(items: Sequence[object]) -> bool:
-    """Whether `items` are all numbers of one type, or tuples of such."""
+    """Whether `items` are all numbers of one dtype, or tuples of such."""
     if all(type(item) is tuple for item in items) and len({len(item) for item in items}) == 1:  # type: ignore[arg-type]
         return all(map(is_table, zip(*items)))
-    are_alike = len({item.__class__ for item in items}) == 1 and is_number(items[0])
+    kinds = {_AS_NUMPY.get(item.__class__, item.__class__) for item in items}
+    are_alike = len(kinds) == 1 and is_number(items[0])
     return are_alike and all(type(item) is not int or -(2**63) <= item < 2**63 for item in items)
+
+
+def _tail(items: list[object], count: int) -> list[object]:
+    """The shortest end of `items` that has `count` of them for sure. Each one before it would cost a branch."""
+    plain = [n for n, item in enumerate(items) if type(item) is not Run]
+    return items[plain[-count] :] if len(plain) >= count else items
 
 
 def _position(items: Sequence[object], index: Any) -> Size | Tracer:
@@ -194,7 +205,8 @@ def _either(condition: object, chosen: object, other: object) -> object:
     return select(condition, lambda: chosen, lambda: other)
 
 
-def _sliced(items: list[object], index: slice) -> list[object]:
+def sliced(items: list[object], index: slice) -> list[object]:
+    """`items[index]`, for a list with runs."""
     run = _as_run(items)
     positions = tnp.broadcast_to(lift(0), (as_number(run.count),))[index]
     columns = tuple(Column(_copy_of(x[index], [x]), form) if form else Column(x, form) for x, form in run.columns)

@@ -5,7 +5,6 @@ Python needs is traced, or a list is no longer a plain one.
 """
 
 import traceback
-from collections.abc import Mapping
 
 from fusetrace.ir.errors import Error, Source, TracingError
 from fusetrace.ir.graph import Graph, Operand
@@ -16,6 +15,7 @@ from fusetrace.tracer.control_flow.syntax.units import why_unconverted
 from fusetrace.tracer.trace import MOST_OPERATIONS, MergeError, TooLargeError, Trace
 
 _WORTH_A_GUESS = 100_000  # operations to record, on the chance that an error has to do with rolling
+_MOST_WITH_BRANCHES = 20_000  # the same for a loop that branches on data, whose copies LLVM takes far longer over
 
 
 def after_error(trace: Trace, error: BaseException) -> dict[Source, str]:
@@ -58,8 +58,14 @@ def constants_after_success(inputs: Inputs, graph: Graph) -> set[str]:
 
 def _speculated(trace: Trace, most_operations: int) -> list[Source]:
     context = trace.findings.front_end
-    work: Mapping[Source, float] = context.speculated if isinstance(context, Context) else {}
-    return [source for source, x in work.items() if x <= most_operations and source not in trace.settings.unrolls]
+    if not isinstance(context, Context):
+        return []
+    return [
+        source
+        for source, work in context.speculated.items()
+        if work <= (_MOST_WITH_BRANCHES if source in context.branching else most_operations)
+        and source not in trace.settings.unrolls
+    ]
 
 
 def check_copies(trace: Trace) -> None:

@@ -249,7 +249,7 @@ def plain(x: object) -> Any:
     if isinstance(x, VaryingSize):
         return x.count
     if isinstance(x, Tracer):
-        return x.value("a size, axis or count", "Pass it as a Python int, which is static.")[()]
+        return x.value("a size, axis or count", "Pass it as a Python int, whose value tracing can read.")[()]
     return type(x)(map(plain, x)) if type(x) is list or type(x) is tuple else x
 
 

@@ -200,7 +200,7 @@ class _Loop(Generic[T]):
         self.starts = list(map(_carried, leaves))
         self.paths = self.structure.labels()
         while True:
-            self.body = body = _LoopBody(name)
+            self.body = body = _LoopBody(name, runs_as_is=True)
             with body.opened():
                 inputs = [
                     body.parameter(x.array_type, x.form, Origin("a loop's carry or counter")) for x in self.starts
@@ -416,7 +416,7 @@ def fori_loop(lower: object, upper: object, body: Callable[..., object], init: o
 
 def branch(pred: object, functions: Sequence[Callable[..., object]], operands: Sequence[object]) -> object:
     """`ft.cond`."""
-    predicate, bodies = _predicate(pred, "the predicate of cond"), [Body(name_of(f)) for f in functions]
+    predicate, bodies = _predicate(pred, "the predicate of cond"), [Body(name_of(f), True) for f in functions]
     given, structure = flatten(tuple(operands))
     trace = current()
 

@@ -35,7 +35,8 @@ _BRANCH_ADVICE = (
     "Loops that must stay as they are can be compiled with ft.kernel."
 )
 _INDEX_ADVICE = (
-    "Pass it as a Python int, which is static. For a loop whose length depends on data, use ft.fori_loop or ft.kernel."
+    "Index an array and not a list, or pass it as a Python int, whose value tracing can read. For a loop whose length "
+    "depends on data, use `for` in your own code, ft.fori_loop or ft.kernel."
 )
 _NUMBER_ADVICE = (
     "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or return it and convert it outside. "
