@@ -385,7 +385,7 @@ class _Results:
                 self.picks.append((self.statics, len(self.statics)))
                 self.statics.append(leaf.plain())
             elif isinstance(leaf, Overriding):
-                leaf.refuse("returning it")
+                type(leaf).refuse(leaf, "returning it")
             elif isinstance(leaf, str) and UNKNOWN_TEXT in leaf:
                 raise TracingError(
                     f"the result {leaf!r} is the text of a traced array. Return the array, and format it outside.",

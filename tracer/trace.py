@@ -249,7 +249,8 @@ class Trace(Builder):
         self.sizes: Sizes | None = self.parent.sizes if self.parent else None
         self.maps: int = parent.maps if parent else 0  # the number of vmaps that this is inside of
         self.in_rolled_loop: bool = parent.in_rolled_loop if parent else False
-        self.could_unroll: bool = parent.could_unroll if parent else False  # whether one of those has known bounds
+        # Whether some traced number would be a plain one in another trace: a changing one, or the index of such a loop.
+        self.could_retrace: bool = parent.could_retrace if parent else bool(self.settings.changing)
         self.is_transformed = False  # whether a pass will change what this or an enclosing trace records
         self.knowledge = Knowledge()
         self.outer: dict[Storage, tuple[Value, Operand]] = {}  # what each outer storage held on entry, and holds now

@@ -107,7 +107,7 @@ class _Opaque:
         self.refuse_masks(leaves, user_source())
         for leaf in leaves:
             if isinstance(leaf, Overriding):
-                leaf.refuse(f"an ft.{self.primitive}")
+                type(leaf).refuse(leaf, f"an ft.{self.primitive}")
 
     def refuse_masks(self, leaves: Sequence[Any], source: Any) -> None:
         if any(isinstance(x, np.ma.MaskedArray) for x in leaves):

@@ -10,14 +10,14 @@ import inspect
 import io
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType, FunctionType
-from typing import TypeGuard
+from typing import NoReturn, TypeGuard
 
 from fusetrace.tracer.bytecode.callees import Callee, Scope, callee_at
 from fusetrace.tracer.bytecode.instructions import ADDITIONS, CALLS, Use, bytecode_of
 from fusetrace.tracer.bytecode.origins import as_written, caller_of
-from fusetrace.tracer.sources import is_model_code, package_of, user_source
+from fusetrace.tracer.sources import is_model_code, package_of, user_frame, user_source
 from fusetrace.tracer.trace import active
 from fusetrace.tracer.trees.containers import is_users
 
@@ -68,6 +68,16 @@ def fate_of_text(asker: FrameType) -> Fate:
                 return fate
         frame, has_returned = caller_of(frame), True
     return Fate.SHOWN
+
+
+def only_shown(placeholder: str, refuse: Callable[[str], NoReturn]) -> str:
+    """The text of an object that stands for one of several. It is refused if a result could depend on it."""
+    fate = fate_of_text(frame) if (frame := user_frame()) else Fate.SHOWN
+    if fate is Fate.USED:
+        refuse("using its text")
+    if fate is Fate.UNKNOWN:
+        warn_of_placeholder()
+    return placeholder
 
 
 def warn_of_placeholder() -> None:

@@ -8,7 +8,7 @@ else:                        }
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any
 
 from fusetrace.ir.builder import cut
@@ -48,6 +48,11 @@ def truth(x: Any) -> Truth:
         return x if (x.form, x.dtype.kind) == ("python", "b") else guarded("a condition", _traced_truth, [x], {})
     if type(x) is OneOf:
         return truth(for_each(x, truth))
+    if type(method := getattr(type(x), "__bool__", None)) is FunctionType:
+        answer = method(x)  # which Python would refuse if it is traced
+        if answer.__class__ is not bool:
+            raise TypeError(f"__bool__ should return bool, returned {answer.__class__.__name__}")
+        return truth(answer)
     return truth(as_number(length_of(x))) if has_run(x) else bool(x)
 
 

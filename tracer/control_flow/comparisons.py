@@ -1,18 +1,44 @@
 """`is`, `in`, and `==` between tuples, for which Python itself would ask a traced value for its truth."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import partialmethod
 from typing import Any
+
+import numpy as np
 
 from fusetrace.tracer.array import Tracer, as_number, new
 from fusetrace.tracer.control_flow.branches import Truth, negate, truth
 from fusetrace.tracer.control_flow.merging.one_of import OneOf, for_each
 from fusetrace.tracer.control_flow.merging.runs import has_run, length_of
 from fusetrace.tracer.control_flow.merging.values import is_number
-from fusetrace.tracer.control_flow.sequences import as_array, expanded
+from fusetrace.tracer.control_flow.sequences import expand_all, expanded, holds_run, stack_items
 from fusetrace.tracer.numpy.dispatch import tracers_in
 from fusetrace.tracer.trace import active, current
 
 _MOST_MEMBERS = 256  # that a traced value is compared with
+
+
+class Compared:
+    """Stands for a list or a tuple on the left of `==` or `<`, which would look at its length and its items itself."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, items: Sequence[object]) -> None:
+        self.items = items
+
+    def __eq__(self, other: object) -> Any:
+        return compare(self.items, "Eq", other)
+
+    def __ne__(self, other: object) -> Any:
+        return compare(self.items, "NotEq", other)
+
+    def _ordered(self, order: Callable[[Any, Any], object], other: object) -> object:
+        expand_all((self.items, other))
+        return order(self.items, other)
+
+    __lt__, __le__ = partialmethod(_ordered, operator.lt), partialmethod(_ordered, operator.le)
+    __gt__, __ge__ = partialmethod(_ordered, operator.gt), partialmethod(_ordered, operator.ge)
 
 
 def compare(left: Any, name: str, right: Any) -> object:
@@ -23,6 +49,7 @@ def compare(left: Any, name: str, right: Any) -> object:
         return for_each(right, lambda x: compare(left, name, x))
     if name in ("Eq", "NotEq"):
         if type(left) is not type(right) or not isinstance(left, list | tuple) or not _is_traced((left, right)):
+            expand_all((left, right))
             return left == right if name == "Eq" else left != right
         holds = _equal(left, right)
     else:
@@ -31,15 +58,13 @@ def compare(left: Any, name: str, right: Any) -> object:
 
 
 def _is_traced(x: object) -> bool:
-    return active() is not None and (
-        any(not y.is_concrete for y in tracers_in(x)) or any(map(has_run, (x, *(x if type(x) is tuple else ()))))
-    )
+    return active() is not None and (any(not y.is_concrete for y in tracers_in(x)) or holds_run(x))
 
 
 def _is(left: object, right: object) -> Truth:
     for x, other in ((left, right), (right, left)):
-        if isinstance(x, Tracer) and x.__class__ is type(other) is bool:
-            return x if other else negate(x)
+        if isinstance(x, Tracer) and x.__class__ is type(other) and type(other) in (bool, np.bool_):
+            return truth(x) if other else negate(x)
     if isinstance(left, Tracer) and isinstance(right, Tracer) and left.form == "array":
         alias = left.storage.open_aliases().get(right.storage)
         if alias and alias.is_from_merge:
@@ -63,7 +88,7 @@ def _contains(container: Any, x: Any) -> Truth:
     if isinstance(container, Tracer) and container.ndim and _is_traced((container, x)):
         return truth((container == x).any())
     if has_run(container) and is_number(x):
-        return _contains(as_array(container), x)
+        return _contains(stack_items(container), x)
     if type(container) is range and _is_traced(x) and is_number(x):
         ends = sorted([container[0], container[-1]]) if container else [1, 0]
         return _fold(map(truth, [x >= ends[0], x <= ends[1], (x - ends[0]) % container.step == 0]), until=False)

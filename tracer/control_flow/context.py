@@ -20,7 +20,7 @@ class Context:
     speculated: dict[Source, float] = field(default_factory=dict)
     branches: int = 0  # how many have been traced
     branching: set[Source] = field(default_factory=set)  # the rolled loops that hold one
-    unrollable: dict[Source, str] = field(default_factory=dict)  # those that need no second try, and why
+    must_unroll: dict[Source, str] = field(default_factory=dict)  # those that need no second try, and why
     unconverted: set[FunctionType] = field(default_factory=set)  # the user's functions that ran as they are
     watches: list[Callable[[], None]] = field(default_factory=list)  # each raises if a copied container has changed
 

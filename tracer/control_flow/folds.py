@@ -1,4 +1,4 @@
-"""Comprehensions, and `sum`, `min`, `max`, `any` and `all` of many items, as loops that can be rolled.
+"""Comprehensions, and `sum`, `min`, `max`, `any`, `all` and `next` of many items, as loops that can be rolled.
 
 A *collector* says how an item joins the total so far. `syntax/expressions.py` writes the loop around it for a
 comprehension, and `fold` is that loop for any other iterable.
@@ -91,12 +91,31 @@ class _Extreme(Collector):
         return self.function((), **self.options) if total is None else total
 
 
+class _First(Collector):
+    def __init__(self, *default: object) -> None:
+        self.default = default
+
+    def start(self) -> object:
+        return self.default
+
+    def add(self, total: object, item: object) -> object:
+        return (item,)
+
+    def is_final(self, total: object) -> object:
+        return True
+
+    def finish(self, total: Any) -> object:
+        return for_each(total, self.finish) if type(total) is OneOf else next(iter(total))
+
+
 def collector_for(function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Collector | None:
     """The one that does what `function(items, *args, **kwargs)` does, if there is one."""
     if function is sum and len(args) + len(kwargs) <= 1 and kwargs.keys() <= {"start"}:
         return _Sum(*args, **kwargs)
     if (function is min or function is max) and not args and kwargs.keys() <= {"key", "default"}:
         return _Extreme(function, kwargs)
+    if function is next and len(args) <= 1 and not kwargs:
+        return _First(*args)
     if args or kwargs:
         return None
     if function is any or function is all:

@@ -12,6 +12,7 @@ instead. Those are cells like any variable, so a merge turns them into traced bo
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, TypeVar
@@ -29,7 +30,7 @@ from fusetrace.tracer.control_flow.loops import Loop
 from fusetrace.tracer.control_flow.merging.one_of import OneOf, alternatives_of, selector_of
 from fusetrace.tracer.control_flow.merging.state import DEAD, UNBOUND
 from fusetrace.tracer.control_flow.regions import refuse_handled_checks
-from fusetrace.tracer.control_flow.rolling import LoopCode, Status
+from fusetrace.tracer.control_flow.rolling import NO_JUMP, LoopCode, Status
 from fusetrace.tracer.control_flow.syntax.sites import FRAME, ComprehensionSite, JumpSite, LoopSite, Site
 from fusetrace.tracer.control_flow.syntax.units import Unit, cells_of, function_of
 from fusetrace.tracer.python import raising
@@ -38,8 +39,6 @@ from fusetrace.tracer.trace import active
 
 F = TypeVar("F", bound=Callable[..., object])
 S = TypeVar("S")
-
-_NO_JUMP = Status(True, False, False)
 
 
 class _Jump(NamedTuple):
@@ -70,6 +69,10 @@ class Operators:
         """What to subscript for `x`."""
         is_stiff = type(x) in (list, tuple, np.ndarray) or (self.context.has_proxies and isinstance(x, Tracer))
         return sequences.Subscripted(x) if is_stiff and active() else x
+
+    def compared(self, x: object) -> object:
+        """What to put on the left of `==` or `<` for `x`."""
+        return comparisons.Compared(x) if type(x) in (list, tuple) and active() else x  # type: ignore[arg-type]
 
     def both(self, first: object, second: Callable[[], object]) -> object:
         """`first and second()`."""
@@ -105,8 +108,24 @@ class Operators:
         return value
 
     def single(self, subject: object) -> object:
-        """The subject of a `match`, whose patterns would look at a proxy itself."""
-        return subject.refuse("`match`") if type(subject) is OneOf else sequences.expanded(subject)
+        """The subject of a `match` that Python runs. Its patterns would look at a proxy or a traced bool itself."""
+        if type(subject) is OneOf:
+            OneOf.refuse(subject, "`match`")
+        if isinstance(subject, Tracer) and (subject.form, subject.dtype.kind) == ("python", "b"):
+            return bool(subject)
+        if type(subject) in (list, tuple) and active():
+            items = list(map(self.single, sequences.expanded(subject)))
+            return subject if all(map(operator.is_, items, subject)) else type(subject)(items)  # type: ignore[call-overload, call-arg]
+        return subject
+
+    def entering(self, manager: object) -> object:
+        """What a `with` enters for `manager`. One that suppresses exceptions is a `try`."""
+        return self._suppressing(manager) if type(manager) is contextlib.suppress else manager
+
+    @contextlib.contextmanager
+    def _suppressing(self, manager: contextlib.suppress) -> Iterator[None]:
+        with manager, self.trying(lambda: vars(manager)["_exceptions"]):
+            yield
 
     def exception(self, make: Callable[[], object]) -> object:
         """What a `raise` raises. If that is left to the program, so is the text of its traced values."""
@@ -126,7 +145,7 @@ class Operators:
         self.context.handlers.append(caught)
         try:
             yield
-            if trace and trace.could_unroll:
+            if trace and trace.could_retrace:
                 refuse_handled_checks(trace.ops[first:])
         finally:
             self.context.handlers.remove(caught)
@@ -137,6 +156,11 @@ class Operators:
     compare = staticmethod(comparisons.compare)
     expanded = staticmethod(sequences.expanded)
     interpolate = staticmethod(raising.interpolate)
+
+
+def _spoken(variable: str) -> str:
+    """What an error calls a variable. Those that the rewriting adds, such as `<total>`, are not the user's."""
+    return f"`{variable}`" if variable.isidentifier() else "in this line"
 
 
 def _call_with_made(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -220,7 +244,7 @@ class Frame(Operators):
     def status(self) -> Status:
         """End a step: whether no `break` or `return` has been made, and whether each has."""
         self.jumped.cell_contents = broke = self.broke.cell_contents
-        return _NO_JUMP if broke is False else Status(negate(broke), broke, self.returned.cell_contents)
+        return NO_JUMP if broke is False else Status(negate(broke), broke, self.returned.cell_contents)
 
     def set_status(self, status: Status) -> None:
         """Say which jumps have been made."""
@@ -239,7 +263,7 @@ class Frame(Operators):
             self._run(site, 0, item)
             status = self.status()
             goes_on = self.test_unless_broken(test) if test and status.goes_on is not False else status.goes_on
-            self.set_status(_NO_JUMP)
+            self.set_status(NO_JUMP)
             return status._replace(goes_on=goes_on)
 
         self._kill(site, site.live[0])
@@ -250,7 +274,7 @@ class Frame(Operators):
         """Trace a step, in a branch on whether the loop has been left."""
 
         def step() -> None:
-            self.set_status(_NO_JUMP)
+            self.set_status(NO_JUMP)
             self._run(site, 0, item)
 
         taken = self._branch(site, negate(self.broke.cell_contents), step, lambda: None, item)
@@ -276,7 +300,7 @@ class Frame(Operators):
         """A block that runs unless a jump has been made, or for `completed`, unless one has ended the loop."""
 
         def run() -> None:
-            self.set_status(_NO_JUMP)
+            self.set_status(NO_JUMP)
             self._run(site, 0)
 
         def skip() -> None:
@@ -285,7 +309,7 @@ class Frame(Operators):
 
         taken = self._branch(site, negate(has_left), run, skip)
         if taken is not None:
-            self.set_status(_NO_JUMP) if taken else skip()
+            self.set_status(NO_JUMP) if taken else skip()
         return bool(taken)
 
     def _branch(
@@ -297,7 +321,7 @@ class Frame(Operators):
     def _cells_of(self, site: Site) -> dict[str, CellType]:
         """The variables of a site and the frame's own, each under what an error would call it."""
         flags = {f"the flag {n}": cell for n, cell in enumerate([self.jumped, self.broke, self.returned])}
-        variables = {f"`{name}`": self.cells[name] for name in sorted(site.names & self.cells.keys())}
+        variables = {_spoken(name): self.cells[name] for name in sorted(site.names & self.cells.keys())}
         return {**flags, "the value that is returned": self.value, **variables}
 
     def _block(self, site: Site, number: int) -> FunctionType:

@@ -183,11 +183,9 @@ def _reversed(sequence: object, /) -> Steps:
     return Steps(steps.limit, lambda n: steps.at(steps.limit - 1 - n), steps.lists)
 
 
-def _product(*iterables: object, repeat: int = 1) -> Steps:
-    """Python copies the items first. So an array, which the loop might write to, does not suit."""
-    if any(isinstance(x, Tracer) and not x.is_concrete for x in iterables):
-        raise _UnsuitableError
-    parts = list(map(_steps, iterables)) * repeat
+def _product(*iterables: Any, repeat: int = 1) -> Steps:
+    """Python copies the items first, so the loop's writes to a vector do not show in them. Rows are views."""
+    parts = [_steps(x.copy() if is_array(x) and x.ndim == 1 else x) for x in iterables] * repeat
     shape = tuple(largest(part.limit, 0) for part in parts)
 
     def at(position: Size) -> object:

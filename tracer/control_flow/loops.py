@@ -17,7 +17,7 @@ from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.control_flow.branches import Truth, revealed
 from fusetrace.tracer.control_flow.context import context
 from fusetrace.tracer.control_flow.iterables import Deferred, Steps, steps_of
-from fusetrace.tracer.control_flow.rolling import LeaveToPython, LoopCode, PeelFirst, Rolling, Status
+from fusetrace.tracer.control_flow.rolling import NO_JUMP, LeaveToPython, LoopCode, PeelFirst, Rolling, Status
 from fusetrace.tracer.control_flow.sequences import expanded
 from fusetrace.tracer.control_flow.syntax.sites import LoopSite
 from fusetrace.tracer.refusals.log import Attempt
@@ -67,7 +67,7 @@ class Loop:
         self.first_op = len(self.trace.ops)
         self.reason = ""  # why it cannot be rolled
         if self.source:
-            self.reason = self.trace.settings.unrolls.get(self.source) or self.context.unrollable.get(self.source, "")
+            self.reason = self.trace.settings.unrolls.get(self.source) or self.context.must_unroll.get(self.source, "")
         self.error: Exception | None = None  # that stopped rolling it
         self.has_warned = False
 
@@ -124,7 +124,7 @@ class Loop:
                         continue  # the reason dates from when its condition was known
                     if not known:
                         break
-                self.frame.set_status(Status(True, False, False))
+                self.frame.set_status(NO_JUMP)
                 yield None
                 self._count_step(None, True)
             self.frame.end_loop()
@@ -167,7 +167,7 @@ class Loop:
         can_peel = can_peel and (steps is None or surely_at_least(steps.limit, 1))
         attempt, findings = Attempt(), self.trace.findings
         unrolled, copies, watches = len(findings.unrolled), self.context.copies, len(self.context.watches)
-        self.frame.set_status(Status(True, False, False))
+        self.frame.set_status(NO_JUMP)
         try:
             self.context.copies = 1
             code = self.frame.code_of(self.site, self.test)
@@ -193,7 +193,7 @@ class Loop:
     def _give_up(self, reason: str, error: Exception | None) -> None:
         self.reason, self.error = reason, error
         if self.source:
-            self.context.unrollable[self.source] = reason
+            self.context.must_unroll[self.source] = reason
 
     def _plain(self, iterable: object) -> Iterator[object]:
         """Python's iterator, past the steps that are done. If that needs values, why rolling failed says more."""

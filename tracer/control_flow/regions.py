@@ -18,7 +18,7 @@ from fusetrace.tracer.control_flow.context import context
 from fusetrace.tracer.control_flow.merging.state import State
 from fusetrace.tracer.control_flow.merging.values import Horizon
 from fusetrace.tracer.python.raising import raise_unless
-from fusetrace.tracer.refusals.libraries import steps_of
+from fusetrace.tracer.refusals.libraries import frames_of
 from fusetrace.tracer.refusals.log import is_refusal
 from fusetrace.tracer.region_trace import Body
 from fusetrace.tracer.sources import is_machinery
@@ -57,13 +57,15 @@ def has_raised(block: Callable[[], object]) -> bool:
     """Run `block`. If it raises what the plain function would, make the program raise that here."""
     try:
         block()
-    except Exception as error:
-        if is_refusal(error) or isinstance(error, InternalError | RecursionError | MemoryError | Warning):
+    except (Exception, SystemExit) as error:
+        is_ours = isinstance(error, Exception) and is_refusal(error)
+        if is_ours or isinstance(error, InternalError | RecursionError | MemoryError | Warning):
             raise
-        steps = steps_of(error.__traceback__) if error.__traceback__ else []
+        steps = frames_of(error.__traceback__) if error.__traceback__ else []
         places = [Source(step.frame.f_code.co_filename, step.line) for step in steps if not is_machinery(step.frame)]
-        if current().could_unroll and isinstance(error, TypeError | AttributeError) and "NoneType" not in str(error):
-            raise  # the cause may be that a number is traced
+        # The cause may be that a number is traced. But a use of None, as of a `best` that is not set yet, is meant.
+        if current().could_retrace and isinstance(error, TypeError | AttributeError) and "NoneType" not in str(error):
+            raise
         if is_handled(type(error)):
             raise MergeError(
                 f"this raises {type(error).__name__} under a traced condition, and an `except` around it would catch "

@@ -57,6 +57,9 @@ class Status(NamedTuple):
     returned: Truth
 
 
+NO_JUMP = Status(True, False, False)
+
+
 @dataclass
 class LoopCode:
     """One of the user's loops. `step` takes the item of a `for`, and runs `code` on the variables `cells`."""
@@ -143,7 +146,7 @@ class Rolling:
     def _trace(self, merger: Merger) -> _Round:
         """Trace one step, from the state that `merger` describes."""
         state, body, attempt = self.horizon.state, Body("step", runs_as_is=True), Attempt()
-        body.in_rolled_loop, body.could_unroll = True, body.could_unroll or self.can_unroll
+        body.in_rolled_loop, body.could_retrace = True, body.could_retrace or self.can_unroll
         statuses: list[Status] = []
         state.revalidate()
 
@@ -283,7 +286,7 @@ class Rolling:
 
     def _judge(self, merger: Merger, body: Body, graph: Graph, is_counted: bool) -> None:
         """Note that the loop is repeated, and decide against rolling it if unrolling is possible and better."""
-        if body.could_unroll and context().handlers:
+        if body.could_retrace and context().handlers:
             refuse_handled_checks(graph.ops)
         if self.can_unroll and self.loop.source:
             steps = _most_steps(self._length) if self.steps else _USUAL_STEPS

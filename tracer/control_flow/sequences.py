@@ -50,7 +50,7 @@ class Subscripted:
             return for_each(choice[0], lambda value: self[replaced(index, choice[0], value)])
         if isinstance(x, np.ndarray):
             return (lift(x) if is_array(x) and any(map(_is_data, tracers_in(index))) else x)[index]
-        if _has_run(x):
+        if _is_compiled_list(x):
             if type(index) is slice:
                 return sliced(x, index)
             x = _tail(x, -index) if type(index) is int and index < 0 else x
@@ -64,8 +64,8 @@ class Subscripted:
         if choice := first_choice((index, value) if isinstance(x, np.ndarray) else index):
             for_each(choice[0], lambda one: self.__setitem__(*replaced((index, value), choice[0], one)))
         elif isinstance(x, np.ndarray):
-            x[index] = as_array(value) if holds_run(value) else value
-        elif _has_run(x) and not _is_outside_runs(x, index):
+            x[index] = stack_items(value) if holds_run(value) else value
+        elif _is_compiled_list(x) and not _is_outside_runs(x, index):
             expand(x)
             self[index] = value
         elif type(x) is list and _is_data(index) and 0 < len(x) <= _MOST_SELECTS and is_table([*x, value]):
@@ -101,7 +101,7 @@ def expanded(x: Any) -> Any:
     """`x`, in a form that Python can iterate over."""
     if type(x) is OneOf:
         return for_each(x, lambda value: tuple(expanded(value)))
-    if _has_run(x):
+    if _is_compiled_list(x):
         expand(x)
     return x
 
@@ -114,7 +114,7 @@ def expand_all(tree: object, depth: int = 4) -> None:
             expand_all(entry, depth - 1)
 
 
-def _has_run(x: object) -> bool:
+def _is_compiled_list(x: object) -> bool:
     return type(x) is list and active() is not None and context().has_proxies and has_run(x)
 
 
@@ -261,7 +261,7 @@ def _rows(column: Column, lead: Shape, count: Size) -> Tracer:
     return tnp.broadcast_to(tnp.expand_dims(x, len(lead)), (*lead, count, *x.array_type.shape[len(lead) :]))
 
 
-def as_array(items: object) -> Tracer:
+def stack_items(items: object) -> Tracer:
     """`np.array(items)`, for nested lists and tuples with runs."""
     return guarded("np.array", _stacked, [items, ()], {})
 
@@ -309,13 +309,13 @@ def call_numpy(function: Callable[..., object], args: Sequence[object], kwargs: 
     """Call one of NumPy's functions with arrays in place of the lists that have runs."""
     name = function.__name__
     if name in _JOINERS and has_run(args[0]) and kwargs.keys() <= {"axis"}:
-        items = as_array(args[0])
+        items = stack_items(args[0])
         raise_unless(items.shape[0] > 0, ValueError(f"need at least one array to {name}"))
         return guarded(f"np.{name}", _JOINERS[name], [items, *args[1:]], kwargs)
 
     def given(x: Any) -> object:
         if not holds_run(x):
             return x
-        return as_array(x) if has_run(x) or name in ("array", "asarray") else type(x)(map(given, x))
+        return stack_items(x) if has_run(x) or name in ("array", "asarray") else type(x)(map(given, x))
 
     return function(*map(given, args), **{key: given(x) for key, x in kwargs.items()})

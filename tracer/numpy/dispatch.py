@@ -100,7 +100,7 @@ def call(
         return rule.function(*args, **kwargs)
     for x in (*args, *kwargs.values()):
         if isinstance(x, Overriding):
-            return x.call(function, args, kwargs)
+            return type(x).call(x, function, args, kwargs)
     if trace and (array_likes := list(array_likes_in((*args, *kwargs.values())))):
         return _with_array_likes(function, rule, array_likes, args, kwargs)
     tracers = list(tracers_in((*args, *kwargs.values())))

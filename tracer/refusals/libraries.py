@@ -79,7 +79,7 @@ def steps_from(frame: FrameType | None) -> Iterator[Step]:
         frame = frame.f_back
 
 
-def steps_of(trail: TracebackType) -> list[Step]:
+def frames_of(trail: TracebackType) -> list[Step]:
     """The stack as it was when an error was raised, innermost first."""
     steps = list(steps_from(trail.tb_frame.f_back))
     link: TracebackType | None = trail

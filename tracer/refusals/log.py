@@ -15,7 +15,7 @@ from fusetrace.ir import errors
 from fusetrace.ir.errors import Error, Source, TracingError
 from fusetrace.tracer.bytecode.instructions import bytecode_of
 from fusetrace.tracer.process import watch_line
-from fusetrace.tracer.refusals.libraries import LibraryCall, library_call, rejects_stand_in, steps_from, steps_of
+from fusetrace.tracer.refusals.libraries import LibraryCall, frames_of, library_call, rejects_stand_in, steps_from
 from fusetrace.tracer.sources import gives_no_result, is_machinery, probes_for_laziness, user_frame
 from fusetrace.tracer.trace import Trace, active
 from fusetrace.tracer.trees.containers import is_users
@@ -53,7 +53,7 @@ class _Log:
         """Note an error that is no refusal by name, if the plain function might not get it."""
         if trail is None or not isinstance(error, Exception) or any(error is known.error for known in self.refusals):
             return
-        steps = steps_of(trail)
+        steps = frames_of(trail)
         call = library_call(steps, self.boundary)
         if not isinstance(error, Error) and rejects_stand_in(error, steps):
             name = ".".join(steps[0].callee.names) or "this call"

@@ -37,12 +37,14 @@ from fusetrace.tracer.control_flow.merging.state import DEAD, UNBOUND, Changes, 
 from fusetrace.tracer.control_flow.merging.values import (
     Horizon,
     example_row,
+    have_one_type,
     is_array,
     is_number,
     promoted,
     type_of,
     watch,
 )
+from fusetrace.tracer.numpy.base import is_python_number
 from fusetrace.tracer.sizes import largest, resolve
 from fusetrace.tracer.trace import MergeError, current
 from fusetrace.tracer.trees.containers import LISTS, TUPLES, kind_of
@@ -123,7 +125,7 @@ class Merger:
             kind = "defined" if slot.holder.kind is NAMESPACES else "there"
             self._refuse(f"is {kind} on some paths only. Give it a value beforehand")
         is_counter = self.loop is not None and slot in self.loop.counters and all(map(is_number, live))
-        return self._number(live) if is_counter else self._join(values)
+        return self._number(live) if is_counter and have_one_type(live) else self._join(values)
 
     def _refuse(self, why: str) -> NoReturn:
         raise MergeError(f"{self._slot} {why}", self.source)
@@ -155,11 +157,12 @@ class Merger:
         """The values by kind, each group with one for every path. Old containers stay apart unless a new one comes."""
         candidates = [(path, x, x is not given) for path, given in enumerate(values) for x in alternatives_of(given)]
         new_kinds = {_kind(x) for _, x, _ in candidates if not self.horizon.is_old_container(x)}
+        is_mixed = not have_one_type([x for _, x, _ in candidates if is_number(x)])
         groups: dict[Hashable, list[object]] = {}
         for path, x, is_alternative in candidates:
             if x is not DEAD:
                 is_apart = self.horizon.is_old_container(x) and (is_alternative or _kind(x) not in new_kinds)
-                group = groups.setdefault(id(x) if is_apart else _kind(x), [DEAD] * len(values))
+                group = groups.setdefault(id(x) if is_apart else _kind(x, is_mixed), [DEAD] * len(values))
                 if group[path] is not DEAD:
                     self._refuse("may be any of several containers")
                 group[path] = x
@@ -173,7 +176,7 @@ class Merger:
         self.has_choice |= len(set(keys) - {static_key(UNBOUND)}) > 1
 
         def position_of(x: object) -> int:
-            return keys.index(id(x) if id(x) in groups else _kind(x))
+            return keys.index(next(key for key in (id(x), _kind(x, True), _kind(x)) if key in groups))
 
         return Either(self._leaf(ArrayType(INT64, ())), tuple(self._join(groups[key]) for key in keys), position_of)
 
@@ -262,8 +265,8 @@ class Merger:
             entries = [(n, self._join([x if x is DEAD else x[n] for x in values])) for n in range(len(live[0]))]
             kind, cls = (LISTS, list) if holder is None else (TUPLES, Items)
             return Container(self._copy_of(values), kind, cls, None, tuple(entries))
-        if holder is not None and (not isinstance(holder, list) or self.horizon.state.is_callers(holder)):
-            self._refuse("changes its length, which only a list that the function has made itself may do")
+        if holder is not None and (type(holder) is not list or self.horizon.state.is_callers(holder)):
+            self._refuse("changes its length, which only a plain list that the function has made itself may do")
         self.lists.append(pattern := self._growing(values, None if holder is not None else self._copy_of(values)))
         return pattern
 
@@ -343,10 +346,10 @@ def _trailing_items(items: Sequence[object]) -> int:
     return next((n for n, item in enumerate(reversed(items)) if type(item) is Run), len(items))
 
 
-def _kind(x: Any) -> Hashable:
-    """Equal for values that can have one pattern."""
+def _kind(x: Any, is_mixed: bool = False) -> Hashable:
+    """Equal for values that can have one pattern. Among numbers that are mixed, Python's stay apart from NumPy's."""
     if is_number(x):
-        return "number"
+        return "Python number" if is_mixed and is_python_number(x) else "number"
     if is_array(x):
         return "array", x.dtype.newbyteorder("="), x.ndim
     if type(x) is list:

@@ -9,6 +9,7 @@ Whatever is done with it is done with each alternative, in a branch on the selec
 does, the program raises if it gets there. One that is returned becomes the alternative that the selector names.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
@@ -16,6 +17,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.bytecode.text_flow import only_shown
 from fusetrace.tracer.numpy.dispatch import Overriding
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import MergeError
@@ -26,7 +28,7 @@ _OTHERS = "lt le gt ge eq ne neg pos abs invert getitem setitem call"
 
 
 class OneOf(Overriding):
-    """`alternatives[selector]`, for a traced int64. Its own attributes have odd names, to hide none of theirs."""
+    """`alternatives[selector]`, for a traced int64. Its attributes are theirs, so its own methods go by the class."""
 
     __slots__ = ("_alternatives", "_selector")
     __hash__ = None  # type: ignore[assignment]
@@ -48,44 +50,44 @@ class OneOf(Overriding):
             f"a value that is {kinds}, by the path that is taken, does not allow {what}. {advice}", user_source()
         )
 
-    def __getattr__(self, name: str) -> object:
+    def __getattribute__(self, name: str) -> object:
         if name.startswith("__"):
-            raise AttributeError(name)
+            return object.__getattribute__(self, name)
         return for_each(self, lambda x: getattr(x, name))
 
     def __setattr__(self, name: str, value: object) -> None:
         for_each(self, lambda x: setattr(x, name, value))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> object:
-        return self.call(getattr(ufunc, method), args, kwargs)
+        return OneOf.call(self, getattr(ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, _: object, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        return self.call(function, args, kwargs)
+        return OneOf.call(self, function, args, kwargs)
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        self.refuse("converting it to a plain array")
+        OneOf.refuse(self, "converting it to a plain array")
 
     def __bool__(self) -> NoReturn:
-        self.refuse("a test in code that is not converted")
+        OneOf.refuse(self, "a test in code that is not converted")
 
     def __iter__(self) -> NoReturn:
-        self.refuse("iterating over it")
+        OneOf.refuse(self, "iterating over it")
 
     def __index__(self) -> NoReturn:
-        self.refuse("using it as a size or a Python index")
+        OneOf.refuse(self, "using it as a size or a Python index")
 
     def __format__(self, spec: str) -> str:
         return repr(self)
 
     def __repr__(self) -> str:
-        return "<traced value of several types>"
+        return only_shown("<traced value of several types>", functools.partial(OneOf.refuse, self))
 
 
 def _forwarding(name: str, is_reflected: bool = False) -> Callable[..., object]:
     function = getattr(operator, f"__{name}__")
 
     def method(self: OneOf, *args: object, **kwargs: object) -> object:
-        return self.call(function, (*args, self) if is_reflected else (self, *args), kwargs)
+        return OneOf.call(self, function, (*args, self) if is_reflected else (self, *args), kwargs)
 
     return method
 
@@ -137,7 +139,7 @@ def _flattened(x: OneOf) -> tuple[Iterable[object], None]:
 def _unflattened(_: None, children: tuple[Any, ...]) -> object:
     selector, *alternatives = children
     if np.ndim(selector):
-        OneOf(selector, alternatives).refuse("a batch of them")
+        OneOf.refuse(OneOf(selector, alternatives), "a batch of them")
     return OneOf(selector, alternatives) if isinstance(selector, Tracer) else alternatives[int(selector)]
 
 

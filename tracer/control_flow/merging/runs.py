@@ -22,6 +22,7 @@ import numpy as np
 from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import Size
 from fusetrace.tracer.array import Form, Tracer, as_number, in_form, new
+from fusetrace.tracer.bytecode.text_flow import only_shown
 from fusetrace.tracer.numpy.base import as_array, cast, size_from_data
 from fusetrace.tracer.numpy.dispatch import Overriding
 from fusetrace.tracer.sizes import is_local
@@ -77,7 +78,7 @@ class Run(Overriding):
     def items(self) -> list[object]:
         """Each item as an object of its own, which takes an operation for each."""
         if is_local(self.count):
-            self.refuse("this use of it")
+            self.refuse("sorting, searching, unpacking, or any other use that takes its items one by one")
 
         def leaf(content: Any, form: Form | None, position: int) -> object:
             if form is None:
@@ -108,7 +109,7 @@ class Run(Overriding):
         return id(self)
 
     def __repr__(self) -> str:
-        return f"<traced {self.count} items>"
+        return only_shown(f"<traced {self.count} items>", self.refuse)
 
 
 def has_run(x: object) -> bool:

@@ -90,6 +90,21 @@ def type_of(array: Any) -> ArrayType:
     return ArrayType(array.dtype.newbyteorder("="), tuple(map(resolve, shape)))
 
 
+def have_one_type(numbers: Sequence[Any]) -> bool:
+    """Whether the `promoted` type can stand for each of `numbers`.
+
+    A narrow NumPy type cannot for a Python number: 200 as a uint8 would wrap in `+ 100`, and 1e-50 as a float32 is 0.
+    """
+    pythons = [x for x in numbers if is_python_number(x) and x.__class__ is not bool]
+    if not pythons or (dtype := result_type(*numbers)).itemsize >= 8:
+        return True
+    known = [abs(x) for x in pythons if not isinstance(x, Tracer)]
+    if dtype.kind in "iu":
+        return dtype == np.int32 and all(x < 2**15 for x in known)
+    limits = np.finfo(dtype)
+    return all(float(limits.tiny) <= x <= float(limits.max) for x in known if 0 < x < np.inf)
+
+
 def promoted(numbers: Sequence[Any]) -> tuple[DType, Form]:
     """The one type for `numbers`. A Python number adapts to a NumPy scalar if it fits, as it does in arithmetic."""
     dtype = result_type(*numbers)

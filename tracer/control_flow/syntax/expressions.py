@@ -4,6 +4,7 @@
 |---|---|
 | `f(x)` | `frame.call(f)(x)` |
 | `a[i]` | `frame.indexed(a)[i]` |
+| `a == b` | `frame.compared(a) == b` |
 | `a and b` | `frame.both(a, lambda: b)` |
 | `a if c else b` | `frame.choose(c, lambda: a, lambda: b)` |
 | `not a`, `a is b`, `a in b` | `frame.negate(a)`, `frame.compare(a, "Is", b)`, `frame.compare(a, "In", b)` |
@@ -137,13 +138,12 @@ class Expressions(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if suspends([node]):
             return self.generic_visit(node)
-        has_display = any(isinstance(x, ast.Tuple | ast.List) for x in (node.left, *node.comparators))
         left, *others = map(self.of, (node.left, *node.comparators))
         if len(others) == 1:
-            return _comparison(node, left, node.ops[0], others[0], has_display)
+            return _comparison(node, left, node.ops[0], others[0])
         pair = ast.Name("x", ast.Load()), ast.Name("y", ast.Load())
         links: list[ast.expr] = [
-            ast.Tuple([thunk(x), thunk(_comparison(node, pair[0], op, pair[1], has_display), "x", "y")], ast.Load())
+            ast.Tuple([thunk(x), thunk(_comparison(node, pair[0], op, pair[1]), "x", "y")], ast.Load())
             for op, x in zip(node.ops, others)
         ]
         return hook("chain", node, left, *links)
@@ -184,10 +184,11 @@ class Expressions(ast.NodeTransformer):
         return [site, capturing(read_names([node])), thunk(self.iterable(node.generators[0].iter))]
 
 
-def _comparison(at: ast.Compare, left: ast.expr, op: ast.cmpop, right: ast.expr, has_display: bool) -> ast.expr:
-    is_pythons = isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn)
-    if is_pythons or (has_display and isinstance(op, ast.Eq | ast.NotEq)):
+def _comparison(at: ast.Compare, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+    if isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
         return hook("compare", at, left, ast.Constant(type(op).__name__), right)
+    if not any(isinstance(x, ast.Constant) for x in (left, right)):
+        left = hook("compared", at, left)
     return ast.copy_location(ast.Compare(left, [op], [right]), at)
 
 

@@ -9,7 +9,8 @@
                                         return None
 
 What follows an `if` moves into the one side that reaches it, so that it needs no second test when the `if` is traced.
-Declarations of `global` and `nonlocal` go, since each part that is compiled gets its own.
+A `match` against plain values becomes a chain of `if`. Declarations of `global` and `nonlocal` go, since each part that
+is compiled gets its own.
 """
 
 import ast
@@ -22,6 +23,7 @@ Loop: TypeAlias = ast.For | ast.While
 BlockField: TypeAlias = Literal["body", "orelse", "finalbody"]
 
 ASSERTION = "<assertion>"  # stands for AssertionError, which a name could hide
+SUBJECT = "<subject>"  # the variable that holds that of a `match`
 _FIELDS: tuple[BlockField, ...] = ("body", "orelse", "finalbody")
 
 
@@ -63,6 +65,7 @@ def ends_block(statements: Sequence[ast.stmt]) -> bool:
 
 def _block(statements: Sequence[ast.stmt]) -> list[ast.stmt]:
     result: list[ast.stmt] = []
+    statements = [part for statement in statements for part in _without_match(statement)]
     for position, given in enumerate(statements):
         statement, rest = _simple(given), statements[position + 1 :]
         if isinstance(statement, ast.If) and rest and any(jumps_out([statement])):
@@ -76,6 +79,34 @@ def _block(statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         if not rest or ends_block(result):
             break
     return result
+
+
+def _without_match(statement: ast.stmt) -> list[ast.stmt]:
+    if not isinstance(statement, ast.Match):
+        return [statement]
+    chain: list[ast.stmt] = []
+    for case in reversed(statement.cases):
+        if (test := _test_of(case.pattern)) is None:
+            return [statement]
+        test = ast.BoolOp(ast.And(), [test, case.guard]) if case.guard else test
+        chain = [ast.fix_missing_locations(ast.copy_location(ast.If(test, case.body, chain), case.pattern))]
+    naming = ast.Assign([ast.Name(SUBJECT, ast.Store())], statement.subject, lineno=statement.lineno)
+    return [ast.fix_missing_locations(ast.copy_location(naming, statement.subject)), *chain]
+
+
+def _test_of(pattern: ast.pattern) -> ast.expr | None:
+    """The condition under which `pattern` matches, or None if it binds a name or looks into the subject."""
+    subject = ast.Name(SUBJECT, ast.Load())
+    match pattern:
+        case ast.MatchValue(value=value):
+            return ast.Compare(subject, [ast.Eq()], [value])
+        case ast.MatchSingleton(value=constant):
+            return ast.Compare(subject, [ast.Is()], [ast.Constant(constant)])
+        case ast.MatchAs(pattern=None, name=None):
+            return ast.Constant(True)
+        case ast.MatchOr(patterns=patterns) if None not in (tests := list(map(_test_of, patterns))):
+            return ast.BoolOp(ast.Or(), list(filter(None, tests)))
+    return None
 
 
 def _simple(statement: ast.stmt) -> ast.stmt:

@@ -93,6 +93,8 @@ class Statements:
                 s.target, s.iter = e.of(s.target), hook("expanded", s, e.of(s.iter))
             case ast.With():
                 s.items = [e.visit(item) for item in s.items]
+                for item in s.items:
+                    item.context_expr = hook("entering", s, item.context_expr)
             case ast.Assign(targets=targets) if any(isinstance(x, ast.Tuple | ast.List) for x in targets):
                 is_display = isinstance(s.value, ast.Tuple)
                 e.generic_visit(s)

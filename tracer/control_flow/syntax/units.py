@@ -18,11 +18,12 @@ from types import CellType, CodeType, FunctionType
 from fusetrace.tracer.bytecode.origins import record_origin
 from fusetrace.tracer.control_flow.syntax.expressions import THUNK, Expressions, capturing
 from fusetrace.tracer.control_flow.syntax.liveness import Liveness
-from fusetrace.tracer.control_flow.syntax.normal_form import normalize
+from fusetrace.tracer.control_flow.syntax.normal_form import SUBJECT, normalize
 from fusetrace.tracer.control_flow.syntax.sites import FRAME, ITEM, ComprehensionSite, Site, Sites, hook
 from fusetrace.tracer.control_flow.syntax.source import compiled, definition_of, nested_codes
 from fusetrace.tracer.control_flow.syntax.statements import Place, Statements, outlined
 from fusetrace.tracer.control_flow.syntax.variables import (
+    bound_names,
     captured_names,
     declared,
     local_names,
@@ -44,8 +45,9 @@ class Unit:
         parameters, self.locals = parameters_of(definition), frozenset(local_names(definition))
         self.globals = declared(definition.body, ast.Global)
         self.captured = frozenset(captured_names(definition.body) & self.locals)
-        self.variables = self.locals.union(outer)
         normalize(definition)
+        self.locals |= bound_names(definition.body) & {SUBJECT}
+        self.variables = self.locals.union(outer)
         liveness, is_generator = Liveness(definition.body), suspends(definition.body)
         doubtful = (liveness.at_entry & self.locals).difference(parameters).union(outer, self.captured)
         instance = parameters[0] if "__class__" in outer and parameters else None

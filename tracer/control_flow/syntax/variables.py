@@ -10,7 +10,7 @@ Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Comprehension: TypeAlias = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 # A generator expression that is the first argument of one of these is used up at once.
-CONSUMERS = ("sum", "min", "max", "any", "all", "list", "tuple")
+CONSUMERS = ("sum", "min", "max", "any", "all", "list", "tuple", "next")
 
 
 def signature(names: Iterable[str] = ()) -> ast.arguments:

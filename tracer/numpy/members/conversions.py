@@ -28,7 +28,10 @@ from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active, current
 
 _MOST_LISTED = 10_000  # elements for `tolist`, which records an operation for each
-_ONLY_IN_SOURCE = "That compiles only in your own code, and where its source can be found."
+_ONLY_IN_SOURCE = (
+    "That compiles only in your own code, where its source can be found, and not around a `yield`, in a `finally` or "
+    "within a built-in such as `sorted`."
+)
 _BRANCH_ADVICE = (
     f"{_ONLY_IN_SOURCE} Elsewhere, branch with ft.cond(pred, if_true, if_false, *operands), loop with ft.while_loop, "
     "or choose between values with np.where(pred, a, b) or np.maximum(a, b). "
@@ -174,7 +177,7 @@ def _text(function: Callable[..., str], advice: str = "") -> Callable[..., str]:
             try:
                 return function(_python_value(x, "using its text", _TEXT_ADVICE, as_int=True), *args)
             except TracingError as error:
-                if fate is Fate.USED or current().could_unroll:  # which may give it a value
+                if fate is Fate.USED or current().could_retrace:  # which may give it a value
                     raise
                 forgive(error)
                 warn_of_placeholder()

@@ -4,7 +4,7 @@ import array
 import builtins
 import collections
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -62,11 +62,13 @@ def _between_numbers(ufunc: np.ufunc, *numbers: ArrayLike) -> Tracer | tuple[Tra
         dtype = INT64
     if ufunc is np.power and dtype.kind != "c" and type(numbers[1]) is int and numbers[1] < 0:
         dtype = FLOAT64
-    if ufunc is np.power and dtype == INT64 and current().could_unroll and not _is_surely_natural(numbers[1]):
+    if ufunc is np.power and dtype == INT64 and current().could_retrace and not _is_surely_natural(numbers[1]):
         raise TracingError("an int to a traced power is a float if that power is negative", current().source)
     x, y = cast(numbers[0], dtype), cast(numbers[-1], dtype)
     if ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod):
         check(y != 0, ZeroDivisionError, "division by zero")
+    if ufunc in _COMPARISONS.values() and dtype == FLOAT64 and any(map(_may_round, numbers)):
+        x, y = _exactly_comparable(numbers, x, y)
     operands = (x, y)[: ufunc.nin]
     if ufunc is np.divmod:
         pair: Iterable[Tracer] = (
@@ -79,6 +81,23 @@ def _between_numbers(ufunc: np.ufunc, *numbers: ArrayLike) -> Tracer | tuple[Tra
     if ufunc is np.power:
         _check_power(x, y, result)
     return new(result.read(), form="python")
+
+
+def _may_round(x: object) -> bool:
+    """Whether `x` is an int that a float may not hold."""
+    return x.__class__ is int and not isinstance(x, VaryingSize) and (isinstance(x, Tracer) or 2**53 < abs(x) < 2**63)
+
+
+def _exactly_comparable(numbers: Sequence[ArrayLike], x: Tracer, y: Tracer) -> tuple[Tracer, Tracer]:
+    """Floats that compare as an int and a float do in Python. Where `x` and `y` tie, what rounding lost decides."""
+
+    def lost(number: ArrayLike, rounded: Tracer) -> Tracer | float:
+        if not _may_round(number):
+            return 0.0
+        low = cast(number, INT64) & 2047  # without these bits it is exact as a float
+        return cast(cast(number, INT64) - low, FLOAT64) - rounded + cast(low, FLOAT64)
+
+    return tnp.where(x == y, lost(numbers[0], x), x)[()], tnp.where(x == y, lost(numbers[1], y), y)[()]
 
 
 def _is_surely_natural(x: object) -> bool:
@@ -138,6 +157,8 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
         if name == "mul" and self.form != "array" and isinstance(other, _REPEATABLE):
             return _repeat(other, self, reflected)
         is_sequence = isinstance(other, list | tuple | range | str)
+        if other is None and name not in ("eq", "ne"):
+            return NotImplemented  # and so Python raises its TypeError
         if _defers(other) or (is_sequence and self.form == "python" and not current().in_numpy):
             return NotImplemented
         if is_array_like(other):  # its class may override the ufunc
