@@ -26,7 +26,8 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py
 	.venv-bench/bin/python benchmarks/products.py
 	.venv-bench/bin/python benchmarks/overheads.py
-	.venv-bench/bin/python benchmarks/solvers.py
+	.venv-bench/bin/python benchmarks/loops.py
+	.venv-bench/bin/python benchmarks/loops.py --gradients
 
 gpt2: .venv-examples/ready
 	.venv-examples/bin/python examples/gpt2.py

@@ -18,9 +18,13 @@ CASES = {
     "Gram, 37 x 100003 x 37": ((100_003, 37), (100_003, 37), lambda a, b: a.T @ b),
     "left transposed, 768": ((768, 768), (768, 768), lambda a, b: a.T @ b),
     "right transposed, 768": ((768, 768), (768, 768), lambda a, b: a @ b.T),
+    "a.T @ a, 1400 x 1200": ((1400, 1200), (1,), lambda a, _: a.T @ a),
+    "sliced, 700 of 1024": ((1024, 1024), (1024, 1024), lambda a, b: a[3:703, 5:705] @ b[100:800, :700]),
     "batch of 64, 96 x 48 x 96": ((64, 96, 48), (64, 48, 96), lambda a, b: a @ b),
     "matrix-vector, 2001 x 1003": ((2001, 1003), (1003,), lambda a, b: a @ b),
     "vector-matrix, 2001 x 1003": ((2001,), (2001, 1003), lambda a, b: a @ b),
+    "(a @ v) @ a, 4000 x 5000": ((4000, 5000), (5000,), lambda a, v: (a @ v) @ a / len(a)),
+    "a @ v + v @ a, 4000": ((4000, 4000), (4000,), lambda a, v: a @ v + v @ a),
 }
 
 

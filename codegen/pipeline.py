@@ -2,6 +2,7 @@
 
 | Pass            | Makes                                                                          |
 |-----------------|--------------------------------------------------------------------------------|
+| `GRAPH_PASSES`  | a graph with fewer checks and branches, and with more independent loops        |
 | `LEGALIZE`      | a graph that the target can run                                                |
 | lower           | a loop nest for each value that is stored                                      |
 | fuse            | groups of nests that share their outer loops                                   |
@@ -24,9 +25,14 @@ from fusetrace.codegen.cpu import schedule as cpu
 from fusetrace.codegen.cpu.module import Emitted, emit
 from fusetrace.codegen.cuda import module as cuda_module
 from fusetrace.codegen.cuda import schedule as cuda
+from fusetrace.codegen.graph_passes.distribution import distribute_loops
+from fusetrace.codegen.graph_passes.if_conversion import convert_branches
+from fusetrace.codegen.graph_passes.ranges import propagate_ranges
+from fusetrace.codegen.graph_passes.scatters import split_scatters
 from fusetrace.codegen.legalize.complex_values import without_complex
 from fusetrace.codegen.legalize.gpu import for_gpu
 from fusetrace.codegen.legalize.shapes import check_shapes
+from fusetrace.codegen.legalize.small_matrices import write_out_small_matrices
 from fusetrace.codegen.llvm import machine
 from fusetrace.codegen.loop_ir.control import Control, controls, leaves, symbols_bound_by
 from fusetrace.codegen.loop_ir.loops import Body, Buffer, defined
@@ -45,16 +51,39 @@ from fusetrace.codegen.passes.shrink_buffers import shrink_buffers
 from fusetrace.codegen.target import Target, host
 from fusetrace.ir.forking import cached_property
 from fusetrace.ir.graph import Graph
+from fusetrace.ir.ops.checks import check
 from fusetrace.ir.passes import hooks
+from fusetrace.ir.passes.dead_code import remove_dead_code
+from fusetrace.ir.passes.simplify import simplify
+from fusetrace.ir.passes.writes import order_writes
 from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Size, substitute
 from fusetrace.ir.types import INT64, ArrayType
 
-LEGALIZE: dict[str, Callable[[Graph, Target], Graph]] = {
+GraphPass = Callable[[Graph, Target], Graph]
+# Each of these returns the graph itself if it finds nothing to do. One that does is followed by `simplify`.
+GRAPH_PASSES: dict[str, GraphPass] = {
+    "small_matrices": lambda graph, target: graph if target.is_gpu else write_out_small_matrices(graph),
+    "convert_branches": lambda graph, _: convert_branches(graph),  # which gives the next its conditions
+    "propagate_ranges": lambda graph, _: propagate_ranges(graph) if _has_checks(graph) else graph,
+    "convert_checked_branches": lambda graph, _: convert_branches(graph),  # those that have lost their checks
+    "split_scatters": lambda graph, target: graph if target.is_gpu else split_scatters(graph),
+    "distribute_loops": lambda graph, target: graph if target.is_gpu else distribute_loops(graph),
+}
+LEGALIZE: dict[str, GraphPass] = {
     "check_shapes": lambda graph, _: check_shapes(graph),
     "without_complex": lambda graph, _: without_complex(graph),
     "for_gpu": lambda graph, target: for_gpu(graph) if target.is_gpu else graph,
 }
+
+
+def improve(graph: Graph, target: Target) -> Graph:
+    """An optimized `graph` after the `GRAPH_PASSES`, which is still optimized."""
+    given = graph
+    for step, run in GRAPH_PASSES.items():
+        if (changed := run(graph, target)) is not graph:
+            graph = hooks.observe(step, remove_dead_code(simplify(remove_dead_code(changed))))
+    return graph if graph is given else order_writes(graph)
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
@@ -66,11 +95,15 @@ def legalize(graph: Graph, target: Target) -> Graph:
     return graph
 
 
+def _has_checks(graph: Graph) -> bool:
+    return any(op.primitive is check for op in graph.walk())
+
+
 def plan(graph: Graph, written: Sequence[int], target: Target) -> Program:
     """Plan a legal `graph`, whose last outputs go back into the parameters at the positions `written`."""
     name, scheduler = graph.name, cuda if target.is_gpu else cpu
 
-    lowered = lower(graph, written, orders_scatters=not target.is_gpu)
+    lowered = lower(graph, written, is_cpu=not target.is_gpu)
     observe(name, "lower", _nests_of(lowered.steps), symbols_bound_by(lowered.steps), is_flat=False)
 
     fused = fuse(lowered.steps, set(lowered.inputs), scheduler.FUSION_LIMITS)
@@ -105,7 +138,10 @@ def _with_memory(graph: Graph, lowered: LoweredGraph, steps: list[Planned]) -> P
             outputs[n] = Buffer(ArrayType(INT64, (1 + len(x.shape),)))
             receipts[outputs[n]] = Receipt(buffer, x.shape)
     passed, handed = {*lowered.inputs, *outputs, *lowered.constants}, [r.buffer for r in receipts.values()]
-    used = [[b for b in dict.fromkeys(live) if b not in passed] for live in _buffers_used(steps)] + [handed]
+    # A buffer that a loop trades may have the memory of any other in that trade.
+    traded = {buffer: list(control.rotation) for control in controls(steps) for buffer in control.rotation}
+    lives = ([other for b in live for other in traded.get(b, [b])] for live in _buffers_used(steps))
+    used = [[b for b in dict.fromkeys(live) if b not in passed] for live in lives] + [handed]
     in_blocks = {b for live in used for b in live if fixed_room(b.type.nbytes) is None}.union(handed)
     offsets, size = plan_arena([[b for b in live if b not in in_blocks] for live in used])
     blocks = plan_blocks([[b for b in live if b in in_blocks] for live in used])
@@ -120,7 +156,8 @@ class Stages:
 
     def __init__(self, graph: Graph, written: Sequence[int], target: Target | None = None) -> None:
         self.written, self.target = written, target or host()
-        self.graph = legalize(graph, self.target)
+        self.improved = improve(graph, self.target)
+        self.graph = legalize(self.improved, self.target)
 
     @cached_property
     def program(self) -> Program:

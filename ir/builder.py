@@ -80,10 +80,14 @@ class Builder:
         env: dict[Operand, Operand] = dict(zip(graph.params, arguments, strict=True))
         for op in graph.ops:
             self.source = op.source
-            results = self.apply(op.primitive, [env.get(x, x) for x in op.operands], op.params)
+            results = self.replay(op, [env.get(x, x) for x in op.operands])
             env.update(zip(op.results, results, strict=True))
         self.source = outer_source
         return [env.get(x, x) for x in graph.outputs]
+
+    def replay(self, op: Op, operands: Sequence[Operand]) -> Sequence[Operand]:
+        """Add one operation of a graph that is being inlined, on these operands."""
+        return self.apply(op.primitive, operands, op.params)
 
     def finish(self, name: str, outputs: Sequence[Operand]) -> Graph:
         """The graph built so far."""

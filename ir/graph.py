@@ -106,7 +106,7 @@ class Primitive:
     |---|---|---|
     | `infer` | `*operands` | always |
     | `evaluate` | `*arrays` | always |
-    | `simplify` | `b, *operands` | it has identities |
+    | `simplify` | `b, *operands` | it has regions or no result; the identities of the others are in `ir.rewrites` |
     | `jvp` | `b, operands, tangents, result` | it gives floats |
     | `transpose` | `b, cotangent, operands, linear` | it is linear in an operand |
     | `batch` | `b, size, operands, batched` | it has operands |
@@ -146,7 +146,7 @@ class Primitive:
         raise NotImplementedError
 
     def simplify(self, b: Builder, *args: Any, **params: Any) -> Any:
-        """A cheaper operand with the same bits, emitted into `b`, or None."""
+        """Results with the same bits that are cheaper, emitted into `b`, or None."""
         return None
 
     def jvp(self, b: Builder, *args: Any, **params: Any) -> Any:

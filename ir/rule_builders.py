@@ -40,11 +40,13 @@ class Splitter(Builder):
     """Builds two graphs at once: the late one in itself, and the `early` one, whose values the late one may read.
 
     A loop may save about `memory` bytes for the late graph. The whole may be the body of a region, and so `is_nested`.
+    A loop's late part may read again the early values that are `stable`, and if the region `lends` them, any others.
     """
 
-    def __init__(self, memory: int, is_nested: bool) -> None:
+    def __init__(self, memory: int, is_nested: bool, lends: bool) -> None:
         super().__init__()
-        self.memory, self.is_nested = memory, is_nested
+        self.memory, self.is_nested, self.lends = memory, is_nested, lends
+        self.stable: set[Operand] = set()
         self.early = Builder()
         self.late: set[Operand] = set()
 

@@ -29,7 +29,7 @@ def verify(graph: Graph) -> None:
     for op in graph.ops:
         for operand in op.operands:
             use(operand, op.primitive.name)
-        if not isinstance(op.params, op.primitive.params_type):
+        if type(op.params) is not op.primitive.params_type:
             raise InternalError(f"{graph.name}: {op.primitive.name} has parameters of the wrong class", op.source)
         if not isinstance(op.primitive, Region) and any(isinstance(p, Graph) for p in op.params.values()):
             raise InternalError(f"{graph.name}: {op.primitive.name} has a nested graph, and is no region", op.source)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import signal
 
 import hypothesis
 import llvmlite.binding as llvm
@@ -28,6 +29,7 @@ def _isolated(tmp_path_factory):
     for name in ("FUSETRACE_DUMP", "FUSETRACE_DISABLE_JIT", "FUSETRACE_NUM_THREADS"):
         os.environ.pop(name, None)
     hooks.verify_passes = True
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts out ignoring Ctrl-C
 
 
 def _target_of_width(bits):

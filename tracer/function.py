@@ -176,9 +176,7 @@ def trace_call(
                 result, rebindings = scoped(lambda: _call(trace, function, static, numbers, complete is not None))
             except Exception as error:
                 if run_partly and not sizes and not isinstance(error, TracingError | InternalError | RecursionError):
-                    if _is_users_raise(error) and has_tracers(
-                        error.args
-                    ):  # the program makes an exception with their values
+                    if _is_users_raise(error) and _shows_traced_values(error):  # which the program fills in
                         raise_unless(False, error)
                     if any(op.has_effect for op in trace.ops):  # an earlier check may fail first
                         begun[trace] = _checks_so_far(trace, name_of(function))
@@ -221,6 +219,10 @@ def _is_users_raise(error: Exception) -> bool:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_explicit = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
     return is_explicit and not isinstance(error, Error) and is_users(frame.f_globals.get("__name__"))
+
+
+def _shows_traced_values(error: Exception) -> bool:
+    return has_tracers(error.args) or any(isinstance(x, str) and UNKNOWN_TEXT in x for x in error.args)
 
 
 def _checks_so_far(trace: CallTrace, name: str) -> Traced:

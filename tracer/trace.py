@@ -15,9 +15,10 @@ import numpy as np
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.errors import Source, TracingError
 from fusetrace.ir.graph import Constant, Operand, Params, Primitive, Value
-from fusetrace.ir.ops import compaction, movement, sizing
-from fusetrace.ir.ops.checks import CheckParams, CommitParams
+from fusetrace.ir.ops import compaction, indexing, movement, sizing
+from fusetrace.ir.ops.checks import CheckParams
 from fusetrace.ir.ops.sizing import BindParams
+from fusetrace.ir.params import replace_params
 from fusetrace.ir.resize import Resizer
 from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import Size
@@ -28,6 +29,7 @@ from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.sources import user_source
 
 MOST_OPERATIONS = 1_000_000
+_LARGE, _RARE = 2**16, 64  # so many elements are not stored if only one in so many differs from the others
 
 
 class Origin(NamedTuple):
@@ -275,15 +277,18 @@ class Trace(Builder):
                 "Elsewhere, write the loop with ft.scan, which compiles its body once.",
                 self.source,
             )
-        if type(params) is CheckParams and not self.is_transformed and (arguments := self.root.committed()):
+        if isinstance(params, CheckParams) and not params.commits and (arguments := self._to_commit()):
             operands = [*operands, *map(self.read, arguments.values())]
-            params = CommitParams(**params.__dict__, commits=tuple(arguments))
+            params = replace_params(params, commits=tuple(arguments))
         if self.sizes and self.sizes.substitution:
             for x in operands:
                 self.sizes.retype(x)
             if not primitive.binds_size:  # whose symbol is known to the function, and so must stay the same
                 params = Resizer(self.sizes.resolve).params(params)
         return super().apply(primitive, operands, params)
+
+    def _to_commit(self) -> dict[int, Storage]:
+        return {} if self.is_transformed else self.root.committed()
 
     def bind(self, value: Operand, name: str, most: Size | None = None, least: float = 0) -> Size:
         """The int64 `value` as a size, for the rest of this trace. It is clamped to `least` and `most`."""
@@ -319,12 +324,17 @@ class Trace(Builder):
         return param
 
     def snapshot(self, array: Array) -> Operand:
-        """What `array` holds now, as a constant. One that is the same everywhere takes no memory."""
+        """What `array` holds now, as a constant. One that is the same nearly everywhere takes little memory."""
         array = np.asarray(array, array.dtype.newbyteorder("="))
         if not array.shape:
             return Constant(array.copy())
         if array.size == 0 or _is_uniform(array):
             return movement.full(self, ArrayType(array.dtype, array.shape), array.flat[0] if array.size else 0)
+        if array.size >= _LARGE and (exceptions := _exceptions(array)) is not None:
+            uniform = movement.full(self, ArrayType(array.dtype, array.shape), array.flat[array.size // 2])
+            indices = [Constant(index) for index in exceptions]
+            new, axes = Constant(array[exceptions]), tuple(range(array.ndim))
+            return self.emit(indexing.scatter, uniform, new, *indices, axes=axes, combine=None)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
             self._constants[key] = Constant(np.frombuffer(key[2], array.dtype).reshape(array.shape))
@@ -387,6 +397,15 @@ def _is_uniform(array: Array) -> bool:
         return _is_uniform(array.real) and _is_uniform(array.imag)
     bits = array.view(f"u{array.itemsize}")
     return bool(bits.flat[0] == bits.flat[-1] and bits.min() == bits.max())
+
+
+def _exceptions(array: Array) -> tuple[Array, ...] | None:
+    """Where a real array differs from its middle element, as a table does on its border. None if that is not rare."""
+    if array.dtype.kind == "c":
+        return None
+    bits = array.view(f"u{array.itemsize}")
+    differs = bits != bits.flat[array.size // 2]
+    return np.nonzero(differs) if np.count_nonzero(differs) * _RARE <= array.size else None
 
 
 def _invalidate(storage: Storage, alias: Alias, findings: Findings) -> None:

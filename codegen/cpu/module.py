@@ -18,7 +18,9 @@ from fusetrace.codegen.llvm import builder
 from fusetrace.codegen.llvm.abi import PROGRAM, RUN_TABLE, Context, Row, Slot, Status
 from fusetrace.codegen.llvm.addressing import Addressing
 from fusetrace.codegen.llvm.builder import I8, I32, I64, PTR, VOID, Module, Val
-from fusetrace.codegen.llvm.writer import Writer
+from fusetrace.codegen.llvm.machine import SCALAR_CODE
+from fusetrace.codegen.llvm.masking import MaskingWriter
+from fusetrace.codegen.llvm.writer import buffer_addresses
 from fusetrace.codegen.loop_ir.control import Control, leaves
 from fusetrace.codegen.loop_ir.costs import LAUNCH_COST, run_cost
 from fusetrace.codegen.loop_ir.loops import Buffer, changing_symbols
@@ -26,6 +28,8 @@ from fusetrace.codegen.loop_ir.program import Kernel, Launch, Planned, Program
 from fusetrace.codegen.loop_ir.room import fixed_room
 from fusetrace.codegen.target import Target
 from fusetrace.ir.sizes import Size
+
+_KERNEL_PARAMS = [PTR, PTR, I64, PTR]  # the frame, the arguments, the task and its scratch memory
 
 
 class Emitted(NamedTuple):
@@ -89,6 +93,8 @@ class _Entry:
         self.slots |= {buffer: self.block_slots[number] for buffer, number in program.blocks.items()}
         if any(kernel.polls for kernel in program.kernels):
             self.frame.at(Slot.CONTEXT, I64).store(f.params[0])
+        if any(kernel.fails_on_threads for kernel in program.kernels):
+            self.frame.at(Slot.FAILURE, I64).store(f.constant(I64, 0))
         self.heads = {kernel: _row_head(n, kernel) for n, kernel in enumerate(program.kernels)}
 
     def add_slot(self, key: Hashable) -> None:
@@ -107,16 +113,20 @@ class _Entry:
     def control(self, control: Control[Planned]) -> None:
         f = self.f
         self.reserve(control.buffers)
+        for buffer in control.rotation:  # each gets a slot of its own for its address
+            slot, offset = self.place(buffer)
+            self.add_slot(buffer)
+            self.frame.at(self.slots[buffer], I64).store(self.frame.at(slot, I64).load(I64) + offset)
         if control.binds:
             self.sizes.symbols[control.binds] = self.scalar(control).load(I64)
         elif control.counter:
             with f.count(0, self.sizes.value(control.extent)) as step:
                 self.sizes.symbols[control.counter] = step
-                self.steps(control.bodies[0])
+                self.step(control)
         elif control.is_while:
             with f.forever():
                 f.leave_if(~self.predicate(control))
-                self.steps(control.bodies[0])
+                self.step(control)
                 if not control.bodies[0]:  # it never ends, and must still be open to Ctrl-C
                     self.launch([])
         else:
@@ -124,6 +134,12 @@ class _Entry:
             for condition, body in zip((chosen, ~chosen), control.bodies):
                 with f.when(condition):
                     self.steps(body)
+
+    def step(self, loop: Control[Planned]) -> None:
+        self.steps(loop.bodies[0])
+        addresses = [self.frame.at(self.slots[buffer], I64).load(I64) for buffer in loop.rotation.values()]
+        for buffer, address in zip(loop.rotation, addresses):
+            self.frame.at(self.slots[buffer], I64).store(address)
 
     def predicate(self, control: Control[Planned]) -> Val:
         return self.scalar(control).load(I8).ne(0)
@@ -219,4 +235,10 @@ def _row_head(number: int, kernel: Kernel) -> list[int]:
 
 def write_kernel(module: Module, kernel: Kernel, target: Target) -> None:
     """Add `kernel` to `module`."""
-    Writer(module.function(kernel.name, I32, [PTR, PTR, I64, PTR]), kernel, target).write()
+    f = module.function(kernel.name, I32, _KERNEL_PARAMS)
+    if kernel.has_scalar_loops:  # for LLVM's own passes, which must know that no two buffers overlap
+        outer, name = f, kernel.name + SCALAR_CODE
+        f = module.function(name, I32, [*_KERNEL_PARAMS, *[PTR] * len(kernel.buffers)])
+        f.promises = dict.fromkeys(range(len(_KERNEL_PARAMS) - 1, len(f.params)), "noalias")
+        outer.ret(outer.call(name, I32, *outer.params, *buffer_addresses(outer, kernel)))
+    MaskingWriter(f, kernel, target).write()

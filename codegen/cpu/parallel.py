@@ -18,7 +18,7 @@ import math
 
 from fusetrace.codegen.cpu.rows import JAMMED_ROWS
 from fusetrace.codegen.loop_ir.costs import LONGEST_TASK, PARALLEL_COST, TASK_COST, estimate, exact_run_cost, run_cost
-from fusetrace.codegen.loop_ir.loops import Body, Check, Derived, Loop, Store, enclose
+from fusetrace.codegen.loop_ir.loops import Body, Derived, Loop, Store, enclose
 from fusetrace.codegen.loop_ir.traversal import strip, walk
 from fusetrace.codegen.passes.reshape_loops import perfect_nest
 from fusetrace.codegen.passes.split_reductions import reduce_apart
@@ -32,13 +32,11 @@ _COST_PER_PART = 1024  # the least work that justifies one element of a task's o
 def parallelize(body: Body) -> tuple[Body, Body]:
     """`body` under parallel loops, and its merge, which is empty if no reduction was cut.
 
-    A body stays whole if it is small, has its tasks already, or holds a check, since the pool drops a task's status.
-    Otherwise the loops of its perfect nest are cut from the outside in, until there are enough tasks.
+    A body stays whole if it is small, or has its tasks already. Otherwise the loops of its perfect nest are cut from
+    the outside in, until there are enough tasks.
     """
     loops = perfect_nest(body)
     if not loops or loops[0].mode == "parallel" or bounds_of(total := exact_run_cost(body))[1] < PARALLEL_COST:
-        return body, ()
-    if any(isinstance(statement, Check) for statement, _ in walk(body)):
         return body, ()
     wanted = _wanted_tasks(total)
     headers: list[Loop] = []
@@ -83,6 +81,8 @@ def _chunk(loop: Loop, tasks: Size) -> Size:
     # loop's vector widths were chosen for.
     if loop.mode == "vector":
         step = math.lcm(loop.widths[0], _SHORTEST_RUN)
+    elif loop.mode == "masked":
+        step = loop.widths[0]
     else:
         step = JAMMED_ROWS if estimate(chunk) > 2 * JAMMED_ROWS else 1
     chunk = ceil_div(chunk, step) * step

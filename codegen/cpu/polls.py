@@ -17,17 +17,16 @@ _MANY = 512
 
 
 def add_polls(body: Body) -> Body:
-    """`body` with polls, unless it is shared among threads: only the caller's may poll."""
-    is_threaded = isinstance(body[0], Loop) and body[0].mode in TASK_MODES
-    if is_threaded:
-        return body
+    """`body` with polls. Tasks are of a bounded length, but for the user's loops within them."""
+    if isinstance(body[0], Loop) and body[0].mode in TASK_MODES:
+        return map_loops(body, lambda loop: _polling(loop, False) if loop.mode in ("steps", "endless") else loop)
     # An outermost loop of many steps gets one in any case, so that its code does not depend on how many.
     outermost = {s.counter for s in body if isinstance(s, Loop) and estimate(s.extent) >= _MANY}
     return map_loops(body, lambda loop: _polling(loop, is_wanted=loop.counter in outermost))
 
 
 def _polling(loop: Loop, is_wanted: bool) -> Loop:
-    if loop.role != "serial" or loop.mode == "unrolled":
+    if (loop.role != "serial" and loop.mode not in ("steps", "masked")) or loop.mode == "unrolled":
         return loop
     has_no_bound = loop.mode == "endless" or (loop.mode == "steps" and is_unbounded(loop.extent))
     if not (is_wanted or has_no_bound) and run_cost([loop]) < _LONG_LOOP:

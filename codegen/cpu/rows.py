@@ -63,7 +63,8 @@ def _blocked(loop: Loop) -> Loop:
     inner = [s for s in loop.body if isinstance(s, Loop) and not is_short(s.extent)]
     if loop.role == "serial" or loop.mode != "plain" or not inner or estimate(loop.extent) < 8:
         return loop
-    if code_size(s for s in loop.body if s not in inner) < _SLOW_SCALAR:
+    # The steps of a loop that the user wrote reuse their buffers, and so cannot be taken apart.
+    if loop.number is not None or code_size(s for s in loop.body if s not in inner) < _SLOW_SCALAR:
         return loop
     longest = max(math.prod(estimate(nested.extent) for nested in path) for _, path in walk(inner))
     rows = min(_BLOCK_ROWS, _BLOCK_ELEMENTS // longest // 8 * 8)  # whole vectors

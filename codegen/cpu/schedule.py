@@ -4,7 +4,9 @@
 a function from body to body, list it here, and give it a case in tests/codegen/test_passes.py.
 """
 
+from fusetrace.codegen.cpu.forwarding import forward_stores
 from fusetrace.codegen.cpu.gemm import tile_product
+from fusetrace.codegen.cpu.lanes import choose_lanes, privatize_lanes
 from fusetrace.codegen.cpu.parallel import parallelize
 from fusetrace.codegen.cpu.partition import partition
 from fusetrace.codegen.cpu.polls import add_polls
@@ -29,6 +31,8 @@ PASSES: dict[str, Pass] = {
     "coalesce": lambda body, _: coalesce(body),
     "unroll": lambda body, _: unroll(body),  # which makes the loop around a short one innermost
     "promote": lambda body, _: promote(body),
+    "forward_stores": lambda body, _: forward_stores(body),
+    "choose_lanes": lambda body, context: choose_lanes(body, context.target),
     # After `promote`, since lanes can share no local buffer.
     "vectorize": lambda body, context: vectorize(body, context.target),
     "tile_transposes": lambda body, context: tile_transposes(body, context.target),
@@ -38,6 +42,7 @@ PASSES: dict[str, Pass] = {
     "jam_rows": lambda body, _: jam_rows(body),
     "prefetch_rows": lambda body, context: prefetch_rows(body, context.target.cache_bytes),
     "partition": lambda body, context: partition(body, lambda loop: vector_widths(loop, context.target)),
+    "privatize_lanes": lambda body, _: privatize_lanes(body),  # once no pass adds a local buffer any more
     "add_polls": lambda body, _: add_polls(body),
 }
 

@@ -22,14 +22,17 @@ def vectorize(body: Body, target: Target) -> Body:
     """`body` with its vector loops marked. One that comes with widths, as in a tiled product, keeps them."""
 
     def marked(s: Statement) -> Statement:
-        if isinstance(s, Loop) and _can_vectorize(s):
+        if isinstance(s, Loop) and can_vectorize(s):
             return s._replace(mode="vector", widths=s.widths or vector_widths(s, target))
+        if isinstance(s, Loop) and s.mode == "masked":
+            return s
         return map_bodies(s, lambda inner: vectorize(inner, target))
 
     return tuple(map(marked, body))
 
 
-def _can_vectorize(loop: Loop) -> bool:
+def can_vectorize(loop: Loop) -> bool:
+    """Whether `loop` is innermost, and its iterations can run at once with no mask."""
     if loop.mode != "plain" or loop.role == "serial" or copies(loop.body) == math.inf:
         return False
     return all(_suits_lanes(statement, loop) for statement, _ in walk(loop.body))

@@ -25,7 +25,8 @@ class Slot(IntEnum):
     ZERO = 0  # so that an argument can be a plain number
     ARENA = 1
     CONTEXT = 2  # for a kernel that polls; the program sets it
-    DETAIL = 3  # the first of the words that a failed check reports
+    FAILURE = 3  # 1 + the first task that has failed, or -1 while one reports; the program sets it to 0
+    DETAIL = 4  # the first of the words that a failed check reports
     FIRST_BUFFER = DETAIL + MOST_DETAILS
 
 
@@ -38,7 +39,8 @@ class Context(IntEnum):
     BUDGET = 3  # the work left until the next poll
     POLL = 4  # null, or a function of the context that returns a status
     CALLER = 5  # for the poll function's own use
-    SIZE = 6
+    POLL_TASK = 6  # the pool's function of the context and a task, whose status says whether that is to go on
+    SIZE = 7
 
 
 class Row(IntEnum):

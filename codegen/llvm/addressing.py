@@ -28,7 +28,18 @@ from fusetrace.codegen.llvm.carries import CarriedBuffer, Run
 from fusetrace.codegen.llvm.math.conversions import from_memory, memory_type, to_memory
 from fusetrace.codegen.llvm.wraps import Wrap, find_wrap
 from fusetrace.codegen.loop_ir.loops import ALIGNMENT, Buffer, Counter, Indirect, Temp
-from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, bounds_of, stride_of, substitute, symbols_of, terms_of
+from fusetrace.ir.sizes import (
+    Atom,
+    Binary,
+    Size,
+    Symbol,
+    atoms_of,
+    bounds_of,
+    stride_of,
+    substitute,
+    symbols_of,
+    terms_of,
+)
 
 _LONGEST_SHUFFLED_STRIDE = 4
 
@@ -38,6 +49,7 @@ class VectorLanes(NamedTuple):
 
     counter: Counter
     width: int
+    is_masked: bool = False
 
 
 def _load_text(type: Type, pointer: Val) -> str:
@@ -99,7 +111,17 @@ class Addressing:
 
     def stride(self, at: Size) -> Size | None:
         """How far apart the lanes' elements are, or None if they are scattered."""
-        return stride_of(at, self.lanes.counter) if self.lanes and self.lanes.width > 1 else 0
+        if not self.lanes or self.lanes.width == 1:
+            return 0
+        return None if self.lanes.is_masked and self._comes_from_lanes(at) else stride_of(at, self.lanes.counter)
+
+    def _comes_from_lanes(self, at: Size) -> bool:
+        """In a masked loop, a bound symbol or a loaded index may differ between lanes without naming the counter."""
+        atoms = [atom for atom in atoms_of(at) if not isinstance(atom, Binary)]
+        return any(self._atom(atom, all_lanes=False).type.lanes > 1 for atom in atoms)
+
+    def _wrap(self, at: Size, longest_stride: int) -> Wrap | None:
+        return find_wrap(at, self.lanes.counter, longest_stride) if self.lanes and not self.lanes.is_masked else None
 
     def load(self, buffer: Buffer, at: Size) -> Val:
         """The element in each lane; a scalar if all lanes read the same."""
@@ -107,13 +129,13 @@ class Addressing:
         if buffer in self._held:
             value = self._held[buffer].read(self._known(at), count if stride else 1)
         elif stride == 0:
-            value = self._read(buffer, self.pointer(buffer, at), 1)
+            value = self.read(buffer, self.pointer(buffer, at), 1)
         elif isinstance(stride, int) and abs(stride) <= _LONGEST_SHUFFLED_STRIDE:
             value = self._read_strided(buffer, at, stride, count)
-        elif self.lanes and (wrap := find_wrap(at, self.lanes.counter, _LONGEST_SHUFFLED_STRIDE)):
+        elif wrap := self._wrap(at, _LONGEST_SHUFFLED_STRIDE):
             value = self.f.joined([self._read_wrapped(buffer, at, wrap, part) for part in wrap.parts(count)])
         else:
-            value = self.f.vector([self._read(buffer, p, 1) for p in self._lane_pointers(buffer, at)])
+            value = self.f.vector([self.read(buffer, p, 1) for p in self._lane_pointers(buffer, at)])
         return from_memory(value, buffer.type.dtype)
 
     def store(self, buffer: Buffer, at: Size, value: Val) -> None:
@@ -128,7 +150,7 @@ class Addressing:
             self.pointer(buffer, at).store(value)
         elif stride == -1:
             self.pointer(buffer, at - (count - 1)).store(value.spread(count).shuffle(range(count)[::-1]))
-        elif self.lanes and (wrap := find_wrap(at, self.lanes.counter, 1)):
+        elif wrap := self._wrap(at, 1):
             for part in wrap.parts(count):
                 self._write_wrapped(buffer, at, wrap, part, value.spread(count).shuffle(part))
         else:
@@ -146,7 +168,8 @@ class Addressing:
         for offset in range(0, nbytes, ALIGNMENT):
             self.f.call("llvm.prefetch.p0", VOID, self.pointer(buffer, at).at(offset), *hints)
 
-    def _read(self, buffer: Buffer, pointer: Val, count: int) -> Val:
+    def read(self, buffer: Buffer, pointer: Val, count: int) -> Val:
+        """`count` neighbouring elements of `buffer`, in the type that they have in memory."""
         type = Type(memory_type(buffer.type.dtype).name, count)
         text = _load_text(type, pointer)
         floor = max(self._floors.get(buffer, 0), min(self.checked_depth, self.f.depth))
@@ -154,23 +177,23 @@ class Addressing:
 
     def _read_strided(self, buffer: Buffer, at: Size, stride: int, count: int) -> Val:
         lowest = min(0, (count - 1) * stride)
-        value = self._read(buffer, self.pointer(buffer, at + lowest), (count - 1) * abs(stride) + 1)
+        value = self.read(buffer, self.pointer(buffer, at + lowest), (count - 1) * abs(stride) + 1)
         return value if stride == 1 else value.shuffle([n * stride - lowest for n in range(count)])
 
     def _read_wrapped(self, buffer: Buffer, at: Size, wrap: Wrap, part: range) -> Val:
         """The lanes of `part` as the end of one row and the start of the next, which is two loads and a blend."""
         first, last = wrap.in_lane(at, part[0]), wrap.in_lane(at, part[-1])
-        span, steps = (len(part) - 1) * wrap.stride, self._steps(len(part))
+        span, steps = (len(part) - 1) * wrap.stride, self.lane_numbers(len(part))
         in_first_row = steps.resize(I32) < self.value(wrap.in_lane(wrap.rest_of_row, part[0])).resize(I32)
         ascends = self.value(last - first) >= span  # so both loads lie between two elements that exist
         pointers = self.pointer(buffer, first), self.pointer(buffer, last - span)  # outside, to be hoisted
         type = Type(memory_type(buffer.type.dtype).name, len(part))
         result = self.f.variable(self.f.constant(type, 0))
         with self.f.when(ascends):
-            rows = [self._read(buffer, p, span + 1).shuffle(range(0, span + 1, wrap.stride)) for p in pointers]
+            rows = [self.read(buffer, p, span + 1).shuffle(range(0, span + 1, wrap.stride)) for p in pointers]
             result.set(in_first_row.select(*rows))
         with self.f.when(~ascends, rarely=True):
-            result.set(self.f.vector([self._read(buffer, self.pointer(buffer, wrap.in_lane(at, n)), 1) for n in part]))
+            result.set(self.f.vector([self.read(buffer, self.pointer(buffer, wrap.in_lane(at, n)), 1) for n in part]))
         return result.get()
 
     def _write_wrapped(self, buffer: Buffer, at: Size, wrap: Wrap, part: range, value: Val) -> None:
@@ -190,7 +213,7 @@ class Addressing:
         numbers = {symbol: self.symbols[symbol].number for symbol in symbols_of(at)}
         return int(substitute(at, {symbol: int(number) for symbol, number in numbers.items() if number is not None}))
 
-    def _steps(self, count: int) -> Val:
+    def lane_numbers(self, count: int) -> Val:
         """The constant vector 0, 1, 2 and so on."""
         steps = ", ".join(f"i64 {n}" for n in range(count))
         return Val(self.f, Type("i64", count), f"<{steps}>" if count > 1 else "0")
@@ -224,7 +247,7 @@ class Addressing:
             return self._binary(atom, self.value(atom.a, all_lanes), self.value(atom.b, all_lanes))
         assert isinstance(atom, Symbol)
         if all_lanes and self.lanes and atom is self.lanes.counter and self.lanes.width > 1:
-            return self.symbols[atom] + self._steps(self.lanes.width)
+            return self.symbols[atom] + self.lane_numbers(self.lanes.width)
         return self.symbols[atom]
 
     def _binary(self, atom: Binary, a: Val, b: Val) -> Val:

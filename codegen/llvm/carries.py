@@ -67,7 +67,7 @@ def holdable(loop: Loop, target: Target) -> dict[Buffer, set[Run]]:
     guarded = {b for branch in branches(loop.body) for b in buffers_of(branch)}
     for statement, path in walk(loop.body):
         for buffer, at, _ in accesses(statement):
-            if buffer in small and buffer not in guarded and buffer.space != "register":
+            if buffer in small and buffer not in guarded and buffer.space not in ("register", "lanes"):
                 runs[buffer].update(_runs(at[0], path) if isinstance(statement, Load | Store) else [None])
     return {buffer: set(filter(None, found)) for buffer, found in runs.items() if None not in found}
 

@@ -12,6 +12,7 @@ from fusetrace.ir.forking import hold_across_fork
 # A target machine serves one module at a time. This is the lock that llvmlite takes around each of its calls, Numba's
 # and the garbage collector's included, so a fork that holds it never copies LLVM in the middle of some work.
 lock = hold_across_fork(llvm.ffi.lib._lock._lock)
+SCALAR_CODE = ".scalar"  # ends the name of a function that is worth LLVM's own passes
 
 
 def object_code(text: str, target: Target) -> bytes:
@@ -67,4 +68,13 @@ def _cleaned(module: llvm.ModuleRef, target: Target) -> llvm.ModuleRef:
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     run_once(passes, module, target)
+    for function in module.functions:
+        if function.name.endswith(SCALAR_CODE):
+            _scalar_passes(target).run(function, pass_builder(target))
     return module
+
+
+@functools.cache
+def _scalar_passes(target: Target) -> llvm.FunctionPassManager:
+    """What O2 does to a function before it vectorizes: it keeps values in registers across steps, and threads jumps."""
+    return pass_builder(target).getFunctionPassManager()

@@ -15,7 +15,7 @@ from typing import assert_never
 from fusetrace.codegen.llvm import builder
 from fusetrace.codegen.llvm.abi import POLL_COST, Context, Slot, Status
 from fusetrace.codegen.llvm.addressing import Addressing, VectorLanes
-from fusetrace.codegen.llvm.builder import I32, I64, PTR, VOID, Val, Variable
+from fusetrace.codegen.llvm.builder import I1, I32, I64, PTR, VOID, Val, Variable
 from fusetrace.codegen.llvm.carries import holdable
 from fusetrace.codegen.llvm.math.arithmetic import compute
 from fusetrace.codegen.llvm.math.conversions import register_type
@@ -46,6 +46,17 @@ from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Size, bounds_of, symbols_of
 
 
+def buffer_addresses(f: builder.Function, kernel: Kernel) -> list[Val]:
+    """Where the buffers of `kernel` are, in a function that is called as it is."""
+    return [slot.load(PTR).at(offset) for slot, offset in (_argument(f, n) for n in range(len(kernel.buffers)))]
+
+
+def _argument(f: builder.Function, n: int) -> tuple[Val, Val]:
+    frame, arguments = f.params[:2]
+    slot, offset = (arguments.at(2 * n + part, I64).load(I64) for part in (0, 1))
+    return frame.at(slot, I64), offset
+
+
 class Writer:
     """Writes statements in order. The GPU's writer replaces the entry, and adds its kinds of loops."""
 
@@ -62,17 +73,10 @@ class Writer:
 
     def write(self) -> None:
         """Write the whole function: bind the parameters, find this task's counters, and run its body."""
-        frame, arguments, task, scratch = self.f.params
-
-        def argument(n: int) -> tuple[Val, Val]:
-            slot, offset = (arguments.at(2 * n + part, I64).load(I64) for part in (0, 1))
-            return frame.at(slot, I64), offset
-
-        for n, buffer in enumerate(self.kernel.buffers):
-            slot, offset = argument(n)
-            self.memory.pointers[buffer] = slot.load(PTR).at(offset)
+        task, scratch, *pointers = self.f.params[2:]
+        self.memory.pointers |= zip(self.kernel.buffers, pointers or buffer_addresses(self.f, self.kernel))
         for n, symbol in enumerate(self.kernel.sizes, len(self.kernel.buffers)):
-            slot, offset = argument(n)
+            slot, offset = _argument(self.f, n)
             self.memory.symbols[symbol] = slot.load(I64) + offset
         self.place_locals(scratch)
         parallel, body = self.kernel.split_tasks()
@@ -80,10 +84,11 @@ class Writer:
             extent = self.memory.value(loop.extent)
             self.memory.symbols[loop.counter] = task if loop is parallel[0] else task.binary("urem", extent)
             task = task.binary("udiv", extent)
-        if self.kernel.polls:
-            self.budget = self.f.variable(self.context(Context.BUDGET).load(I64))
+        if self.kernel.polls:  # the context's budget is for the caller's thread alone
+            start = self.f.constant(I64, POLL_COST) if parallel else self.context(Context.BUDGET).load(I64)
+            self.budget = self.f.variable(start)
         self.body(body)
-        if self.budget:
+        if self.budget and not parallel:
             self.context(Context.BUDGET).store(self.budget.get())
         self.f.ret(self.f.constant(I32, Status.OK))
 
@@ -183,11 +188,26 @@ class Writer:
 
     def check(self, s: Check) -> None:
         with self.f.when(~self.scalar(s.ok), rarely=True):
-            self.memory.flush()
-            for slot, detail in enumerate(s.details, Slot.DETAIL):
-                self.f.params[0].at(slot, I64).store(self.scalar(detail))
-            self.f.ret(self.memory.value(s.number + Status.FIRST_CHECK.value).resize(I32))
+            self.fail(self.memory.value(s.number + Status.FIRST_CHECK.value), list(map(self.scalar, s.details)))
         self.memory.checked_depth = self.f.depth
+
+    def fail(self, status: Val, details: list[Val]) -> None:
+        """Report `details` and return. Of several tasks that fail, the earliest keeps its report."""
+        f, (frame, _, task, *_) = self.f, self.f.params
+        self.memory.flush()
+        is_first, failure = f.constant(I1, 1), frame.at(Slot.FAILURE, I64)
+        if self.kernel.fails_on_threads:
+            found = f.variable(task)
+            with f.forever():
+                found.set(f.do(I64, f"atomicrmw xchg {failure}, i64 -1 seq_cst"))
+                f.leave_if(found.get().ne(-1))
+            is_first = found.get().eq(0) | (task < found.get())
+        with f.when(is_first):
+            for slot, detail in enumerate(details, Slot.DETAIL):
+                frame.at(slot, I64).store(detail)
+        if self.kernel.fails_on_threads:
+            f.do(VOID, f"store atomic {is_first.select(task + 1, found.get())}, {failure} seq_cst, align 8")
+        f.ret(status.resize(I32))
 
     def context(self, field: Context) -> Val:
         """The address of a word of the caller's context."""
@@ -199,11 +219,9 @@ class Writer:
         self.budget.set(left)
         with f.when(left < 0, rarely=True):
             self.budget.set(POLL_COST)
-            function = self.context(Context.POLL).load(PTR)
-            with f.when(function.ne(0)):
-                status = f.call(function, I32, self.context(Context(0)))
-                with f.when(status.ne(Status.OK)):
-                    f.ret(status)
+            status = f.call(self.context(Context.POLL_TASK).load(PTR), I32, self.context(Context(0)), f.params[2])
+            with f.when(status.ne(Status.OK)):
+                f.ret(status)
 
     def break_unless(self, s: BreakUnless) -> None:
         self.f.leave_if(~self.scalar(s.ok))
@@ -241,7 +259,7 @@ class Writer:
             with self.memory.holding(holdable(loop, self.target)):
                 self.steps(loop, 0, 2**63 - 1 if loop.mode == "endless" else loop.extent, 1)
         else:
-            self.steps(loop, 0, loop.extent, 1)
+            self.steps(loop, loop.start, loop.start + loop.extent, 1)
 
     def steps(self, loop: Loop, start: Size, stop: Size, width: int) -> None:
         """Run the iterations from `start` to `stop`, `width` at a time."""

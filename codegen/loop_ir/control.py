@@ -7,10 +7,11 @@ and groups with their launches in the end. Control flow within one kernel is a `
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from fusetrace.codegen.loop_ir.loops import Buffer, Counter
+from fusetrace.ir.errors import Source
 from fusetrace.ir.graph import Op
 from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import Size, Symbol
@@ -43,6 +44,9 @@ class Control(Generic[T]):
     counter: Counter | None = None
     extent: Size = 0
     binds: Local | None = None  # for the steps after it
+    carries: dict[Buffer, Source | None] = field(default_factory=dict)  # of a loop, each with the line that writes it
+    rotation: dict[Buffer, Buffer] = field(default_factory=dict)  # after a step, each takes the memory of its value
+    dependence: str = ""  # why the steps of a loop must run in order, once fusion has looked
 
     @property
     def is_while(self) -> bool:

@@ -9,8 +9,8 @@ import collections
 import math
 from collections.abc import Iterable
 
-from fusetrace.codegen.loop_ir.loops import Call, Compute, Counter, If, Load, Simple, Statement, Store, defined
-from fusetrace.codegen.loop_ir.traversal import walk
+from fusetrace.codegen.loop_ir.loops import Body, Call, Compute, Counter, If, Load, Simple, Statement, Store, defined
+from fusetrace.codegen.loop_ir.traversal import bound_symbols, walk
 from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import Shape, Size, Symbol, bounds_of, product, substitute, symbols_of
 
@@ -64,11 +64,15 @@ def run_cost(body: Iterable[Statement]) -> int:
     return sum(cost * math.prod(map(estimate, extents)) for extents, cost in run_cost_by_loops(body).items())
 
 
-def exact_run_cost(body: Iterable[Statement]) -> Size:
+def exact_run_cost(body: Body) -> Size:
     """The cost of running `body`, in terms of the sizes that vary. A loop whose extent changes counts in full."""
     total: Size = 0
+    own = bound_symbols(body)
     for statement, path in walk(body):
-        total += _statement_cost(statement) * product(loop.counter.limit for loop in path)
+        limits = [loop.counter.limit for loop in path]
+        total += _statement_cost(statement) * product(
+            n if own.isdisjoint(symbols_of(n)) else estimate(n) for n in limits
+        )
     return total
 
 

@@ -1,7 +1,7 @@
 """The loop IR: loops and branches around scalar statements, which index buffers by polynomials.
 
     body      ::= statement*
-    statement ::= Loop(counter, size extent, body, role, mode, int* widths)
+    statement ::= Loop(counter, size extent, body, role, mode, int* widths, size start, int? number)
                 | If(scalar condition, body then, body otherwise)
                 | Load(temp result, buffer, index)
                 | Position(temp result, size)
@@ -18,9 +18,9 @@
     index     ::= size*
     size      ::= a polynomial in atoms, with integer coefficients
     atom      ::= counter | symbol | Indirect(temp) | size // size | size % size | min(size, size)
-    buffer    ::= Buffer(type, memory | local | register | shared | private)
+    buffer    ::= Buffer(type, memory | local | register | lanes | shared | private)
     role      ::= free | reduce | serial
-    mode      ::= plain | steps | endless | unrolled | vector | parallel | grid | blocks | threads
+    mode      ::= plain | steps | endless | unrolled | vector | masked | parallel | grid | blocks | threads
 
 Statements are plain tuples, so equal bodies compare and hash as equal. `verifier.py` holds every pass to these rules:
 
@@ -31,6 +31,7 @@ Statements are plain tuples, so equal bodies compare and hash as equal. `verifie
 - An index has a position for each axis until `shrink_buffers` flattens it, and one position from then on.
 - Loops over tasks (parallel, grid, blocks) are outermost, and nothing stands beside them. A loop over threads lies
   within blocks, and holds no other. A vector loop holds no `If`, `Call` or `Check`, and only unrolled loops.
+  A masked loop holds no `Call`, and no other loop in lanes.
 - A serial loop never runs in lanes or tasks. The innermost loop around a `BreakUnless` is serial, and not unrolled.
 """
 
@@ -54,12 +55,13 @@ ALIGNMENT = 64
 
 Index: TypeAlias = Shape
 Values: TypeAlias = Mapping[Symbol, Size]
-Space: TypeAlias = Literal["memory", "local", "register", "shared", "private"]
+Space: TypeAlias = Literal["memory", "local", "register", "lanes", "shared", "private"]
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """A C-ordered array. A `local` one belongs to a task, and a `register` has no address.
+    """A C-ordered array. A `local` one belongs to a task, and a `register` has no address. One in `lanes` is local to
+    each lane of a masked loop: it has a last axis for those, which its indices leave out.
 
     On a GPU, one that is `shared` is in a block's shared memory, and one that is `private` on a thread's stack.
     """
@@ -235,12 +237,14 @@ class Call(NamedTuple):
 
 
 Role: TypeAlias = Literal["free", "reduce", "serial"]
-Mode: TypeAlias = Literal["plain", "steps", "endless", "unrolled", "vector", "parallel", "grid", "blocks", "threads"]
+Mode: TypeAlias = Literal[
+    "plain", "steps", "endless", "unrolled", "vector", "masked", "parallel", "grid", "blocks", "threads"
+]
 TASK_MODES: tuple[Mode, ...] = ("parallel", "grid", "blocks")
 
 
 class Loop(NamedTuple):
-    """`for counter in range(extent)`.
+    """`for counter in range(start, start + extent)`.
 
     The `role` says how iterations depend on each other: not at all, only through reductions, or in
     any way. The `mode` says how they run. A vector loop takes as many steps of each of its `widths`
@@ -248,6 +252,10 @@ class Loop(NamedTuple):
 
     A free loop may move out of a plain serial one that holds nothing else, but nothing moves out of a loop of `steps`.
     An `endless` loop is one of steps that ends only by a break. Its extent is a guess, for the costs.
+
+    A loop of steps may be free. It then runs in lanes if it is `masked`, with all the branches and loops that it holds.
+    Only these two have a `start`, since their counter is never replaced. A loop that the user wrote has a `number`, by
+    which its group reports on it.
 
     On a GPU the outermost loops give a task to each thread of the `grid`, or to each of the `blocks`, which have
     `widths[0]` threads. Within a block, a loop over `threads` runs its iterations at once, and ends in a barrier.
@@ -259,6 +267,8 @@ class Loop(NamedTuple):
     role: Role = "free"
     mode: Mode = "plain"
     widths: tuple[int, ...] = ()
+    start: Size = 0
+    number: int | None = None
 
 
 class If(NamedTuple):
@@ -297,7 +307,7 @@ Field: TypeAlias = Literal[
 
 # What each field of each statement holds. The generic traversals know the statements only through this.
 FIELDS: dict[type[Statement], tuple[Field, ...]] = {
-    Loop: ("counter", "size", "body", "attribute", "attribute", "attribute"),
+    Loop: ("counter", "size", "body", "attribute", "attribute", "attribute", "size", "attribute"),
     If: ("scalar", "body", "body"),
     Load: ("result", "buffer", "sizes"),
     Position: ("result", "size"),

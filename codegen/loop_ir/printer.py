@@ -110,8 +110,11 @@ class _BodyPrinter:
         for s in body:
             if isinstance(s, Loop):
                 mode = "" if s.mode in ("plain", "steps") else f"{s.mode} "
-                widths = f" by {', '.join(map(str, s.widths))}" if s.mode == "vector" else ""
-                yield indent + ("repeat:" if s.mode == "endless" else f"{mode}for {s.counter} < {s.extent}{widths}:")
+                widths = f" by {', '.join(map(str, s.widths))}" if s.mode in ("vector", "masked") else ""
+                start = f" from {s.start}" if s.start != 0 else ""
+                yield indent + (
+                    "repeat:" if s.mode == "endless" else f"{mode}for {s.counter} < {s.extent}{start}{widths}:"
+                )
                 yield from self.body(s.body, indent + "  ")
             elif isinstance(s, If):
                 yield f"{indent}if {self.scalar(s.condition)}:"

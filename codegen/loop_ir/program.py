@@ -6,12 +6,12 @@ of a kernel's outermost parallel loops are its *tasks*, which threads share.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from fusetrace.codegen.loop_ir.control import Control, leaves, symbols_bound_by
 from fusetrace.codegen.loop_ir.costs import LAUNCH_COST, estimate, is_unbounded, run_cost_by_loops
-from fusetrace.codegen.loop_ir.loops import TASK_MODES, Body, Buffer, Loop, Poll, substitute_index
+from fusetrace.codegen.loop_ir.loops import TASK_MODES, Body, Buffer, Check, Loop, Poll, substitute_index
 from fusetrace.codegen.loop_ir.products import TiledProduct
 from fusetrace.codegen.loop_ir.room import fixed_room, padded_bytes, whole_lines
 from fusetrace.codegen.loop_ir.traversal import bound_symbols, buffers_of, walk
@@ -51,7 +51,7 @@ class Kernel:
 
         Only scalars go on the stack: LLVM 22's SROA miscompiles arrays that are used at mixed widths.
         """
-        arrays = [b for b in buffers_of(self.body) if b.space == "local" and b.type.size != 1]
+        arrays = [b for b in buffers_of(self.body) if b.space in ("local", "lanes") and not is_scalar(b)]
         own = bound_symbols(self.body) if any(not isinstance(b.type.size, int) for b in arrays) else ()
         return {b: padded_bytes(b, own) for b in arrays}
 
@@ -61,6 +61,16 @@ class Kernel:
         return any(isinstance(s, Poll) for s, _ in walk(self.body))
 
     @cached_property
+    def fails_on_threads(self) -> bool:
+        """Whether several tasks may fail at once, of which the first is to be reported."""
+        return bool(self.split_tasks()[0]) and any(isinstance(s, Check) for s, _ in walk(self.body))
+
+    @cached_property
+    def has_scalar_loops(self) -> bool:
+        """Whether it has a loop that the user wrote, and that does not run in vectors."""
+        return any(path and path[-1].number is not None and path[-1].mode != "vector" for _, path in walk(self.body))
+
+    @cached_property
     def scratch_bytes(self) -> Size:
         """The scratch memory of one task."""
         return sum(self.scratch.values())
@@ -68,6 +78,11 @@ class Kernel:
     def split_tasks(self) -> tuple[list[Loop], Body]:
         """The parallel loops, and the body of one task."""
         return split_tasks(self.body)
+
+
+def is_scalar(buffer: Buffer) -> bool:
+    """Whether `buffer` holds one element, or one for each lane."""
+    return (buffer.type.shape[0] if buffer.space == "lanes" else buffer.type.size) == 1
 
 
 def split_tasks(body: Body) -> tuple[list[Loop], Body]:
@@ -109,6 +124,7 @@ class Group:
     code: Body | TiledProduct
     ops: list[Op]
     reason: str
+    loops: list[Control[object]] = field(default_factory=list)  # those of the user's that it holds, by their numbers
 
 
 @dataclass

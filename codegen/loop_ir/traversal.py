@@ -161,8 +161,8 @@ def free_symbols(body: Body) -> set[Symbol]:
     free: set[Symbol] = set()
     bound: set[Symbol] = set()
     for s, path in walk(body):
-        sizes = sizes_of(s) + [loop.extent for loop in path]
-        sizes += [b.type.size for b, _, _ in accesses(s) if b.space == "local"]
+        sizes = sizes_of(s) + [size for loop in path for size in (loop.extent, loop.start)]
+        sizes += [b.type.size for b, _, _ in accesses(s) if b.space in ("local", "lanes")]
         free |= index_symbols(tuple(sizes)).difference(loop.counter for loop in path)
         if isinstance(s, Bind):
             bound.add(s.symbol)
@@ -250,6 +250,8 @@ def strip(loop: Loop, chunk: Size) -> tuple[Loop, Loop]:
     outer = counter(f"{name}0", ceil_div(loop.counter.limit, chunk))
     inner = counter(f"{name}1", chunk)
     extent = chunk if loop.extent % chunk == 0 else minimum(chunk, loop.extent - outer.size * chunk)
+    header = Loop(outer, ceil_div(loop.extent, chunk), (), loop.role, number=loop.number)
+    if loop.mode in ("steps", "masked"):
+        return header, loop._replace(start=outer.size * chunk, extent=extent)
     body = substitute_body(loop.body, {loop.counter: outer.size * chunk + inner.size})
-    header = Loop(outer, ceil_div(loop.extent, chunk), (), loop.role)
     return header, loop._replace(counter=inner, extent=extent, body=body)

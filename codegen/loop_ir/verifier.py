@@ -125,6 +125,8 @@ def _verify_place(s: Statement, path: Path) -> None:
     if isinstance(s, BreakUnless):
         is_breakable = bool(path) and path[-1].role == "serial" and path[-1].mode != "unrolled"
         _require(is_breakable, "the innermost loop around a break is not a plain serial one")
+    if isinstance(s, Call) or (isinstance(s, Loop) and s.mode in ("vector", "masked")):
+        _require(all(loop.mode != "masked" for loop in path), "a masked loop holds a call, or a loop in lanes")
     if isinstance(s, If | Call | Check | Bind | Poll) or (isinstance(s, Loop) and s.mode != "unrolled"):
         _require(all(loop.mode != "vector" for loop in path), f"a vector loop holds a {type(s).__name__} statement")
 
@@ -133,9 +135,10 @@ def _verify_loop(loop: Loop, scope: _Scope) -> None:
     around, is_tasks = [outer.mode for outer in scope.path], loop.mode in TASK_MODES
     _require(loop.counter not in scope.counters, f"the counter {loop.counter} is bound twice")
     _require(loop.role != "serial" or loop.mode in _IN_ORDER, f"a serial loop has the mode {loop.mode}")
+    _require(loop.start == 0 or loop.mode in ("steps", "masked"), f"a {loop.mode} loop has a start")
     if loop.mode == "unrolled":
         _require(isinstance(loop.extent, int), "an unrolled loop's extent is not a number")
-    if loop.mode in ("vector", "grid", "blocks"):
+    if loop.mode in ("vector", "masked", "grid", "blocks"):
         _require(min(loop.widths, default=0) > 0, f"a {loop.mode} loop has no width")
     if loop.mode == "threads":
         _require("blocks" in around and "threads" not in around, "a loop over threads does not have a block to itself")

@@ -97,16 +97,22 @@ def of_function(graph: Graph, inputs: Sequence[Buffer], written: Sequence[int]) 
     return block
 
 
-def of_loop(op: Op, buffers: Mapping[Operand, Buffer], row: Size | None = None) -> Block:
-    """One step of a loop. A scan's works on one `row` of its xs and ys."""
+def of_loop(op: Op, buffers: Mapping[Operand, Buffer], rotation: Mapping[Buffer, Buffer], row: Size | None) -> Block:
+    """One step of a loop. A scan's works on one `row` of its xs and ys.
+
+    It leaves the next value of each carry in `rotation` in the buffer that this names.
+    """
     params = LoopParams.of(op)
     body, count = params.body, params.carry_count
     constants, carries, xs = params.inputs(body.params)
     block = Block(list(body.ops))
     for param, operand in zip(constants, op.operands):
         block.bind(param, operand, buffers)
-    for param, final, result in zip(carries, body.outputs, op.results):
-        block.carry(param, final, buffers[result])
+    holders: dict[Buffer, Operand] = {buffers[result]: param for param, result in zip(carries, op.results)}
+    block.buffers |= {param: buffer for buffer, param in holders.items()}
+    for final, result in zip(body.outputs[:count], op.results):
+        home = rotation.get(buffers[result], buffers[result])
+        block.carry(holders.get(home) or Value(result.type), final, home)
     if row is None:
         return block
     for param, operand in zip(xs, op.operands[len(constants) + count :]):

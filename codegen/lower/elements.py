@@ -35,7 +35,7 @@ from fusetrace.ir.ops.indexing import ConcatenateParams, GatherParams, SlicePara
 from fusetrace.ir.ops.movement import BroadcastParams, SizeParams, TransposeParams
 from fusetrace.ir.ops.reduction import ReduceParams
 from fusetrace.ir.ops.windows import WindowsParams
-from fusetrace.ir.sizes import Size, bounds_of, maximum, minimum
+from fusetrace.ir.sizes import Size, bounds_of, maximum, minimum, proved_negative
 from fusetrace.ir.types import BOOL, INT64, DType
 
 # A rule yields each element that it needs, is sent its scalar, and returns its own result. Running
@@ -52,6 +52,7 @@ class Elements:
         self.inlined, self.buffer_of = inlined, buffer_of
         self.body: list[Simple] = []
         self.ops: dict[Op, None] = {}  # those that have been inlined, as an ordered set
+        self.positions: dict[Scalar, Size] = {}
         self.known: dict[Request, Scalar] = {}
 
     def element(self, x: Operand, index: Index) -> Scalar:
@@ -108,6 +109,7 @@ class Elements:
             return Constant(value, INT64)
         result = Temp(INT64)
         self.body.append(Position(result, value))
+        self.positions[result] = value
         return result
 
     def _stored(self, x: Operand, index: Index) -> Scalar | None:
@@ -128,17 +130,22 @@ def window_index(window: Window, index: Index) -> Index:
 
 
 def picked_index(
-    e: Elements, x: Operand, indices: Iterable[Operand], axes: tuple[int, ...], index: Index
+    e: Elements, x: Operand, indices: Iterable[Operand], axes: tuple[int, ...], index: Index, is_atomic: bool = False
 ) -> Generator[Request, Scalar, Index]:
     """Where element `index` of a gather or scatter lies in `x`.
 
     The indices are clamped, so that the access is safe wherever it is moved. Raising IndexError is left to a `check`.
+    One that only counts becomes a plain position, unless the access `is_atomic`, which a GPU tells by its index.
     """
     lead = len(index) - (len(x.shape) - len(axes))
     picked: dict[int, Size] = {}
     for axis, array in zip(axes, indices, strict=True):
         last = x.shape[axis] - 1
         raw = yield array, index[:lead]
+        known = None if is_atomic else e.positions.get(raw)
+        if known is not None and bounds_of(known)[0] >= 0 and proved_negative(known - last - 1):
+            picked[axis] = known
+            continue
         below = e.compute(elementwise.minimum, INT64, raw, e.position(last))
         clamped = e.compute(elementwise.maximum, INT64, below, e.position(0))
         picked[axis] = Indirect(clamped, index_symbols(index[:lead]), (0, bounds_of(last)[1])).size

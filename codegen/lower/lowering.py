@@ -43,7 +43,9 @@ from fusetrace.codegen.lower.blocks import Block
 from fusetrace.codegen.lower.counters import row_at, step_counter, without_indices
 from fusetrace.codegen.lower.elements import Elements, picked_index, product_term, window_index
 from fusetrace.codegen.lower.inlining import Overwrite, can_inline, choose_stored, overwrites
+from fusetrace.codegen.lower.rotation import plan_rotation
 from fusetrace.codegen.routines import ROUTINES
+from fusetrace.ir.errors import Source
 from fusetrace.ir.foreign.base import foreign_calls
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Primitive, Value
 from fusetrace.ir.ops import checks, contraction, elementwise, indexing, movement, reduction, sizing
@@ -52,6 +54,7 @@ from fusetrace.ir.ops.indexing import ConcatenateParams, GatherParams, ScatterPa
 from fusetrace.ir.ops.reduction import AccumulateParams, ReduceParams
 from fusetrace.ir.ops.sizing import BindParams
 from fusetrace.ir.region import in_place_pairs
+from fusetrace.ir.regions.carries import LoopParams
 from fusetrace.ir.regions.cond import CondParams, cond
 from fusetrace.ir.regions.loop import while_
 from fusetrace.ir.regions.scan import ScanParams, scan
@@ -72,18 +75,18 @@ class LoweredGraph:
     steps: list[Step]
 
 
-def lower(graph: Graph, written: Sequence[int], orders_scatters: bool) -> LoweredGraph:
+def lower(graph: Graph, written: Sequence[int], is_cpu: bool) -> LoweredGraph:
     """Lower `graph`, whose last outputs are stored back into the parameters at the positions `written`.
 
-    With `orders_scatters`, a scatter's loops over its indices are serial, as repeated indices require. Without it they
-    are free, and the target must combine repeated indices atomically.
+    For a CPU, a scatter's loops over its indices are serial, as repeated indices require. For a GPU they are free, and
+    it must combine repeated indices atomically.
     """
     graph = without_indices(graph)
     inputs = [Buffer(x.type) for x in graph.params]
     constants: dict[Operand, Buffer] = {x: Buffer(x.type) for x in graph.constants()}
     tables = [op for op in graph.walk() if op.primitive is checks.check], foreign_calls(graph)
     numbers = {_row_key(op): n for table in tables for n, op in enumerate(table)}
-    lowering = _Lowering(_Context(constants, {n: inputs[n] for n in written}, numbers, orders_scatters), depth=0)
+    lowering = _Lowering(_Context(constants, {n: inputs[n] for n in written}, numbers, is_cpu), depth=0)
     results = lowering.run(blocks.of_function(graph, inputs, written))
     outputs = lowering.claim(results, taken={*inputs, *constants.values()})
     return LoweredGraph(inputs, outputs, list(constants.values()), lowering.steps)
@@ -95,7 +98,7 @@ class _Context(NamedTuple):
     constants: Mapping[Operand, Buffer]
     arguments: Mapping[int, Buffer]  # those that are written, by position
     table_rows: Mapping[Hashable, int]  # of the checks, and separately of the foreign calls, in the runtime's tables
-    orders_scatters: bool
+    is_cpu: bool
 
 
 class _Lowering:
@@ -211,15 +214,16 @@ class _Lowering:
             return
         buffer = self.buffers[op.result]
         e, counters, index = self.begin(new.shape)
-        at = e.run(picked_index(e, op.result, indices, ScatterParams.of(op).axes, index))
+        at = e.run(picked_index(e, op.result, indices, ScatterParams.of(op).axes, index, not self.context.is_cpu))
         value = e.element(new, index)
         if buffer in Footprint(e.body).reads:
             self.scatter(op, [self.snapshot(x) for x in (new, *indices)])
             return
         combine = ScatterParams.of(op).combine
         e.body.append(Store(buffer, at, value, reduction.COMBINERS[combine] if combine else None))
-        picking = index_symbols(index[: len(indices[0].shape)]) & set(counters)
-        self.finish(e, counters, op, serial=picking if self.context.orders_scatters else ())
+        # Only a counter that is itself a position, as a batch's is, keeps its iterations apart.
+        picking = {c for c in index_symbols(index[: len(indices[0].shape)]) & set(counters) if c.size not in at}
+        self.finish(e, counters, op, serial=picking if self.context.is_cpu else ())
 
     def reduce(self, op: Op) -> None:
         (x,), params = op.operands, ReduceParams.of(op)
@@ -300,8 +304,8 @@ class _Lowering:
         predicate: Buffer | None = None,
         over: Counter | None = None,
         extent: Size = 0,
-    ) -> None:
-        """Add a loop or a branch, with the steps of each of its `regions`."""
+    ) -> Control[Step]:
+        """A loop or a branch, with the steps of each of its `regions`."""
         bodies = []
         for block in regions:
             inner = _Lowering(self.context, self.depth + 1)
@@ -310,15 +314,37 @@ class _Lowering:
         live = [self.buffers[x] for x in (*op.operands, *op.results) if x in self.buffers]
         if predicate:
             live.append(predicate)
-        self.steps.append(Control(op, bodies, live, predicate, over, extent))
+        return Control(op, bodies, live, predicate, over, extent)
+
+    def loop(self, op: Op) -> None:
+        """A `scan` or a `while`."""
+        params, plan = LoopParams.of(op), plan_rotation(op) if self.context.is_cpu else {}
+        homes = {op.results[n]: self.buffers[op.results[n]] for n in plan}
+        self.buffers |= {x: self.copy(x) for x in homes}
+        rotation = {
+            self.buffers[op.results[n]]: Buffer(op.results[n].type) if home is None else self.buffers[op.results[home]]
+            for n, home in plan.items()
+        }
+        left = [buffer for buffer in rotation if buffer not in rotation.values()]
+        for spare in [buffer for buffer in rotation.values() if buffer not in rotation]:
+            rotation[spare] = next(buffer for buffer in left if buffer.type == spare.type)
+            left.remove(rotation[spare])
+        if isinstance(params, ScanParams):
+            step = step_counter(params, self.depth)
+            block = blocks.of_loop(op, self.buffers, rotation, row_at(step, params))
+            control = self.control(op, [block], over=step, extent=params.length)
+        else:
+            control = self.control(op, [blocks.of_loop(op, self.buffers, rotation, None)], self.buffers[op.results[0]])
+        lines: dict[Operand, Source | None] = {x: inner.source for inner in params.body.ops for x in inner.results}
+        control.carries = {self.buffers[x]: lines.get(end) for x, end in zip(op.results, params.body.outputs)}
+        control.rotation, control.buffers = rotation, [*control.buffers, *rotation]
+        self.steps += [control, Fence("the loop before it trades buffers")] if rotation else [control]
+        for x, home in homes.items():
+            self.write(x, home, lambda index: index, None)
+            self.buffers[x] = home
 
     def barrier(self, op: Op) -> None:
         self.steps.append(Fence("a checkpoint's replay starts here"))
-
-    def scan(self, op: Op) -> None:
-        params = ScanParams.of(op)
-        step = step_counter(params, self.depth)
-        self.control(op, [blocks.of_loop(op, self.buffers, row_at(step, params))], over=step, extent=params.length)
 
     def bind_size(self, op: Op) -> None:
         """Store the value, clamped to what is known of the symbol, and bind the symbol to that."""
@@ -335,12 +361,9 @@ class _Lowering:
         self.finish(e, counters, op)
         self.steps += [Control(op, [], [buffer], buffer, binds=symbol), Fence("it needs a size that comes from data")]
 
-    def while_(self, op: Op) -> None:
-        self.control(op, [blocks.of_loop(op, self.buffers)], predicate=self.buffers[op.results[0]])
-
     def cond(self, op: Op) -> None:
         branches = [blocks.of_branch(op, branch, self.buffers) for branch in CondParams.of(op).branches]
-        self.control(op, branches, predicate=self.buffers[op.operands[0]])
+        self.steps.append(self.control(op, branches, predicate=self.buffers[op.operands[0]]))
 
     def check(self, op: Op) -> None:
         commits = checks.commits_of(op)
@@ -394,7 +417,7 @@ _RULES: dict[Primitive, Callable[[_Lowering, Op], None]] = {
     checks.check: _Lowering.check,
     movement.barrier: _Lowering.barrier,
     sizing.bind_size: _Lowering.bind_size,
-    scan: _Lowering.scan,
-    while_: _Lowering.while_,
+    scan: _Lowering.loop,
+    while_: _Lowering.loop,
     cond: _Lowering.cond,
 }

@@ -23,18 +23,21 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
-from fusetrace.codegen.loop_ir.control import Control, Fence
+from fusetrace.codegen.loop_ir.control import Control, Fence, leaves
 from fusetrace.codegen.loop_ir.costs import KERNEL_LIMIT, PARALLEL_COST, code_size, estimate, is_unbounded, run_cost
 from fusetrace.codegen.loop_ir.dependence import STATUS, Footprint, same_iteration
 from fusetrace.codegen.loop_ir.loops import Body, Buffer, Counter, Loop, Role, enclose, index_symbols, whole_loop
 from fusetrace.codegen.loop_ir.nests import Nest
 from fusetrace.codegen.loop_ir.products import TiledProduct
 from fusetrace.codegen.loop_ir.program import Group
+from fusetrace.codegen.loop_ir.traversal import bound_symbols
 from fusetrace.codegen.lower.lowering import Step
 from fusetrace.codegen.passes import nesting
+from fusetrace.codegen.passes.independence import find_dependence
 from fusetrace.codegen.passes.repeated_steps import Piece, regular_starts, repeated_kinds
+from fusetrace.ir.foreign.base import Foreign
 from fusetrace.ir.graph import Op
 
 _LOOK_BACK = 24  # how many recent loops a nest considers, which keeps fusion linear
@@ -48,6 +51,14 @@ class FusionLimits(NamedTuple):
     enough_rows: int  # to keep the machine busy
     row_cost: int  # with fewer rows than that, the most run cost that one row may have
     nests_control: bool  # whether a kernel may hold any loops and branches, and not only one loop around straight code
+
+
+class _Setting(NamedTuple):
+    """What holds throughout one program."""
+
+    arguments: set[Buffer]
+    limits: FusionLimits
+    loops: list[Control[Any]]  # those that have moved into kernels, by their numbers
 
 
 Fused: TypeAlias = "Group | Control[Fused]"
@@ -75,10 +86,9 @@ class _Node:
     outside: Control[Fused] | None = None  # the form of a binding, unless a loop or branch takes it into a kernel
 
     def needs_launch(self, limits: FusionLimits) -> bool:
-        """Whether it is worth threads, or cannot be part of a kernel at all."""
-        return not (self.runs_on_one_core or self.run_cost < limits.small_cost) or not (
-            self.counter or isinstance(self.content, Nest)
-        )
+        """Whether it is worth threads. Foreign code gets none, whatever it costs."""
+        calls_out = limits.nests_control and any(isinstance(op.primitive, Foreign) for op in self.ops[:1])
+        return not (self.runs_on_one_core or calls_out or self.run_cost < limits.small_cost)
 
     def absorb(self, other: "_Node") -> None:
         self.footprint.add(other.footprint)
@@ -100,10 +110,14 @@ def fuse(steps: Sequence[Step], arguments: set[Buffer], limits: FusionLimits) ->
 
     No write to the caller's `arguments` moves across a check, so that after an error they hold what NumPy's would.
     """
-    return _pack(_nodes(steps, arguments, limits), limits)
+    setting = _Setting(arguments, limits, [])
+    fused = _pack(_nodes(steps, setting), limits)
+    for group in leaves(fused) if setting.loops else ():
+        nesting.renumber_loops(group, setting.loops)
+    return fused
 
 
-def _nodes(steps: Sequence[Step], arguments: set[Buffer], limits: FusionLimits) -> list[_Node]:
+def _nodes(steps: Sequence[Step], setting: _Setting) -> list[_Node]:
     """The outermost nodes of the fused `steps`, in the order in which they run."""
     closed: list[_Node] = []  # those before the last fence, which nothing may join
     items: list[_Node] = []
@@ -114,15 +128,15 @@ def _nodes(steps: Sequence[Step], arguments: set[Buffer], limits: FusionLimits) 
             closed, items = closed + items, []
             fences[len(closed)] = step.reason
         elif isinstance(step, Control):
-            items.append(_control(step, arguments, limits))
+            items.append(_control(step, setting))
         elif isinstance(step, TiledProduct):
             footprint = Footprint([step.left, step.right, *step.epilogue])
             items.append(_Node(footprint, 0, PARALLEL_COST, list(step.ops), step, reason="a product starts one"))
         else:
-            leaf = _leaf(step, arguments)
+            leaf = _leaf(step, setting.arguments)
             if step in repeated:
                 leaf.step_kinds.add(repeated[step])
-            _place(items, step, leaf, 0, limits)
+            _place(items, step, leaf, 0, setting.limits)
     nodes = closed + items
     for position, reason in fences.items():
         if position < len(nodes):
@@ -130,9 +144,9 @@ def _nodes(steps: Sequence[Step], arguments: set[Buffer], limits: FusionLimits) 
     return nodes
 
 
-def _control(step: Control[Step], arguments: set[Buffer], limits: FusionLimits) -> _Node:
+def _control(step: Control[Step], setting: _Setting) -> _Node:
     """Fuse the bodies of a loop or a branch. If nothing in them needs a launch of its own, it all becomes one leaf."""
-    nodes = [_nodes(body, arguments, limits) for body in step.bodies]
+    limits, nodes = setting.limits, [_nodes(body, setting) for body in step.bodies]
     inner = list(itertools.chain(*nodes))
     footprint = Footprint()
     footprint.reads = {step.scalar: {()}} if step.scalar else {}
@@ -140,30 +154,43 @@ def _control(step: Control[Step], arguments: set[Buffer], limits: FusionLimits) 
         footprint.add(node.footprint)
     size, cost = sum(node.code_size for node in inner), sum(node.run_cost for node in inner)
     ops = [step.op, *[op for node in inner for op in node.ops]]
+    fits_a_kernel = all(node.counter or isinstance(node.content, Nest) for node in inner) and not step.rotation
+    bodies = [tuple(statement for node in body for statement in node.body()) for body in nodes if fits_a_kernel]
+    if len(nodes) == 1:
+        own = frozenset(bound_symbols(bodies[0]) if bodies else ())
+        is_known = fits_a_kernel or step.rotation or step.is_while
+        step.dependence = find_dependence(step, footprint, ops, own) if is_known else "its steps take several launches"
+    is_free = bool(step.counter) and not step.dependence and limits.nests_control
 
-    def between_launches() -> Control[Fused]:
-        return replace(cast(Control[Fused], step), bodies=[_pack(body, limits) for body in nodes])
+    def between_launches() -> _Node:
+        control = replace(cast(Control[Fused], step), bodies=[_pack(body, limits) for body in nodes])
+        return _Node(footprint, 0, PARALLEL_COST, [step.op], control)
 
-    if any(node.needs_launch(limits) for node in inner):
-        return _Node(footprint, 0, PARALLEL_COST, [step.op], between_launches())
-    bodies = [tuple(statement for node in body for statement in node.body()) for body in nodes]
-    if size <= KERNEL_LIMIT and 0 < cost < limits.small_cost and nesting.is_flat(step, bodies):
+    # Threads are better spent on many independent steps than on the work within each.
+    takes_threads = is_free and estimate(step.extent) >= limits.enough_rows and nesting.has_small_steps(step, bodies)
+    if not fits_a_kernel or (not takes_threads and any(node.needs_launch(limits) for node in inner)):
+        return between_launches()
+    number = len(setting.loops)
+    setting.loops.append(step)
+    if not is_free and size <= KERNEL_LIMIT and 0 < cost < limits.small_cost and nesting.is_flat(step, bodies):
         if step.counter and not nesting.is_long(step, cost):
-            loop = Loop(step.counter, step.extent, bodies[0], "serial")
+            loop = Loop(step.counter, step.extent, bodies[0], "serial", number=number)
             total = cost * estimate(step.extent)
             node = _Node(footprint, size, total, ops, Nest((), (loop,), ops), reason="a loop starts one")
             node.runs_on_one_core = limits.nests_control and not nesting.has_lanes(bodies[0])
             return node
         if not limits.nests_control or (step.counter and nesting.has_lanes(bodies[0])):
             chunked = nesting.in_chunks(cast(Control[Fused], step), Group(bodies[0], ops[1:], ""), cost)
-            return _Node(footprint, 0, PARALLEL_COST, [step.op], chunked or between_launches())
+            return _Node(footprint, 0, PARALLEL_COST, [step.op], chunked) if chunked else between_launches()
     if not limits.nests_control or size > nesting.MOST_CODE or not nesting.has_room(step, bodies):
-        return _Node(footprint, 0, PARALLEL_COST, [step.op], between_launches())
-    code = nesting.as_statements(step, bodies)
+        return between_launches()
+    code = nesting.as_statements(step, bodies, number)
     node = _Node(footprint, size + 1, run_cost(code), ops, Nest((), code, ops), reason="a loop or branch starts one")
-    node.runs_on_one_core = True
+    node.runs_on_one_core = not is_free or (node.run_cost < limits.small_cost and not is_unbounded(step.extent))
+    if not node.runs_on_one_core:
+        node.run_cost = max(node.run_cost, limits.small_cost)
     if step.binds:
-        node.outside = between_launches()
+        node.outside = cast(Control[Fused], step)
     return node
 
 
@@ -304,6 +331,8 @@ def _pack(items: Sequence[_Node], limits: FusionLimits) -> list[Fused]:
         if control := item.outside or (item.content if isinstance(item.content, Control) else None):
             groups.append(control)
             cost_left = 0
+        elif isinstance(item.content, Nest) and not item.content.body:  # a loop that changes nothing
+            continue
         elif item.code_size <= size_left and cost < cost_left and position not in starts:
             last = groups[-1]
             assert isinstance(last, Group) and isinstance(last.code, tuple)

@@ -17,10 +17,23 @@ from typing import Any, TypeVar
 
 from fusetrace.codegen.loop_ir.control import Control
 from fusetrace.codegen.loop_ir.costs import KERNEL_LIMIT, LONGEST_TASK, TASK_COST, estimate, is_unbounded
-from fusetrace.codegen.loop_ir.loops import Bind, Body, BreakUnless, If, Load, Loop, StepCounter, Temp, counter
+from fusetrace.codegen.loop_ir.loops import (
+    Bind,
+    Body,
+    BreakUnless,
+    Call,
+    Check,
+    If,
+    Load,
+    Loop,
+    StepCounter,
+    Temp,
+    counter,
+    index_symbols,
+)
 from fusetrace.codegen.loop_ir.program import Group
 from fusetrace.codegen.loop_ir.room import fixed_room
-from fusetrace.codegen.loop_ir.traversal import bound_symbols, buffers_of, strip, walk
+from fusetrace.codegen.loop_ir.traversal import accesses, bound_symbols, buffers_of, map_loops, strip, walk
 from fusetrace.ir.sizes import symbols_of
 from fusetrace.ir.types import BOOL, INT64
 
@@ -28,13 +41,15 @@ C = TypeVar("C", bound=Control[Any])
 
 MOST_CODE = 16 * KERNEL_LIMIT  # in one kernel. It has many blocks, and LLVM's time depends most on the largest
 _LEAST_STEPS = 16  # of a while loop, for a chunk of them to be worth it
+_MOST_OWN_BYTES = 2**23
 _USUAL_STEPS = 64  # what the costs take a while loop to have
 
 
-def as_statements(control: Control[Any], bodies: Sequence[Body]) -> Body:
-    """`control` around `bodies`, within a kernel."""
+def as_statements(control: Control[Any], bodies: Sequence[Body], number: int) -> Body:
+    """`control` around `bodies`, within a kernel. A loop gets this `number`."""
     if control.counter:
-        return (Loop(control.counter, control.extent, bodies[0], "serial", "steps"),) if bodies[0] else ()
+        loop = Loop(control.counter, control.extent, bodies[0], "serial", "steps", number=number)
+        return () if not loop.body else (loop,) if control.dependence else (_freed(loop),)
     assert control.scalar
     first, next_ = Temp(INT64 if control.binds else BOOL), Temp(BOOL)
     load = Load(first, control.scalar, ())
@@ -46,14 +61,28 @@ def as_statements(control: Control[Any], bodies: Sequence[Body]) -> Body:
     depth = max((sum(loop.mode == "endless" for loop in path) for _, path in walk(bodies[0])), default=0)
     steps = counter(f"step{depth}", _USUAL_STEPS)
     body = (*bodies[0], Load(next_, control.scalar, ()), BreakUnless(next_))
-    return load, If(first, (Loop(steps, steps.limit, body, "serial", "endless"),))
+    return load, If(first, (Loop(steps, steps.limit, body, "serial", "endless", number=number),))
+
+
+def _freed(loop: Loop) -> Loop:
+    """A loop of independent steps. Around straight nests it is like a loop of array code, and gets its passes."""
+    for s, path in walk(loop.body):
+        shapes = [size for buffer, _, _ in accesses(s) for size in buffer.type.shape]
+        is_shaped = loop.counter in index_symbols((*shapes, *[inner.counter.limit for inner in path]))
+        if is_shaped or isinstance(s, If | Bind | Check | Call) or any(inner.mode != "plain" for inner in path):
+            return loop._replace(role="free")
+    return loop._replace(role="free", mode="plain")
 
 
 def is_flat(control: Control[Any], bodies: Sequence[Body]) -> bool:
     """Whether `control` is a loop that holds no other control flow than flat loops, and whose index shapes nothing."""
     if len(bodies) != 1 or isinstance(control.counter, StepCounter):
         return False
-    return not any(isinstance(s, If | Bind) or any(p.mode == "steps" for p in path) for s, path in walk(bodies[0]))
+    return not any(isinstance(s, If | Bind) or any(map(_is_of_steps, path)) for s, path in walk(bodies[0]))
+
+
+def _is_of_steps(loop: Loop) -> bool:
+    return loop.mode == "steps" or isinstance(loop.counter, StepCounter)
 
 
 def is_long(control: Control[Any], step_cost: int) -> bool:
@@ -85,3 +114,22 @@ def in_chunks(control: C, group: Group, step_cost: int) -> C | None:
     steps, goes_on = counter("step", TASK_COST // step_cost), Temp(BOOL)
     body = (*group.code, Load(goes_on, control.scalar, ()), BreakUnless(goes_on))
     return replace(control, bodies=[[replace(group, code=(Loop(steps, steps.limit, body, "serial"),))]])
+
+
+def has_small_steps(control: Control[Any], bodies: Sequence[Body]) -> bool:
+    """Whether each thread can have its own copy of what one step of a loop keeps to itself."""
+    own = set(buffers_of(bodies[0], written=True)) - control.carries.keys()
+    return sum(estimate(buffer.type.nbytes) for buffer in own) <= _MOST_OWN_BYTES
+
+
+def renumber_loops(group: Group, loops: Sequence[Control[Any]]) -> None:
+    """Count the numbers of a group's loops from 0, so that equal groups have equal code, and list those loops."""
+
+    def renumbered(loop: Loop) -> Loop:
+        if loop.number is None:
+            return loop
+        group.loops.append(loops[loop.number])
+        return loop._replace(number=len(group.loops) - 1)
+
+    if isinstance(group.code, tuple):
+        group.code = map_loops(group.code, renumbered)

@@ -10,8 +10,10 @@ from fusetrace.ir.sizes import stride_of
 
 def perfect_nest(body: Body) -> list[Loop]:
     """The outer loops of `body` that have no statement beside them, from the outside in, as far as they can move."""
-    loops = []
-    while len(body) == 1 and isinstance(body[0], Loop) and body[0].mode not in ("unrolled", "steps", "endless"):
+    loops: list[Loop] = []
+    while len(body) == 1 and isinstance(body[0], Loop) and body[0].mode not in ("unrolled", "endless"):
+        if body[0].mode in ("steps", "masked"):  # nothing moves out of one, but its own steps may be independent
+            return loops if body[0].role == "serial" or loops else [body[0]]
         loops.append(body[0])
         body = body[0].body
     return loops
@@ -41,7 +43,7 @@ def _merged(slow: Loop, fast: Loop, body: Body) -> Loop | None:
     """One loop around `body` whose counter stands for `slow * fast.extent + fast`, or None if there is none."""
     if slow.role == "serial" or any(loop.mode != "plain" or loop.role != slow.role for loop in (slow, fast)):
         return None
-    if any(loop.extent != loop.counter.limit for loop in (slow, fast)):
+    if any(loop.extent != loop.counter.limit for loop in (slow, fast)) or fast.number is not None:
         return None
     for statement, path in walk(body):
         if isinstance(statement, Call) or any(loop.extent != loop.counter.limit for loop in path):
@@ -53,7 +55,13 @@ def _merged(slow: Loop, fast: Loop, body: Body) -> Loop | None:
         if stride is None or stride_of(address, slow.counter) != stride * fast.extent:
             return None
     both = counter(slow.counter.name + fast.counter.name, slow.extent * fast.extent)
-    return Loop(both, both.limit, substitute_body(body, {slow.counter: 0, fast.counter: both.size}), slow.role)
+    return Loop(
+        both,
+        both.limit,
+        substitute_body(body, {slow.counter: 0, fast.counter: both.size}),
+        slow.role,
+        number=slow.number,
+    )
 
 
 def copies(body: Body) -> float:

@@ -82,7 +82,7 @@ def write_library(path: Path, frozen: Frozen, name: str, target: str) -> None:
             *safety_conditions([frozen.graph, *[g for op in frozen.graph.walk() for g in op.regions]]),
         ],
     )
-    pieces = object_file(graph, interface, cpu, _description(name, signature, graph))
+    pieces = object_file(graph, interface, cpu, lambda compiled: _description(name, signature, compiled))
     with replacing(path.with_name(f"{name}.h")) as text, replacing(path) as binary:
         text.write_text(header(name, signature), encoding="ascii")
         link(pieces, binary)

@@ -118,7 +118,7 @@ class Lowered:
             raise InvalidValueError(f"cannot draw the stage {stage!r}: the graphs are 'traced' and 'optimized'")
         from fusetrace._inspect.groups import groups_by_op
 
-        return format_dot(self._optimized, self._written, groups_by_op(self._groups))
+        return format_dot(self._stages.improved, self._written, groups_by_op(self._groups))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page that links the source, the IR, the groups and their memory.
@@ -130,7 +130,7 @@ class Lowered:
     def _page(self) -> str:
         from fusetrace._inspect.page import format_page
 
-        return format_page(self._traced, self._optimized, self._stages.program, self._groups, self._unrolled)
+        return format_page(self._traced, self._stages.improved, self._stages.program, self._groups, self._unrolled)
 
     def _repr_html_(self) -> str:
         from fusetrace._inspect.page import framed

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fusetrace._inspect.excerpts import excerpts
 from fusetrace._inspect.groups import GroupReport, groups_by_op
 from fusetrace._inspect.labels import Bytes, group_hue, group_name, printable
+from fusetrace._inspect.loops import describe_loops
 from fusetrace._inspect.memory import live_bytes
 from fusetrace._inspect.summary import describe_unrolled, format_totals
 from fusetrace.codegen.loop_ir.printer import format_kernel
@@ -34,6 +35,8 @@ def format_page(
     sources = dict.fromkeys(op.source for graph in (traced, optimized) for op in graph.walk() if op.source)
     ids = {source: n for n, source in enumerate(sources)}
     live = live_bytes(program)
+    loops = [_loop_card("unrolled loop", facts) for facts in describe_unrolled(unrolled)]
+    loops += [_loop_card("loop", facts) for facts in describe_loops(program)]
     return string.Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script=_asset("page.js"),
@@ -42,7 +45,7 @@ def format_page(
         source="\n".join(_source_rows(ids, groups)),
         optimized="\n".join(_ir_rows(optimized, ids, groups_by_op(groups))),
         traced="\n".join(_ir_rows(traced, ids, {})),
-        groups="\n".join([*map(_unrolled_card, describe_unrolled(unrolled)), *map(_card, groups)]),
+        groups="\n".join([*loops, *map(_card, groups)]),
         peak=max(live, default=Bytes()),
         bars="\n".join(_bars(groups, live)),
         loops="\n".join(f'<template id="{f.name}">{html.escape(format_kernel(f))}</template>' for f in program.kernels),
@@ -84,8 +87,8 @@ def _facts(facts: Mapping[str, str]) -> str:
     return f"<dl>{''.join(f'<dt>{heading}</dt><dd>{_text(text)}</dd>' for heading, text in facts.items())}</dl>"
 
 
-def _unrolled_card(facts: Mapping[str, str]) -> str:
-    return f'<article class="unrolled"><span class="tag more">unrolled loop</span>{_facts(facts)}</article>'
+def _loop_card(title: str, facts: Mapping[str, str]) -> str:
+    return f'<article class="loop"><span class="tag more">{title}</span>{_facts(facts)}</article>'
 
 
 def _card(group: GroupReport) -> str:

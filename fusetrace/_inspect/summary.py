@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from fusetrace._inspect.groups import GroupReport
 from fusetrace._inspect.labels import Bytes, counted, format_source, group_name, printable
+from fusetrace._inspect.loops import describe_loops
 from fusetrace._inspect.memory import live_bytes
 from fusetrace.codegen.loop_ir.program import Program
 from fusetrace.ir.errors import Source
@@ -16,9 +17,10 @@ _INDENT = 14
 
 
 def format_summary(program: Program, groups: Sequence[GroupReport], unrolled: Sequence[Unrolled]) -> str:
-    """A line of totals, a paragraph for each loop that was unrolled, and one for each group."""
+    """A line of totals, a paragraph for each loop, and one for each group."""
     totals = format_totals(groups, live_bytes(program))
     paragraphs = [_paragraph("Unrolled loop", facts) for facts in describe_unrolled(unrolled)]
+    paragraphs += [_paragraph("Loop", facts) for facts in describe_loops(program)]
     paragraphs += [_paragraph(group_name(group.number), group.facts) for group in groups]
     return "\n\n".join([f"{printable(program.name)}: {totals}", *paragraphs])
 

@@ -24,17 +24,12 @@ class CheckParams(FailureParams):
     """The parameters of `check`."""
 
     raises: Recipe | None = None  # for the user's own `raise`; `error` and `message` then serve only C libraries
-
-
-class CommitParams(CheckParams):
-    """The parameters of a `check` in a call that writes to its arguments."""
-
-    commits: tuple[int, ...]  # their positions among the program's parameters
+    commits: tuple[int, ...] = ()  # the positions of the written ones among the program's parameters
 
 
 def commits_of(op: Op) -> dict[int, Operand]:
     """What a check leaves in each of the program's written parameters if it fails."""
-    positions = op.params.commits if isinstance(op.params, CommitParams) else ()
+    positions = CheckParams.of(op).commits
     return dict(zip(positions, op.operands[len(op.operands) - len(positions) :]))
 
 

@@ -7,7 +7,7 @@ broadcasting: the tracer writes both out. A primitive named after a ufunc means 
 import functools
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,7 +26,6 @@ from fusetrace.ir.graph import (
     is_literal,
 )
 from fusetrace.ir.ops import movement
-from fusetrace.ir.ops.movement import BroadcastParams
 from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import BOOL, DTYPE_NAMES, FLOAT16, FLOAT32, INEXACT, Array, ArrayType, DType
 
@@ -109,28 +108,6 @@ class Elementwise(Primitive):
     def evaluate(self, *arrays: Array, **params: Any) -> Any:
         return self.function(*arrays, **params)
 
-    def simplify(self, b: Builder, *operands: Operand, **params: Any) -> Operand | None:
-        if not any(b.made_by(x, movement.broadcast) for x in operands):
-            return self.shortcut(b, *operands, **params)
-        bare = [uniform_value(b, x) or x for x in operands]
-        if any(new is not old for new, old in zip(bare, operands)):
-            shape = self.infer(*operands, **params).shape
-            return movement.broadcast_to(b, b.emit(self, *bare, **params), shape)
-        return self.shortcut(b, *operands, **params) or self._before_broadcast(b, operands, params)
-
-    def shortcut(self, b: Builder, *operands: Any, **params: Any) -> Operand | None:
-        """An identity of this primitive that holds for every value, NaN and -0.0 included."""
-        return None
-
-    def _before_broadcast(self, b: Builder, operands: Operands, params: Mapping[str, Any]) -> Operand | None:
-        """If all operands are repeated in the same way, compute first and repeat the result."""
-        sources = {x: b.made_by(x, movement.broadcast) for x in operands if not is_literal(x)}
-        ways = [BroadcastParams.of(op) if op else None for op in sources.values()]
-        if not ways or ways[0] is None or any(way != ways[0] for way in ways):
-            return None
-        small = [op.operands[0] if (op := sources.get(x)) else x for x in operands]
-        return b.emit(movement.broadcast, b.emit(self, *small, **params), shape=ways[0].shape, axes=ways[0].axes)
-
     def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand | None:
         point = [*operands, result]
         if result.dtype == FLOAT16 and not isinstance(self, Multiplication | Steered):  # too narrow for a rule's steps
@@ -157,15 +134,6 @@ class Signed(Elementwise):
         super().__init__(name, kinds, *[_one] * len(signs))
         self.signs = signs
 
-    def shortcut(self, b: Builder, *xs: Operand) -> Operand | None:
-        """`x + -0.0` and `x - 0.0` are `x`. With the other zero they are not, for `x` may be -0.0."""
-        if len(xs) != 2:
-            return None
-        for n, x in enumerate(xs):
-            if self.signs[1 - n] > 0 and _is_exactly(x, -0.0 * self.signs[n]):
-                return xs[1 - n]
-        return None
-
     def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand:
         present = [(t, sign) for t, sign in zip(tangents, self.signs) if t]
         if len(present) == len(tangents):
@@ -182,22 +150,12 @@ class Multiplication(Elementwise):
     def __init__(self, name: str, kinds: str, function: Callable[..., Any] = np.multiply) -> None:
         super().__init__(name, kinds, lambda x, y, _: y, lambda x, y, _: x, function=function)
 
-    def shortcut(self, b: Builder, x: Operand, y: Operand) -> Operand | None:
-        if self is scale and (_is_exactly(x, 0) or _is_exactly(y, 0)):
-            return movement.full(b, self.infer(x, y), 0)
-        if _is_exactly(y, 1):
-            return x
-        return y if _is_exactly(x, 1) else None
-
     def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags) -> list[Addend]:
         return [b.emit(scale, ct, xs[1 - n]) if linear[n] and not linear[1 - n] else None for n in (0, 1)]
 
 
 class ByOne(Elementwise):
     """Division and powers, which do nothing if the second operand is 1."""
-
-    def shortcut(self, b: Builder, x: Operand, y: Operand) -> Operand | None:
-        return x if _is_exactly(y, 1) else None
 
     def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags) -> list[Addend]:
         if self is not divide or linear[1]:
@@ -229,11 +187,6 @@ class Select(Elementwise):
         self.require(dtypes[0] == BOOL, "the condition must be bool")
         return super().result_dtype(*dtypes[1:])
 
-    def shortcut(self, b: Builder, condition: Operand, x: Operand, y: Operand) -> Operand | None:
-        if isinstance(condition, Constant) and is_literal(condition):
-            return movement.broadcast_to(b, x if condition.array else y, x.shape or y.shape)
-        return None
-
     def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand:
         return b.emit(self, operands[0], *[t or Constant(0, result.dtype) for t in tangents[1:]])
 
@@ -259,9 +212,6 @@ class Convert(Elementwise):
         self.require(dtype in DTYPE_NAMES, "unknown dtype")
         self.require(dtypes[0].kind != "c" or dtype.kind == "c", "would drop an imaginary part")
         return dtype
-
-    def shortcut(self, b: Builder, x: Operand, dtype: DType) -> Operand | None:
-        return x if x.dtype == dtype else None
 
     def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand | None:
         return tangents[0] and cast(b, tangents[0], result.dtype)
@@ -292,12 +242,6 @@ def cast(b: Builder, x: Operand, dtype: DType) -> Operand:
     if x.dtype.kind == "c" and dtype.kind != "c":
         x = b.emit(not_equal, x, Constant(0, x.dtype)) if dtype == BOOL else b.emit(PRIMITIVES["real"], x)
     return x if x.dtype == dtype else b.emit(convert, x, dtype=dtype)
-
-
-def _is_exactly(x: Operand, number: float) -> bool:
-    if not isinstance(x, Constant) or x.shape or x.dtype.kind == "c" or x.array.item() != number:
-        return False
-    return x.dtype.kind != "f" or math.copysign(1, x.array.item()) == math.copysign(1, number)
 
 
 def _signed(b: Builder, x: Operand, sign: int) -> Operand:

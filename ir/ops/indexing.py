@@ -11,7 +11,7 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Addend, Constant, Flags, Operand, Operands, Primitive, Tangents
 from fusetrace.ir.ops import elementwise, movement
 from fusetrace.ir.ops.elementwise import Term
-from fusetrace.ir.ops.movement import BroadcastParams, Linear, with_batch
+from fusetrace.ir.ops.movement import Linear, with_batch
 from fusetrace.ir.params import Params
 from fusetrace.ir.sizes import Shape, Size, bounds_of
 from fusetrace.ir.types import INT64, Array, ArrayType
@@ -41,7 +41,8 @@ def whole(shape: Shape) -> Window:
     return tuple(Span(0, size) for size in shape)
 
 
-def _is_whole(window: Window, shape: Shape) -> bool:
+def is_whole(window: Window, shape: Shape) -> bool:
+    """Whether `window` takes all of an array of `shape`."""
     return int not in map(type, window) and window == whole(shape)
 
 
@@ -105,22 +106,11 @@ class Slice(Linear):
     def evaluate(self, x: Array, window: Window) -> Array:
         return x[_numpy_index(window)]  # type: ignore[index]
 
-    def simplify(self, b: Builder, x: Operand, window: Window) -> Operand | None:
-        if _is_whole(window, x.shape):
-            return x
-        if inner := b.made_by(x, self):
-            return b.emit(self, inner.operands[0], window=compose(SliceParams.of(inner).window, window))
-        if (inner := b.made_by(x, movement.broadcast)) and not BroadcastParams.of(inner).axes:
-            return movement.broadcast_to(b, inner.operands[0], window_shape(window))
-        if (inner := b.made_by(x, update)) and SliceParams.of(inner).window == window:
-            return inner.operands[1]
-        return None
-
     def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, window: Window) -> list[Addend]:
         def add_to(total: Operand) -> Operand:
             return b.emit(update, total, b.emit(elementwise.add, b.emit(self, total, window=window), ct), window=window)
 
-        return [ct if _is_whole(window, xs[0].shape) else add_to]
+        return [ct if is_whole(window, xs[0].shape) else add_to]
 
     def batch(self, b: Builder, size: Size, xs: Operands, _: Flags, window: Window) -> Operand:
         return b.emit(self, xs[0], window=(Span(0, size), *window))
@@ -143,13 +133,6 @@ class Update(Linear):
         """Evaluate in place."""
         x[_numpy_index(window)] = new  # type: ignore[index]
         return x
-
-    def simplify(self, b: Builder, x: Operand, new: Operand, window: Window) -> Operand | None:
-        if _is_whole(window, x.shape):
-            return new
-        if (old := b.made_by(new, slice_)) and old.operands[0] is x and SliceParams.of(old).window == window:
-            return x
-        return x if 0 in new.shape else None
 
     def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, window: Window) -> list[Addend]:
         part = b.emit(slice_, ct, window=window)  # read first, so that the write can be in place
@@ -180,9 +163,6 @@ class Concatenate(Linear):
 
     def evaluate(self, *pieces: Array, axis: int) -> Array:
         return np.concatenate(pieces, axis)
-
-    def simplify(self, b: Builder, *pieces: Operand, axis: int) -> Operand | None:
-        return pieces[0] if len(pieces) == 1 else None
 
     def transpose(self, b: Builder, ct: Operand, pieces: Operands, _: Flags, axis: int) -> list[Addend]:
         parts: list[Addend] = []

@@ -42,14 +42,6 @@ class Broadcast(Linear):
     def evaluate(self, x: Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
         return np.broadcast_to(x.reshape([n if a in axes else 1 for a, n in enumerate(shape)]), shape)
 
-    def simplify(self, b: Builder, x: Operand, shape: Shape, axes: tuple[int, ...]) -> Operand | None:
-        if x.shape == shape:
-            return x
-        if inner := b.made_by(x, self):
-            kept = tuple(axes[axis] for axis in BroadcastParams.of(inner).axes)
-            return b.emit(self, inner.operands[0], shape=shape, axes=kept)
-        return None
-
     def transpose(self, b: Builder, ct: Operand, *_: object, shape: Shape, axes: tuple[int, ...]) -> list[Addend]:
         added = tuple(axis for axis in range(len(shape)) if axis not in axes)
         return [b.emit(PRIMITIVES["reduce"], ct, combine="add", axes=added)]
@@ -78,12 +70,6 @@ class Reshape(Linear):
     def evaluate(self, x: Array, shape: tuple[int, ...]) -> Array:
         return x.reshape(shape)
 
-    def simplify(self, b: Builder, x: Operand, shape: Shape) -> Operand | None:
-        if x.shape == shape:
-            return x
-        inner = b.made_by(x, self)
-        return b.emit(self, inner.operands[0], shape=shape) if inner else None
-
     def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, shape: Shape) -> list[Addend]:
         return [reshape_to(b, ct, xs[0].shape)]
 
@@ -110,13 +96,6 @@ class Transpose(Linear):
 
     def evaluate(self, x: Array, axes: tuple[int, ...]) -> Array:
         return x.transpose(axes)
-
-    def simplify(self, b: Builder, x: Operand, axes: tuple[int, ...]) -> Operand | None:
-        if list(axes) == sorted(axes):
-            return x
-        if inner := b.made_by(x, self):
-            return b.emit(self, inner.operands[0], axes=tuple(TransposeParams.of(inner).axes[a] for a in axes))
-        return None
 
     def transpose(self, b: Builder, ct: Operand, *_: object, axes: tuple[int, ...]) -> list[Addend]:
         return [permute(b, ct, inverse_permutation(axes))]
@@ -155,9 +134,6 @@ class Count(Primitive):
 
     def evaluate(self, size: int) -> Array:
         return np.array(size, INT64)
-
-    def simplify(self, b: Builder, size: Size) -> Operand | None:
-        return Constant(size, INT64) if isinstance(size, int) else None
 
 
 class Barrier(Primitive):

@@ -64,11 +64,6 @@ class Reduce(Primitive):
     def evaluate(self, x: Array, combine: str, axes: tuple[int, ...]) -> Any:
         return getattr(np, combine).reduce(x, axes, x.dtype, initial=identity(combine, x.dtype))
 
-    def simplify(self, b: Builder, x: Operand, combine: str, axes: tuple[int, ...]) -> Operand | None:
-        if all(x.shape[axis] == 1 for axis in axes):
-            return movement.reshape_to(b, x, self.infer(x, combine, axes).shape)
-        return None
-
     def jvp(
         self, b: Builder, xs: Operands, ts: Operands, result: Operand, combine: str, axes: tuple[int, ...]
     ) -> Operand | None:

@@ -66,9 +66,6 @@ class CastShape(Linear):
             raise InvalidValueError(message)
         return x
 
-    def simplify(self, b: Builder, x: Operand, shape: Shape, message: str) -> Operand | None:
-        return x if x.shape == shape else None
-
     def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, shape: Shape, message: str) -> list[Addend]:
         return [b.emit(self, ct, shape=xs[0].shape, message=message)]
 

@@ -106,7 +106,8 @@ class Cond(Region[CondParams]):
             return b.apply_late(self, xs, params)
 
         def split_branch(graph: Graph, forced: Flags | None) -> tuple[Split, Flags]:
-            halves = graph.recall(split, linear[1:], forced, within=Enclosure((False,) * len(xs[1:])), memory=b.memory)
+            within = Enclosure(tuple(x in b.stable for x in xs[1:]), lends=b.lends)
+            halves = graph.recall(split, linear[1:], forced, within=within, memory=b.memory)
             return halves, halves.late_outputs
 
         sides, is_late_result = _agreeing(params, split_branch)
@@ -195,7 +196,9 @@ class Cond(Region[CondParams]):
         """The arrays that a branch passes on or computes from one operand, as after `w -= g`."""
         taken, pairs = self.in_place(op), {}
         free = set(range(1, len(op.operands))) - set(taken.values())
-        starts = zip(*[branch.recall(_origins, _written_or_recomputed) for branch in CondParams.of(op).branches])
+        # What one side passes on is the better guess: it is the old value of the same variable.
+        ways = (in_place_pairs, _written_or_recomputed)
+        starts = zip(*[branch.recall(_origins, way) for way in ways for branch in CondParams.of(op).branches])
         for n, candidates in enumerate(starts):
             position = next((position for position in candidates if position in free), None)
             if position and n not in taken and op.results[n].shape:

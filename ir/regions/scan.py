@@ -9,6 +9,7 @@ Each rule opens with the operands and results of the loop that it makes, in that
 `ct_a` its cotangent. A list of flags is named after its group, as `.constants`, `.carries` or `.xs` of a `LoopInputs`.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -146,7 +147,7 @@ class Scan(Region[ScanParams]):
 
             e_, l_         the early and the late members of a group. A carry is late if any step makes it so
             stacks         the residuals that the body computes, with a row for each step
-            r_constants    the residuals that are early constants
+            r_constants    the residuals that are early constants, or for which an early result can stand
             r_xs           the other residuals: the stacks, and early xs, which need no second copy
 
         Invariants are hoisted first, so that none is stacked. If the stacks would be too large, the loop is cut into
@@ -154,24 +155,14 @@ class Scan(Region[ScanParams]):
         """
         xs, params = hoist(b, xs, params)  # which changes the operands, so `linear` no longer fits them
         given = params.inputs([x in b.late for x in xs])
-        y_count = len(params.body.outputs) - params.carries
-        stable = (*[True] * params.constants, *[False] * params.carries, *[True] * len(given.xs))
-        within = Enclosure(stable, params.index, is_checkpoint)
-
-        def step(carried: list[bool]) -> tuple[Split, Flags]:
-            late, forced = given.constants + carried + given.xs, carried + [False] * y_count
-            halves = params.body.recall(split, late, forced, within=within, memory=b.memory)
-            return halves, halves.late_outputs
-
-        halves, carried, is_late_result = fixed_point(given.carries, params.carries, step)
+        halves, carried, is_late_result = _split_body(b, xs, params, is_checkpoint)
         is_late = given.constants + carried + given.xs
         early_operands, early_count = pick(xs, is_late, False), is_late_result.count(False)
 
         early = replace_params(params, constants=given.constants.count(False), carries=carried.count(False))
         bound = early.inputs(list(zip(halves.early.params, early_operands)))
-        constants: dict[Operand, Operand] = dict(bound.constants)
         at_hand: dict[Operand, Operand] = dict(bound.constants + bound.xs)
-        is_stacked = [x not in at_hand for x in halves.residuals]
+        is_stacked = [x not in at_hand and n not in halves.finals for n, x in enumerate(halves.residuals)]
         sizes = typical_bytes(pick(halves.residuals, is_stacked)), typical_bytes([x for x, _ in bound.carries])
         if (
             not is_checkpoint
@@ -184,8 +175,9 @@ class Scan(Region[ScanParams]):
         if not any(is_late_result):
             return early_results
 
-        saved = merge(is_stacked, stacks, [at_hand[x] for x in halves.residuals if x in at_hand])
-        is_constant = [x in constants for x in halves.residuals]
+        at_hand |= {halves.residuals[n]: early_results[result] for n, result in halves.finals.items()}
+        saved = merge(is_stacked, stacks, [at_hand[x] for x in pick(halves.residuals, is_stacked, False)])
+        is_constant = [x.type == value.type for x, value in zip(halves.residuals, saved)]
 
         def arranged(residuals: Sequence[T], others: Sequence[T]) -> list[T]:
             return [*pick(residuals, is_constant), *others, *pick(residuals, is_constant, False)]
@@ -296,6 +288,40 @@ class Scan(Region[ScanParams]):
     def in_place(self, op: Op) -> Mapping[int, int]:
         params = ScanParams.of(op)
         return {n: params.constants + n for n in range(params.carries)}
+
+
+def _split_body(
+    b: Splitter, xs: Operands, params: ScanParams, is_checkpoint: bool
+) -> tuple[Split, list[bool], list[bool]]:
+    """The halves of a step, and which of the carries and of all the results are late.
+
+    An inner loop saves nothing of an array that it can read again. But if this loop then has to stack that whole array,
+    it may take less to have the inner one save what it reads.
+    """
+    given, y_count = params.inputs([x in b.late for x in xs]), len(params.body.outputs) - params.carries
+    constants = [b.lends or x in b.stable or not x.shape for x in params.inputs(xs).constants]
+    stable = (*constants, *[False] * params.carries, *[True] * len(given.xs))
+    finals = range(params.constants, params.constants + params.carries * (b.lends and not is_checkpoint))
+
+    def step(lends: bool, carried: list[bool]) -> tuple[Split, Flags]:
+        late, forced = given.constants + carried + given.xs, carried + [False] * y_count
+        within = Enclosure(stable, params.index, is_checkpoint, True, finals, params.reverse, lends)
+        halves = params.body.recall(split, late, forced, within=within, memory=b.memory)
+        return halves, halves.late_outputs
+
+    def stacked(halves: Split) -> list[Operand]:
+        fixed = halves.early.params[: given.constants.count(False)]
+        return [x for n, x in enumerate(halves.residuals) if n not in halves.finals and x not in fixed]
+
+    tries = [fixed_point(given.carries, params.carries, functools.partial(step, True))]
+    arrays = {x.type for x in params.inputs(xs).carries + params.inputs(xs).constants if x.shape}
+    if (
+        not is_checkpoint
+        and any(op.regions for op in params.body.ops)
+        and any(x.type in arrays for x in stacked(tries[0][0]))
+    ):
+        tries.append(fixed_point(given.carries, params.carries, functools.partial(step, False)))
+    return min(tries, key=lambda tried: typical_bytes(stacked(tried[0])))
 
 
 scan = Scan("scan")

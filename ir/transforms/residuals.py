@@ -1,11 +1,13 @@
 """Chooses what the backward pass gets from the forward pass, and what it computes again.
 
-Views are always repeated, since they cost nothing. A loop or a branch adds three reasons, as its residuals must leave
+Views are always repeated, since they cost nothing. A loop or a branch adds more reasons, as its residuals must leave
 it, and a loop's are stacked for every step:
 
 | A residual that | Is |
 |---|---|
 | is read from an array that stays as it is, such as `w[i]` | read again |
+| is read from a part of a carry that nothing overwrites later (`lasting.py`) | read again, from the loop's result |
+| is cheap arithmetic on such values, or on others that are saved anyway | computed again |
 | has a shape that only the region knows, such as `f64[i]` | padded to its upper bound, and trimmed again |
 | has no such bound, as the stacks of an inner `while` | computed again, from smaller values |
 """
@@ -19,12 +21,15 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, Value
 from fusetrace.ir.ops import indexing, movement, sizing
+from fusetrace.ir.ops.elementwise import Comparison, Elementwise
 from fusetrace.ir.ops.indexing import SliceParams
 from fusetrace.ir.scopes import Local, bound_by, bound_in, free_locals, locals_in, mentioned_in
 from fusetrace.ir.sizes import Size, bounds_of, substitute, symbols_of
+from fusetrace.ir.transforms.lasting import LastingReads
 from fusetrace.ir.types import ArrayType
 
 _USUAL_MEMORY = 512 * 2**20
+_CHEAP, _MOST_REPEATED = 5, 16  # the cost of one operation, and of all behind one value, that beats a store and a load
 _MOST_PADDED = 2**28  # bytes; a larger bound is likely to be far from the truth
 
 
@@ -42,6 +47,10 @@ class Enclosure(NamedTuple):
     stable: tuple[bool, ...]  # the parameters that the backward pass has at no cost
     counter: Local | None = None
     saves_only_params: bool = False  # as a checkpoint does
+    is_loop: bool = False
+    carries: range = range(0)  # the positions among the parameters of those whose final value it has too
+    is_reversed: bool = False
+    lends: bool = True  # whether loops within it may count on reading its arrays again
 
 
 def typical(size: Size) -> float:
@@ -53,20 +62,36 @@ def typical(size: Size) -> float:
 class Residuals:
     """What the graph `late` needs of the values that `early` has built.
 
-    `values` are those that pass between the two. Before its own operations, `late` must run the `prologue`.
+    `values` are those that pass between the two. Before its own operations, `late` must run the `prologue`. For those
+    among `finals`, which are versions of a carry, the loop's result will do.
     """
 
     def __init__(
-        self, early: Builder, late: Graph, needed: set[Operand], stable: Collection[Operand], within: Enclosure | None
+        self,
+        early: Builder,
+        late: Graph,
+        needed: set[Operand],
+        stable: Collection[Operand],
+        within: Enclosure | None,
+        lasting: LastingReads,
     ) -> None:
         self.early, self.within, self.needed = early, within, needed
         self.symbols = set(free_locals(late)) if early.bound else set()
         self.own = early.bound | ({within.counter} if within and within.counter else set())
         self.stable = set(stable)
+        self.cheap: dict[Operand, int] = dict.fromkeys(stable, 0)  # what it costs to compute each from those
         for op in early.ops:
             if op.primitive.is_view and op.operands[0] in self.stable:
                 self.stable.add(op.result)
+            if within and within.is_loop:
+                self._note_if_cheap(op, lasting)
         repeated = {op for op in reversed(early.ops) if self._repeat(op)}
+        readers = [*[op for op in early.ops if op in repeated], *late.ops]
+        self.finals = {
+            x: carry.last
+            for x, carry in lasting.carries.items()
+            if x in needed and x not in late.outputs and lasting.serves(x, [op for op in readers if x in op.operands])
+        }
         self.values: list[Operand] = [x for x in early.params if x in needed]
         self.params: list[Value] = [x for x in early.params if x in needed]
         self.prologue: list[Op] = []
@@ -79,6 +104,21 @@ class Residuals:
                 for x in op.results:
                     if x in needed:
                         self._save(x)
+
+    def _note_if_cheap(self, op: Op, lasting: LastingReads) -> None:
+        if op.primitive is indexing.slice_ and lasting.serves(op.operands[0], [op]):
+            self.cheap[op.result] = 0
+        elif _is_repeatable(op) and all(x in self.cheap or isinstance(x, Constant) for x in op.operands):
+            cost = sum(self.cheap.get(x, 0) for x in set(op.operands)) + op.primitive.cost * (not op.primitive.is_view)
+            if cost <= _MOST_REPEATED:
+                self.cheap[op.result] = cost
+
+    def _adds_nothing(self, op: Op) -> bool:
+        """Whether the operands of cheap arithmetic, but for those saved anyway, are no larger than its result."""
+        if not (isinstance(op.primitive, Elementwise) and _is_repeatable(op) and op.primitive.cost <= _CHEAP):
+            return False
+        new = {x for x in op.operands if not (isinstance(x, Constant) or x in self.cheap or x in self.needed)}
+        return sum(x.dtype.itemsize for x in new) <= op.result.dtype.itemsize
 
     def _repeat(self, op: Op) -> bool:
         """Whether `late` computes `op` again. If so, it needs the operands in place of the results."""
@@ -102,6 +142,8 @@ class Residuals:
             return op.primitive is indexing.slice_ or bool(op.result.shape and self.within)
         if self.within is None:
             return False
+        if self.within.is_loop and (wanted[0] in self.cheap or self._adds_nothing(op)):
+            return True
         if self.within.saves_only_params or any(self._room(x) is None for x in wanted):
             if not op.primitive.is_pure(op.params):
                 raise InvalidValueError(
@@ -126,6 +168,14 @@ class Residuals:
         if room != x.type:
             window = SliceParams(window=indexing.whole(x.shape))
             self.prologue.append(Op(indexing.slice_, (self.params[-1],), window, (x,), None))
+
+
+def _is_repeatable(op: Op) -> bool:
+    """Floats are not compared again, since a repeated product might be fused with a sum in another way."""
+    if isinstance(op.primitive, Comparison):
+        return op.operands[0].dtype.kind in "biu"
+    is_plain = op.primitive.is_view or op.primitive.is_free_to_recompute or op.primitive is indexing.gather
+    return (is_plain or isinstance(op.primitive, Elementwise)) and not op.has_effect
 
 
 def typical_bytes(values: Operands) -> float:

@@ -26,6 +26,7 @@ from fusetrace.ir.region import Region, either
 from fusetrace.ir.rule_builders import Splitter
 from fusetrace.ir.scopes import Local, locals_in, mentioned_in
 from fusetrace.ir.sizes import bounds_of, proved_negative
+from fusetrace.ir.transforms.lasting import LastingReads
 from fusetrace.ir.transforms.residuals import Enclosure, Residuals, default_memory
 from fusetrace.ir.varying import window_conditions
 
@@ -40,6 +41,9 @@ class Split(NamedTuple):
     early: Graph
     late: Graph
     late_outputs: list[bool]
+    finals: dict[
+        int, int
+    ]  # for the residuals that a loop's result can stand for, the position of that among the outputs
 
     @property
     def residuals(self) -> Operands:
@@ -50,8 +54,10 @@ class Split(NamedTuple):
 class _PartialEvaluator(Splitter):
     """Keeps the operations that depend on a late value, and sends the others to the `early` builder."""
 
-    def __init__(self, is_linear: bool, late_symbols: Iterable[Local], memory: int | None, is_nested: bool) -> None:
-        super().__init__(memory or default_memory(), is_nested)
+    def __init__(
+        self, is_linear: bool, late_symbols: Iterable[Local], memory: int | None, within: Enclosure | None
+    ) -> None:
+        super().__init__(memory or default_memory(), within is not None, within.lends if within else True)
         self.is_linear = is_linear
         self.bound.update(late_symbols)  # the symbols of the late graph, to which its own bindings are added
 
@@ -84,9 +90,10 @@ def split(
 
     The halves of a body `within` a region share no symbol but its index. Loops may save about `memory` bytes.
     """
-    b = _PartialEvaluator(is_linear, [index] if index else [], memory, within is not None)
+    b = _PartialEvaluator(is_linear, [index] if index else [], memory, within)
     arguments = [(b if flag else b.early).param(x.type, x.name) for x, flag in zip(graph.params, late, strict=True)]
     b.late.update(b.params)
+    b.stable.update(pick(arguments, within.stable) if within else ())
     outputs = b.inline(graph, arguments)
     flags = [x in b.late for x in outputs]
     flags = either(flags, forced or flags)
@@ -94,12 +101,21 @@ def split(
     open_graph = remove_dead_code(b.finish(graph.name, pick(outputs, flags)))
     read = (*open_graph.outputs, *[x for op in open_graph.ops for x in op.operands])
     stable = pick(arguments, within.stable) if within else () if is_linear else b.early.params
-    residuals = Residuals(b.early, open_graph, {x for x in read if x not in b.late}, stable, within)
+    carries = (
+        [(arguments[n], end) for n, end, is_late in zip(within.carries, outputs, flags) if not is_late]
+        if within
+        else []
+    )
+    lasting = LastingReads(carries, b.early.ops, within and within.counter, bool(within and within.is_reversed))
+    residuals = Residuals(b.early, open_graph, {x for x in read if x not in b.late}, stable, within, lasting)
     whole = Graph(
         graph.name, (*residuals.params, *b.params), (*residuals.prologue, *open_graph.ops), open_graph.outputs
     )
     early = remove_dead_code(b.early.finish(graph.name, [*pick(outputs, flags, False), *residuals.values]))
-    return Split(early, Builder().rebuild(remove_dead_code(whole) if within else whole), flags)
+    finals = {
+        n: early.outputs.index(residuals.finals[x]) for n, x in enumerate(residuals.values) if x in residuals.finals
+    }
+    return Split(early, Builder().rebuild(remove_dead_code(whole) if within else whole), flags, finals)
 
 
 def _is_safe_to_hoist(primitive: Primitive, operands: Operands, params: Params) -> bool:

@@ -11,7 +11,7 @@ import functools
 import itertools
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -66,10 +66,10 @@ class _State(IntEnum):
     SIZE = 3
 
 
-def object_file(graph: Graph, interface: Interface, target: Target, description: bytes) -> list[Any]:
+def object_file(graph: Graph, interface: Interface, target: Target, describe: Callable[[Graph], bytes]) -> list[Any]:
     """The pieces of the file. LLVM only reserves room for the weights, so its time does not depend on them."""
     stages, data = Stages(graph, interface.written, target), Data()
-    data.pieces, data.size = [start := linking.preamble(description)], len(start)
+    data.pieces, data.size = [start := linking.preamble(describe(stages.graph))], len(start)
     offsets = [data.add(x.array) for x in stages.graph.constants()]
     if data.size > _MOST_WEIGHTS:
         raise InvalidValueError(f"a library can hold 2 GB of weights, not {data.size:,} bytes. Pass some as arguments.")

@@ -29,6 +29,8 @@ MOST_THREADS = 256
 
 _SPINS = 4096  # some tens of microseconds, which bridges the gap between two calls from Python
 _SPINS_PER_YIELD = 512
+_SPINS_PER_POLL = 2**18
+_NO_FAILURE = 2**62  # whose low half is `Status.OK`
 _LINE = 16  # words; what different threads write is kept this far apart
 
 
@@ -40,7 +42,9 @@ class _Pool(IntEnum):
     SCRATCH = 4
     SCRATCH_BYTES = 5
     WIDTH = 6  # the threads that share this job
-    STATUS = 7
+    FAILURE = 7  # the least so far of 2**32 * (task + 1) + status; Ctrl-C counts as task -1
+    CONTEXT = 8  # of the call whose job this is
+    CALLER = 9  # its thread
     INSIDE = _LINE  # the workers that may be reading the job
     BUSY = 2 * _LINE  # whether some caller has the pool
     STARTED = 2 * _LINE + 1  # the workers that exist
@@ -66,6 +70,7 @@ def define_pool(module: Module, target: Target) -> None:
     _reset(module.function(RESET_POOL, VOID, [], exported=True))
     _relax(module.function("relax", VOID, [I64]), target)
     _charge(module.function("charge", I32, [PTR, I64]))
+    _poll_task(module.function("poll_task", I32, [PTR, I64]))
     _drain(module.function("drain", VOID, [I64, PTR, I64]))
     _worker(module.function("worker", PTR, [PTR]))
     _hire(module.function("hire", VOID, [I64]))
@@ -133,8 +138,35 @@ def _charge(f: Function) -> None:
     f.ret(f.constant(I32, Status.OK))
 
 
+def _poll_task(f: Function) -> None:
+    """Whether a long task is to go on: not after Ctrl-C, which only the caller's thread sees, or an earlier failure."""
+    pool, context, task = _pool(f), Words(f.params[0]), f.params[1]
+    is_shared = pool.observe(_Pool.CONTEXT).eq(context.address.cast("ptrtoint", I64))
+    with f.when(is_shared):
+        with f.when(_comes_after_failure(pool, task)):
+            f.ret(f.constant(I32, Status.INTERRUPTED))
+        with f.when(f.call("pthread_self", I64).ne(pool.get(_Pool.CALLER))):
+            f.ret(f.constant(I32, Status.OK))
+    poll = context.get(Context.POLL, PTR)
+    with f.when(poll.ne(0)):
+        status = f.call(poll, I32, context.address)
+        with f.when(is_shared):
+            _report(pool, f.constant(I64, -1), status)
+        f.ret(status)
+    f.ret(f.constant(I32, Status.OK))
+
+
+def _comes_after_failure(pool: Words, task: Val) -> Val:
+    return (pool.observe(_Pool.FAILURE) >> 32) <= task
+
+
+def _report(pool: Words, task: Val, status: Val) -> None:
+    with pool.f.when(status.ne(Status.OK), rarely=True):
+        pool.exchange(_Pool.FAILURE, ((task + 1) << 32) | status.resize(I64), "min")
+
+
 def _drain(f: Function) -> None:
-    """Run tasks until none is left. Only the calling thread has a context."""
+    """Run tasks until none is left that comes before a failure. Only the calling thread has a context."""
     thread, context, run_cost = f.params
     pool = _pool(f)
     width = pool.get(_Pool.WIDTH)
@@ -143,12 +175,12 @@ def _drain(f: Function) -> None:
     with f.count(0, width) as n, f.forever():
         tasks = _range_of(pool, (thread + n).binary("urem", width))  # its own first
         end = tasks.get(_Range.END)
-        f.leave_if((tasks.observe(_Range.NEXT) >= end) | pool.observe(_Pool.STATUS).ne(0))
+        f.leave_if(tasks.observe(_Range.NEXT) >= end)
         task = tasks.exchange(_Range.NEXT, 1, "add")
-        f.leave_if(task >= end)
-        f.call(kernel, I32, frame, arguments, task, scratch)
-        with f.when(context.ne(0)), f.when((status := f.call("charge", I32, context, run_cost)).ne(0)):
-            pool.publish(_Pool.STATUS, status.resize(I64))
+        f.leave_if((task >= end) | _comes_after_failure(pool, task))
+        _report(pool, task, f.call(kernel, I32, frame, arguments, task, scratch))
+        with f.when(context.ne(0) & ~_comes_after_failure(pool, f.constant(I64, 0))):
+            _report(pool, f.constant(I64, -1), f.call("charge", I32, context, run_cost))
     f.ret()
 
 
@@ -218,7 +250,9 @@ def _share(f: Function) -> None:
     pool.set(_Pool.SCRATCH, context.get(Context.SCRATCH))
     pool.set(_Pool.SCRATCH_BYTES, context.get(Context.SCRATCH_BYTES))
     pool.set(_Pool.WIDTH, width)
-    pool.set(_Pool.STATUS, Status.OK)
+    pool.set(_Pool.FAILURE, _NO_FAILURE)
+    pool.set(_Pool.CALLER, f.call("pthread_self", I64))
+    pool.set(_Pool.CONTEXT, context.address)
     with f.count(0, width) as thread:
         own = _range_of(pool, thread)
         own.set(_Range.NEXT, (thread * tasks).binary("udiv", width))
@@ -233,7 +267,10 @@ def _share(f: Function) -> None:
         f.leave_if(pool.observe(_Pool.INSIDE).eq(0))
         f.call("relax", VOID, spins.get())
         spins.set(spins.get() + 1)
-    status = pool.get(_Pool.STATUS).resize(I32)
+        with f.when((spins.get() & (_SPINS_PER_POLL - 1)).eq(0), rarely=True):  # a worker's loop may be endless
+            f.call("poll_task", I32, context.address, 0)
+    status = pool.get(_Pool.FAILURE).resize(I32)
+    pool.set(_Pool.CONTEXT, 0)
     pool.publish(_Pool.BUSY, 0)
     f.ret(status)
 
@@ -243,6 +280,7 @@ def _run_table(f: Function) -> None:
     context, frame, kernels = map(Words, f.params[:3])
     table, rows = f.params[3:]
     cursor = f.variable(table)
+    context.set(Context.POLL_TASK, f.symbol("poll_task"))
 
     def stop_unless_ok(status: Val) -> None:
         with f.when(status.ne(Status.OK), rarely=True):

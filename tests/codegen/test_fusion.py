@@ -228,7 +228,7 @@ def test_shared_kernels_take_sizes_and_constants(dtype):
 @pytest.mark.parametrize("size", [3, 6, 16])
 def test_small_carries_stay_in_registers(size, every_width):
     def step(y):
-        return y + np.stack([y[(n + 1) % size] - y[n] for n in range(size)]) / 8
+        return y + np.stack([y[(n + 1) % size] - y[n] for n in range(size)]) / 7
 
     loops = (
         lambda y: ft.fori_loop(0, 1000, lambda _, y: step(y), y),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from loop_programs import LOOPS
 from oracle import check, normal
 from solvers import SOLVERS
 
@@ -9,8 +10,13 @@ import fusetrace as ft
 
 
 @pytest.mark.parametrize("program", SOLVERS, ids=lambda program: program.__name__)
-def test_the_benchmark_solvers(program):
-    check(program, *SOLVERS[program](0.15), rtol=1e-10, atol=1e-12)
+def test_solvers(program):
+    check(program, *SOLVERS[program](), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_benchmark_loops(name):
+    check(LOOPS[name].function, *LOOPS[name].arguments(0.04), rtol=1e-9, atol=1e-11)
 
 
 def written_twice(a):
@@ -46,6 +52,6 @@ def test_code_does_not_grow_with_a_loop_over_windows():
             out[:, i, j] = np.sum(x[:, i : i + 3, j : j + 3, None] * w, axis=(1, 2))
         return out
 
-    small, large = (ft.lower(convolve, normal(4, n, n), normal(3, 3, 8)).dump("llvm").count("\n") for n in (18, 30))
+    small, large = (ft.lower(convolve, normal(4, n, n), normal(3, 3, 8)).dump("llvm").count("\n") for n in (42, 122))
     assert large < 1.2 * small
     check(convolve, normal(4, 18, 18), normal(3, 3, 8), rtol=1e-10, atol=1e-12)

@@ -7,15 +7,15 @@ where a pass of a schedule goes by its name in `PASSES`. The last tests here fai
 
 import inspect
 import pkgutil
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import pytest
-from oracle import normal, without_source
-from plans import AVX2, Plan, knock_out
+from loop_cases import LOOP_CASES
+from oracle import check, without_source
+from pass_cases import CASES, returning, shows
 
 import fusetrace as ft
+import fusetrace.codegen.graph_passes
 import fusetrace.codegen.passes
 import fusetrace.ir.passes
 from fusetrace.codegen import pipeline
@@ -45,58 +45,13 @@ from fusetrace.codegen.loop_ir.room import padded_bytes
 from fusetrace.codegen.loop_ir.traversal import addresses, buffers_of, readdress
 from fusetrace.codegen.lower import inlining
 from fusetrace.codegen.passes import arena, fusion, merge_kernels, nesting, repeated_steps, shrink_buffers
-from fusetrace.codegen.target import CUDA, Target
+from fusetrace.codegen.target import CUDA
 from fusetrace.ir.builder import build
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.layout import flat_index
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.passes import dead_code, expand, folding, hooks, predication, reshaped_writes, simplify, writes
 from fusetrace.ir.sizes import Binary, atoms_of, stride_of
-
-
-class Case(NamedTuple):
-    claim: Callable[[Plan], bool]
-    the_pass: Callable | str  # a function, or a name in the `PASSES` of the target's schedule
-    stand_in: Callable
-    function: Callable
-    shapes: tuple
-    target: Target
-
-    @property
-    def arguments(self):
-        return [normal(*shape, seed=n) for n, shape in enumerate(self.shapes)]
-
-    def knock_out(self, monkeypatch):
-        if isinstance(self.the_pass, str):
-            passes = (cuda if self.target.is_gpu else cpu).PASSES
-            assert self.the_pass in passes
-            monkeypatch.setitem(passes, self.the_pass, self.stand_in)
-        else:
-            knock_out(monkeypatch, self.the_pass, self.stand_in)
-
-    def holds(self):
-        return self.claim(Plan(self.function, *self.arguments, target=self.target))
-
-
-CASES: list[Case] = []
-
-
-def identity(code, *_, **__):
-    return code
-
-
-def returning(value):
-    return lambda *_, **__: value
-
-
-def shows(the_pass, function, *shapes, without=identity, target=AVX2):
-    """Adds a case for `function` on float64 arrays. `without` is what the pass would be if it did nothing."""
-
-    def add(claim):
-        CASES.append(Case(claim, the_pass, without, function, shapes, target))
-        return claim
-
-    return add
 
 
 def softmax(x):
@@ -289,8 +244,8 @@ def a_serial_loop_does_not_hold_back_a_free_one(plan):
     return plan.is_threaded
 
 
-def stays_between_launches(step, arguments, limits):
-    bodies = [fusion.fuse(body, arguments, limits) for body in step.bodies]
+def stays_between_launches(step, setting):
+    bodies = [fusion.fuse(body, setting.arguments, setting.limits) for body in step.bodies]
     control = Control(step.op, bodies, step.buffers, step.scalar, step.counter, step.extent)
     return fusion._Node(fusion.Footprint(), 0, 10**9, [step.op], control)
 
@@ -589,6 +544,11 @@ def test_without_the_pass(case, monkeypatch):
     assert not case.holds()
 
 
+@pytest.mark.parametrize("case", LOOP_CASES, ids=lambda case: case.claim.__name__)
+def test_a_loop_still_gives_what_python_does(case):
+    check(case.function, *case.arguments, rtol=1e-11, atol=1e-11)
+
+
 @pytest.mark.parametrize("schedule", [cpu, cuda], ids=["cpu", "cuda"])
 def test_every_pass_of_a_schedule_has_a_case(schedule):
     covered = {case.the_pass for case in CASES if case.target.is_gpu == (schedule is cuda)}
@@ -599,11 +559,20 @@ def test_every_pass_that_legalizes_has_a_case():
     assert not pipeline.LEGALIZE.keys() - {case.the_pass.__name__ for case in CASES if callable(case.the_pass)}
 
 
-@pytest.mark.parametrize("package", [fusetrace.ir.passes, fusetrace.codegen.passes], ids=["ir", "codegen"])
+@pytest.mark.parametrize(
+    "package",
+    [fusetrace.ir.passes, fusetrace.codegen.passes, fusetrace.codegen.graph_passes],
+    ids=["ir", "codegen", "graph"],
+)
 def test_every_module_of_passes_has_a_case(package):
     scheduled = [*cpu.PASSES.values(), *cuda.PASSES.values()]  # which the test above holds to their cases
     called = [function for run in scheduled for function in inspect.getclosurevars(run).globals.values()]
     knocked_out = [case.the_pass for case in CASES if callable(case.the_pass)]
     covered = {getattr(function, "__module__", None) for function in (*scheduled, *called, *knocked_out)}
-    names = {module.name for module in pkgutil.iter_modules(package.__path__)} - {"hooks", "optimize", "resize"}
+    names = {module.name for module in pkgutil.iter_modules(package.__path__)} - {
+        "hooks",
+        "optimize",
+        "resize",
+        "intervals",
+    }
     assert not {f"{package.__name__}.{name}" for name in names} - covered

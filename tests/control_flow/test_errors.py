@@ -88,6 +88,14 @@ def test_in_a_fori_loop():
     assert a.tolist() == [50, 51, 52, 53]
 
 
+def test_an_exception_that_is_certain_has_its_values():
+    def fails(x):
+        raise ValueError(f"at {x[1]}")
+
+    with pytest.raises(ValueError, match=r"^at 1\.0"):
+        ft.jit(fails)(np.arange(3.0))
+
+
 def test_a_message_shows_the_values_before_the_arguments_are_stored():
     with pytest.raises(AssertionError, match=r"^5\.0"):
         ft.jit(contents_swapped)(np.zeros(4), np.full(4, 5.0), np.array(4))

@@ -324,6 +324,18 @@ def test_a_window_around_the_index_is_unrolled_within_a_rolled_loop():
     assert operations(smooth, normal(500)) == operations(smooth, normal(5000))
 
 
+def test_an_array_that_is_written_and_then_shrinks_is_rolled():
+    def survivors(z, steps):
+        z = z * 1
+        for _ in range(steps):
+            z *= 1.5
+            z = z[abs(z) < 50]
+        return z
+
+    check(survivors, normal(40) * 1e-6, 40)
+    assert operations(survivors, normal(40), 40) == operations(survivors, normal(40), 400)
+
+
 def test_a_list_of_python_and_numpy_numbers_is_a_table():
     def knapsack(weights, values):
         best = [0] * 51

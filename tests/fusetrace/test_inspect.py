@@ -66,10 +66,11 @@ def shown(text):
     return text.replace("\n", "\\n").replace("\0", "\\x00").replace("\udc80", "\\udc80")
 
 
-def facts(lowered):
-    """The summary, as a dict for each group."""
+def facts(lowered, title="G"):
+    """The summary, as a dict for each group, or for each paragraph with another title."""
     paragraphs = lowered.summary().replace("\n" + " " * 14, " ").split("\n\n")[1:]
-    return [dict(line.split(maxsplit=1) for line in paragraph.splitlines()[1:]) for paragraph in paragraphs]
+    groups = [paragraph for paragraph in paragraphs if paragraph.startswith(title)]
+    return [dict(line.split(maxsplit=1) for line in paragraph.splitlines()[1:]) for paragraph in groups]
 
 
 def graphviz(text, form):
@@ -147,11 +148,11 @@ def test_the_views_say_which_loops_were_unrolled():
         return x + 1
 
     lowered = ft.lower(f, np.ones(3))
-    assert facts(lowered)[:2] == [
+    assert facts(lowered, "Unrolled") == [
         {"source": "sim.py:4", "steps": "1,400 in 2 runs", "because": "it prints"},
         {"source": "sim.py:3", "steps": "2", "because": "it is <short>"},
     ]
-    cards = [e["text"] for e in Page(page_text(lowered)).elements if e.get("class") == "unrolled"]
+    cards = [e["text"] for e in Page(page_text(lowered)).elements if e.get("class") == "loop"]
     assert len(cards) == 2 and "it is <short>" in cards[1]
 
 

@@ -85,6 +85,7 @@ SQUARE = WIDE[:256].astype(np.float64)
     ("function", "sums"),
     [
         (lambda x: (SQUARE + SQUARE @ SQUARE / 2) @ x, 1),
+        (lambda x: (2 * SQUARE.T @ SQUARE) @ x + SQUARE @ x, 2),
         (lambda x: (SQUARE.T @ SQUARE) @ x + SQUARE @ x, 2),
         (lambda x: (SQUARE / np.linalg.norm(SQUARE, axis=0)) @ x, 1),
     ],

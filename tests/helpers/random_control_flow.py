@@ -161,10 +161,10 @@ def _assert_close(got, want):
             np.testing.assert_allclose(x, y, rtol=1e-8, atol=1e-10)
 
 
-def compare_values(source, seed, has_large_ints):
+def compare_values(source, seed, has_large_ints, arguments=arguments, trials=4):
     plain = define(source)
     compiled = ft.jit(plain)
-    for trial in range(4):
+    for trial in range(trials):
         args = arguments(seed * 4 + trial)
         (want, wanted_args), (got, got_args) = _outcome(plain, args), _outcome(compiled, args)
         if isinstance(got, OverflowError) and has_large_ints:
@@ -180,7 +180,7 @@ def compare_values(source, seed, has_large_ints):
         _assert_close(got_args, wanted_args if compiled.cache_info().traces else args)
 
 
-def compare_gradients(source, seed):
+def compare_gradients(source, seed, arguments=arguments, trials=2):
     program = define(source)
 
     def loss(a, b, m, k, n):
@@ -190,7 +190,7 @@ def compare_gradients(source, seed):
         return total
 
     gradient = ft.jit(ft.grad(loss, argnums=(0, 1, 2), memory=(None, 300)[seed % 2]))
-    for trial in range(2):
+    for trial in range(trials):
         *floats, k, n = arguments(seed * 4 + trial)
         directions = arguments(seed + 1)[:3]
         slope = sum((g * d).sum() for g, d in zip(gradient(*floats, k, n), directions))
@@ -218,7 +218,7 @@ def run(seed):
     return "agrees"
 
 
-if __name__ == "__main__":
+def main(run):
     first, seconds = map(int, sys.argv[1:])
     counts, end = collections.Counter(), time.monotonic() + seconds
     for seed in range(first, sys.maxsize):
@@ -231,3 +231,7 @@ if __name__ == "__main__":
             print(traceback.format_exc(limit=-3), flush=True)
     print(dict(counts))
     sys.exit("disagrees" in counts)
+
+
+if __name__ == "__main__":
+    main(run)

@@ -204,7 +204,7 @@ def test_text_may_be_raised():
     def f(x):
         raise ValueError(f"bad input {x}")
 
-    with pytest.raises(ValueError, match="bad input <traced"):
+    with pytest.raises(ValueError, match=r"bad input \[1\. 1\.\]"):
         ft.jit(f)(np.ones(2))
 
 

@@ -63,7 +63,7 @@ def _is_traced(x: object) -> bool:
 
 def _is(left: object, right: object) -> Truth:
     for x, other in ((left, right), (right, left)):
-        if isinstance(x, Tracer) and x.__class__ is type(other) and type(other) in (bool, np.bool_):
+        if isinstance(x, Tracer) and type(other) in (bool, np.bool_) and isinstance(x, type(other)):
             return truth(x) if other else negate(x)
     if isinstance(left, Tracer) and isinstance(right, Tracer) and left.form == "array":
         alias = left.storage.open_aliases().get(right.storage)

@@ -13,6 +13,8 @@ from typing import Protocol
 from fusetrace.ir.errors import Error, InternalError, Source, TracingError
 from fusetrace.ir.graph import Op
 from fusetrace.ir.regions.cond import cond
+from fusetrace.ir.regions.loop import while_
+from fusetrace.ir.regions.scan import scan
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.control_flow.branches import Truth, revealed
 from fusetrace.tracer.control_flow.context import context
@@ -27,9 +29,13 @@ from fusetrace.tracer.trace import MOST_OPERATIONS, MergeError, TooLargeError, U
 
 _FEW_STEPS, _FEW_COPIES = 32, 64  # of an innermost loop, and of its body with all the unrolled loops around it
 _FEW_OUTER_COPIES = 9  # of the body of any other
+_DEEP_NEST = 3  # a loop around so many others is rolled however short, since their copies would multiply
 _FEW_OPERATIONS = 2_000  # that the rest of a loop may record, and still be unrolled
+_NESTED_SHARE = 8  # within a rolled loop only this part of them, since it all goes into one kernel
 _FEW_INTERPRETED = 100_000  # the same without `jit`, where values are known and an unrolled loop can use them
-_FEW_IN_BRANCHES = 40  # operations that the rest of a loop may record in traced branches, and still be unrolled
+_FEW_IN_REGIONS = (
+    40  # operations that the rest of a loop may record in branches and rolled loops, and still be unrolled
+)
 _WHILE_STEPS, _WHILE_OPERATIONS, _IDLE_STEPS = 8, 500, 10_000  # after which a `while` on plain values is rolled
 _MOST_PEELED = 2
 _LONG_STEPS, _LONG_OPERATIONS = 1_000, 20_000  # an unrolled loop past both is worth a warning
@@ -139,19 +145,20 @@ class Loop:
         if self.peeled or status.goes_on is not True:
             return True
         is_interpreted = self.trace.settings.is_interpreted
-        if self.done == 1 and not is_interpreted and self._repeats_branches(left):
+        if self.done == 1 and not is_interpreted and self._repeats_regions(left):
             return True
         if self.done:
-            return self.recorded * left > self.done * (_FEW_INTERPRETED if is_interpreted else _FEW_OPERATIONS)
-        if self.site.has_inner_loop:
-            return count * copies > _FEW_OUTER_COPIES and not is_interpreted
+            few = _FEW_OPERATIONS // (_NESTED_SHARE if self.trace.in_rolled_loop else 1)
+            return self.recorded * left > self.done * (_FEW_INTERPRETED if is_interpreted else few)
+        if self.site.inner_depth:
+            is_deep = self.site.inner_depth + self.trace.in_rolled_loop >= _DEEP_NEST
+            return (is_deep or count * copies > _FEW_OUTER_COPIES) and not is_interpreted
         return (count > _FEW_STEPS or count * copies > _FEW_COPIES) and not is_interpreted
 
-    def _repeats_branches(self, steps: int) -> bool:
-        """Whether so many more steps would repeat much code in branches, across which nothing fuses."""
-        own = self.trace.ops[self.first_op :]
-        nested = [inner for op in own for region in op.regions for inner in region.walk()]
-        return steps * len(nested) > _FEW_IN_BRANCHES and any(op.primitive is cond for op in (*own, *nested))
+    def _repeats_regions(self, steps: int) -> bool:
+        """Whether so many more steps would repeat much code in branches or loops, across which nothing fuses."""
+        own = [op for op in self.trace.ops[self.first_op :] if op.primitive in (cond, scan, while_)]
+        return steps * sum(1 for op in own for region in op.regions for _ in region.walk()) > _FEW_IN_REGIONS
 
     def _is_long(self) -> bool:
         if self.trace.settings.is_interpreted:

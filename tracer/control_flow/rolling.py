@@ -228,7 +228,8 @@ class Rolling:
             params = ScanParams(body=graph, length=self._length, reverse=False, index=self.index, **counts)
             return current().apply(scan, operands, params)
 
-        emission = Emission(source, emit)
+        with self.horizon.state.before_writes():
+            emission = Emission(source, emit)
         room = ListRoom(merger, self._length if self.steps else None, is_counted, len(flags))
         if not room.plan(emission, start_sizes, last.head.sizes, end_sizes):
             return None

@@ -5,6 +5,7 @@ Writes to traced arrays are not part of it: a nested trace records those itself.
 refused.
 """
 
+import contextlib
 import io
 import random
 import sys
@@ -151,6 +152,17 @@ class State(Reach):
         if changed:
             raise MergeError(f"it changes {changed[0][0].what}, which compiled code cannot do", user_source())
         return changes
+
+    @contextlib.contextmanager
+    def before_writes(self) -> Iterator[None]:
+        """Around code that reads arrays as they were at the snapshot, even those that a write has made unknown."""
+        reasons = {storage: storage.why_unknown for storage in self.findings.invalidated}
+        self.revalidate()
+        yield
+        for storage, reason in reasons.items():
+            if reason and not storage.why_unknown:
+                storage.why_unknown = reason
+                self.findings.invalidated.append(storage)
 
     def revalidate(self) -> None:
         """Take back the writes since the snapshot, as far as they have made other arrays unknown."""

@@ -26,7 +26,7 @@ class LoopSite(Site):
 
     assigned: Names = NONE
     at_head: Names = NONE  # what is live there
-    has_inner_loop: bool = False
+    inner_depth: int = 0  # of the loops within it
     may_leave: bool = False  # whether it has a `break` or a `return`
     owns_iterable: bool = False  # whether the `for` statement itself makes what it iterates over
 

@@ -19,7 +19,7 @@ from fusetrace.tracer.control_flow.syntax.expressions import Expressions, thunk
 from fusetrace.tracer.control_flow.syntax.liveness import Liveness, Names
 from fusetrace.tracer.control_flow.syntax.normal_form import Jump, Loop, blocks_of, jumps_out
 from fusetrace.tracer.control_flow.syntax.sites import ITEM, JumpSite, LoopSite, Site, Sites, hook
-from fusetrace.tracer.control_flow.syntax.variables import bound_names, in_scope, read_names, suspends
+from fusetrace.tracer.control_flow.syntax.variables import bound_names, read_names, suspends
 
 _TAKEN = "<taken>"
 
@@ -127,7 +127,7 @@ class Statements:
         at_head = self.liveness.at_head[s]
         site = LoopSite(s.lineno, [], _names([header, *s.body]), [at_head], at_head=at_head)
         site.assigned = frozenset(bound_names([header, *s.body]))
-        site.has_inner_loop = any(isinstance(node, Loop) for node in in_scope(s.body))
+        site.inner_depth = _depth_of_loops(s.body)
         site.may_leave = any(not isinstance(jump, ast.Continue) for jump in jumps_out(s.body))
         site.owns_iterable = isinstance(s, ast.For) and isinstance(s.iter, ast.Call | ast.GeneratorExp)
         if site.may_leave:
@@ -173,6 +173,11 @@ def outlined(statements: Sequence[ast.stmt], sites: Sites, in_loop: bool = False
             is_loop_body = isinstance(s, Loop) and field == "body"
             setattr(node, field, outlined(getattr(node, field), sites, in_loop or is_loop_body))
     return result
+
+
+def _depth_of_loops(statements: Sequence[ast.stmt]) -> int:
+    blocks = [(isinstance(s, Loop), getattr(node, field)) for s in statements for node, field in blocks_of(s)]
+    return max((is_loop + _depth_of_loops(block) for is_loop, block in blocks), default=0)
 
 
 def _names(nodes: Sequence[ast.AST]) -> Names:

@@ -79,6 +79,9 @@ def _has_not_wrapped(ufunc: np.ufunc, operands: list[Tracer], result: Tracer) ->
     x, step = operands[0], operands[-1].read()
     if ufunc in (np.add, np.subtract) and isinstance(step, Constant):  # a counter, which must stay cheap
         return result >= x if (step.array >= 0) == (ufunc is np.add) else result <= x
+    for factor, other in (operands, operands[::-1]) if ufunc is np.multiply else ():
+        if isinstance(known := factor.read(), Constant) and int(known.array) > 0:
+            return (other >= -(2**63 // int(known.array))) & (other <= (2**63 - 1) // int(known.array))
     # A result that wrapped is off by a multiple of 2**64, and one that did not, only by the estimate's rounding.
     estimate = _ESTIMATES[ufunc](*[cast(x, FLOAT64) for x in operands])
     return abs(estimate - cast(result, FLOAT64)) < 2.0**62

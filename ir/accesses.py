@@ -1,0 +1,100 @@
+"""Where a region reads and writes one of its arrays, through all the values that writes in place make of it."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from fusetrace.ir.graph import Graph, Op, Operand
+from fusetrace.ir.ops import checks, indexing
+from fusetrace.ir.ops.indexing import SliceParams, Span, Window
+from fusetrace.ir.region import in_place_pairs
+from fusetrace.ir.sizes import Size, Symbol, proved_negative, substitute
+
+
+class Access(NamedTuple):
+    """A window, which may mention the symbols of regions within the one that was asked about."""
+
+    window: Window
+    writes: bool
+
+
+def accesses(graph: Graph, position: int) -> list[Access]:
+    """Those to the parameter at `position`."""
+    param = graph.params[position]
+    versions: set[Operand] = {param}
+    found: list[Access] = []
+    for op in graph.ops:
+        for n, x in enumerate(op.operands):
+            if x in versions:
+                found += accesses_by(op, n)
+                versions.update(op.results[result] for result, operand in in_place_pairs(op).items() if operand == n)
+    return found
+
+
+def accesses_by(op: Op, n: int) -> list[Access]:
+    """Those that `op` makes to its operand `n`."""
+    everything = indexing.whole(op.operands[n].shape)
+    if op.primitive is checks.check:
+        return []
+    if op.regions:
+        position = n - (len(op.operands) - len(op.regions[0].params))
+        if position < 0 or op.regions[0].params[position].type != op.operands[n].type:  # it is read row by row
+            return [Access(everything, False)]
+        found = [access for region in op.regions for access in region.recall(accesses, position)]
+        kept = [result for result, operand in in_place_pairs(op).items() if operand == n]
+        for region in op.regions:
+            origins = region.recall(origins_of)
+            if any(origin == position and result not in kept for result, origin in enumerate(origins)):
+                found.append(Access(everything, False))  # it is handed on as another array
+            if any(origins[result] != position for result in kept):
+                found.append(Access(everything, True))  # it is replaced as a whole
+        return found
+    writes = n == 0 and op.primitive.writes_in_place
+    is_window = n == 0 and isinstance(op.params, SliceParams)
+    return [Access(SliceParams.of(op).window if is_window else everything, writes)]
+
+
+def origins_of(graph: Graph) -> list[int | None]:
+    """For each output, the position of the parameter that it is, or that writes in place have made it from."""
+    origins: dict[Operand, int | None] = {x: n for n, x in enumerate(graph.params)}
+    for op in graph.ops:
+        for result, operand in in_place_pairs(op).items():
+            origins[op.results[result]] = origins.get(op.operands[operand])
+    return [origins.get(x) for x in graph.outputs]
+
+
+def ends_of(entry: Span | Size) -> tuple[Size, Size]:
+    """The least and the greatest position of one axis of a window."""
+    if not isinstance(entry, Span):
+        return entry, entry
+    last = entry.start + (entry.length - 1) * entry.step
+    return (entry.start, last) if entry.step > 0 else (last, entry.start)
+
+
+def are_apart(a: Window, b: Window) -> bool:
+    """Whether two windows are proved to share no element, with one value for each symbol that both mention."""
+    pairs = zip(map(ends_of, a), map(ends_of, b))
+    return any(proved_negative(p[1] - q[0]) or proved_negative(q[1] - p[0]) for p, q in pairs)
+
+
+def symbols_in(window: Window) -> set[Symbol]:
+    """The symbols that `window` mentions."""
+    return {symbol for entry in window for end in ends_of(entry) if not isinstance(end, int) for symbol in end.symbols}
+
+
+def in_earlier_step(index: Symbol | None, own: Iterable[Symbol]) -> dict[Symbol, Size]:
+    """New symbols for some step before `index` of a loop, whose body binds `own`. With None, for the same step."""
+    renamed: dict[Symbol, Size] = {index: Symbol(index.name, limit=index.size).size} if index else {}
+    for symbol in sorted(own, key=lambda symbol: symbol.order):
+        limit = None if symbol.limit is None else substitute(symbol.limit, renamed)
+        renamed[symbol] = Symbol(symbol.name, *symbol.bounds, limit).size
+    return renamed
+
+
+def moved(window: Window, values: Mapping[Symbol, Size]) -> Window:
+    """`window` with symbols replaced."""
+    return tuple(
+        Span(substitute(x.start, values), substitute(x.length, values), x.step)
+        if isinstance(x, Span)
+        else substitute(x, values)
+        for x in window
+    )
