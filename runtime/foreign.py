@@ -7,9 +7,13 @@ It is linked in when the program is loaded, so code in the disk cache holds no a
 import ctypes
 import itertools
 import struct
+import sys
+import traceback
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusetrace.ir.errors import Error
 from fusetrace.ir.foreign.base import Foreign, foreign_calls, true_types
@@ -36,7 +40,7 @@ def _target(op: Op) -> "NativeCode | _Server":
 
 
 class _Server:
-    """Runs one operation in Python. It works on copies, since a traceback may outlive the program's memory."""
+    """Runs one operation in Python. The user's code gets copies, since it may keep them, as may its traceback."""
 
     def __init__(self, op: Op) -> None:
         assert isinstance(op.primitive, Foreign)
@@ -48,18 +52,36 @@ class _Server:
         self.unpack = struct.Struct(f"{ends[-1]}q").unpack
 
     def __call__(self, packed: bytes) -> None:
-        words, count = self.unpack(packed), len(self.op.results)
+        words = self.unpack(packed)
         types = [ArrayType(dtype, words[sizes]) for dtype, sizes in self.layout]
-        arrays = [_view(type, address).copy() for type, address in zip(types[count:], words[count:])]
         try:
             with np.errstate(all="ignore"):
-                results = self.primitive.call(arrays, types[:count], self.op.params)
+                results = self.call(types, words)
         except Error as error:
             if "\n" in str(error) or isinstance(self.primitive, UserCall):
                 raise
             raise type(error)(str(error), self.op.source) from None
         for result, type_, address in zip(results, types, words):
             _view(type_, address)[...] = result
+
+    def call(self, types: list[ArrayType], words: tuple[int, ...]) -> Sequence[ArrayLike]:
+        """The results. NumPy reads the program's memory where it lies, which no traceback may then refer to."""
+        count = len(self.op.results)
+        arrays = list(map(_view, types[count:], words[count:]))
+        if isinstance(self.op.primitive, UserCall):
+            arrays = [view.copy() for view in arrays]
+        handled = sys.exception()
+        try:
+            return self.primitive.call(arrays, types[:count], self.op.params)
+        except BaseException as error:
+            if isinstance(self.op.primitive, UserCall):
+                raise
+            del arrays
+            link: BaseException | None = error
+            while link is not None and link is not handled:
+                traceback.clear_frames(link.__traceback__)
+                link = link.__context__
+            raise
 
 
 def _view(type: ArrayType, address: int) -> Array:

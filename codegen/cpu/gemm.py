@@ -20,6 +20,8 @@ goes through the operands' index expressions, so views cost no further copy.
 
 There may be two more launches. One before packs the left operand, if its rows are neither contiguous nor close
 together. One after adds up partial results, if the result is so small that the tasks shared out the terms instead.
+
+Of a symmetric product, such as `a.T @ a`, only the tiles up to the diagonal are computed, and each sum is stored twice.
 """
 
 import math
@@ -62,6 +64,8 @@ _DEPTHS = (1024, 512, 256, 128, 64)  # a longer run of sums would lose accuracy
 # sum again, and of starting on a new row in memory, where the CPU has not yet begun to prefetch.
 _PACK_COST, _REREAD_COST, _RESUME_COST, _ROW_COST = 6, 2, 8, 500
 _VARYING_SIDE = 512
+_LEAST_HEIGHT = 64  # fewer rows do not repay packing, so they are cut only for want of other tasks
+_LEAST_SYMMETRIC = 96  # rows, and terms; with fewer, storing the mirror image costs what is saved
 _ROWS_AHEAD = 8  # how far packing prefetches
 _PACKED_STRIPS = 8  # the strips of the left operand that are packed together, to use whole cache lines
 
@@ -75,6 +79,20 @@ class Part(NamedTuple):
     start: Size
     length: Size
     limit: Size
+
+    @property
+    def stop(self) -> Size:
+        """The position after the last."""
+        return self.start + self.length
+
+    def below(self, position: Size) -> "Part":
+        """The piece that comes before `position`."""
+        return self._replace(length=maximum(minimum(self.length, position - self.start), 0))
+
+    def above(self, position: Size) -> "Part":
+        """The piece that comes after `position`."""
+        start = maximum(self.start, position + 1)
+        return Part(start, maximum(self.stop - start, 0), self.limit)
 
     def cut(self, name: str, size: int) -> tuple[Loop, "Part"]:
         """The header of a loop over pieces of `size`, and the piece in each iteration."""
@@ -126,6 +144,7 @@ class _Tiling:
         has_many_terms = _side(self.k) >= 8 * max(self.wanted * 32, _side(self.m), _side(self.n))
         is_deep = self.run_cost >= PARALLEL_COST and has_many_terms
         self.parts = self.wanted if is_deep and isinstance(self.k, int) else 1
+        self.is_halved = min(_side(self.m), _side(self.k)) >= _LEAST_SYMMETRIC and of.is_symmetric()
         self.height, self.width, self.depth = self.choose_blocks()
 
     def choose_blocks(self) -> tuple[int, int, int]:
@@ -143,8 +162,11 @@ class _Tiling:
             depth = _even(k, min(deepest, room // self.tile.columns), 4) if self.depths is _DEPTHS else deepest
             width = _even(n, min(room // depth, math.ceil(n / columns)), self.tile.columns)
             height = math.ceil(m / math.ceil(wanted / math.ceil(n / width)))
+            if math.ceil(n / width) >= _LEAST_TASKS:
+                height = max(height, min(m, _LEAST_HEIGHT))
             # With several blocks of terms, the block's sums wait in cache too.
-            return _even(m, min(height, room // 2 // width) if depth < k else height, self.tile.rows), width, depth
+            waits = depth < k or self.is_halved
+            return _even(m, min(height, room // 2 // width) if waits else height, self.tile.rows), width, depth
 
         def overhead(block: tuple[int, int, int]) -> float:
             height, width, depth = block
@@ -182,7 +204,7 @@ class _Tiling:
             bodies.append(self.pack_left(packed))
         self.tile = self.tile._replace(term_stride=term_stride)
         batch, terms = [whole_loop(c) for c in self.of.batch], Part(0, self.k, self.k)
-        if self.parts <= 1:
+        if self.parts <= 1 and not (self.is_halved and len(self.of.epilogue) > 1):  # which is not written twice
             headers, body = self.multiply(packed, row_stride, terms, self.finish)
             return [*bodies, self.tasks([*batch, *headers], body)]
 
@@ -284,7 +306,7 @@ class _Tiling:
         panel_loop, panel = columns.cut("panel", tile.columns)
 
         # With one block of terms a strip is finished at once; otherwise the whole block's sums wait.
-        finished = strip if term_blocks.extent == 1 else rows
+        finished = strip if term_blocks.extent == 1 and not self.is_halved else rows
         sums = Buffer(ArrayType(self.dtype, (finished.limit, self.width)), "local")
         # The spare row keeps the panels, which are packed side by side, out of each other's cache sets.
         panels = Buffer(ArrayType(self.dtype, (self.width // tile.columns, self.depth + 1, tile.columns)), "local")
@@ -298,13 +320,15 @@ class _Tiling:
         resumes = terms.start - share.start  # not 0 after the first block of terms
         call = Call(tile, pointers, (self.width, row_stride, strip.length, terms.length, resumes), run_cost)
 
+        if self.is_halved:
+            panel_loop = panel_loop._replace(extent=ceil_div(columns.below(strip.stop).length, tile.columns))
         pack, sweep = self.pack_right(panels, columns, terms), enclose([panel_loop], [call])
-        epilogue = self.epilogue(sums, finished, columns, finish)
+        epilogue = (self.mirrored_epilogue if self.is_halved else self.epilogue)(sums, finished, columns, finish)
         if finished is strip:
             body = pack + enclose([strips], sweep + epilogue)
         else:
             body = enclose([term_blocks._replace(role="serial")], pack + enclose([strips], sweep)) + epilogue
-        return [row_blocks, column_blocks], body
+        return [row_blocks, column_blocks], if_positive(rows.stop - columns.start, body) if self.is_halved else body
 
     def epilogue(self, sums: Buffer, rows: Part, columns: Part, finish: Finish) -> Body:
         """The loops that `finish` each of the `sums` of these rows and columns."""
@@ -313,6 +337,19 @@ class _Tiling:
         load = Load(self.of.result, sums, (m - rows.start, n - columns.start))
         body = (load, *finish(m, n))
         return enclose([row_loop, _in_steps(column_loop, self.tile.columns, self.n)], body)
+
+    def mirrored_epilogue(self, sums: Buffer, rows: Part, columns: Part, finish: Finish) -> Body:
+        """The same for the `sums` up to the diagonal, and then for their mirror images."""
+
+        def total(m: Size, n: Size) -> Load:
+            return Load(self.of.result, sums, (m - rows.start, n - columns.start))
+
+        row_loop, m = rows.each("mm")
+        column_loop, n = columns.below(m + 1).each("nn")
+        lower = enclose([row_loop, column_loop], [total(m, n), *finish(m, n)])
+        column_loop, n = columns.each("nn")
+        row_loop, m = rows.above(n).each("mm")
+        return lower + enclose([column_loop, row_loop], [total(m, n), *finish(n, m)])
 
 
 def _in_one_step(loop: Loop, total: Size) -> Loop:

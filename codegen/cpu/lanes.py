@@ -40,6 +40,7 @@ from fusetrace.ir.types import ArrayType
 
 # In cycles, for one element.
 _GATHER, _SCATTER, _MISPREDICTION, _FOLD = 1.2, 1.5, 3.0, 8.0
+_STREAMED_BYTE, _CACHES_IN_A_STREAM = 0.3, 16  # the last-level cache is about so many times a core's own
 _WAITING = 3  # how much longer arithmetic takes in a serial loop, where each step needs the one before
 _IDLE = 1.6  # how much longer lanes take in a loop that some of them leave early
 _USUAL_STEPS = 16  # of a loop whose extent comes from data
@@ -75,6 +76,17 @@ def _own_buffers(loop: Loop, body: Body) -> set[Buffer]:
 
 def _steps(loop: Loop) -> float:
     return _USUAL_STEPS if is_unbounded(loop.extent) else min(estimate(loop.extent), 2**20)
+
+
+def _streaming(loop: Loop, target: Target) -> float:
+    """The cycles that `loop` waits for memory, if it reads far more than the cache holds.
+
+    Lanes of an outer loop share each element that they all read, and so pass over it once for many steps.
+    """
+    loads = {(s.buffer, s.at) for s, _ in walk(loop.body) if isinstance(s, Load) and s.buffer.space == "memory"}
+    step_bytes = sum(b.type.dtype.itemsize for b, (at,) in loads if loop.counter in symbols_of(at))
+    is_streamed = step_bytes * estimate(loop.extent) > _CACHES_IN_A_STREAM * target.cache_bytes
+    return _steps(loop) * step_bytes * _STREAMED_BYTE if is_streamed and not is_unbounded(loop.extent) else 0
 
 
 def _enters_a_while(s: If) -> bool:
@@ -118,7 +130,8 @@ class _Chooser:
         lanes, steps = self.lanes(loop.body), _steps(loop)
         if can_vectorize(loop):
             step = _InLanes(loop, set(), lanes).cycles(loop.body)
-            return loop, step * lanes * math.ceil(steps / lanes) + _FOLD * (loop.role == "reduce")
+            cycles = step * lanes * math.ceil(steps / lanes) + _FOLD * (loop.role == "reduce")
+            return loop, cycles + _streaming(loop, self.target)
         body, step = self.best(loop.body, is_serial if loop.mode == "unrolled" else loop.role == "serial")
         if loop.role == "free" and loop.number is not None and steps >= lanes and self.can_mask(loop, lanes):
             in_lanes = _InLanes(loop, _own_buffers(loop, self.whole), lanes)

@@ -74,6 +74,13 @@ class TiledProduct:
         address = flat_index(self.read(operand, *[c.size for c in sides]).at, operand.buffer.type.shape)
         return [stride_of(address, c) for c in sides]
 
+    def is_symmetric(self) -> bool:
+        """Whether one operand is the other's transpose, as in `a.T @ a`."""
+        m, n, k = self.sides
+        position, term = counter("m", m).size, counter("k_", k).size
+        left, right = self.read(self.left, m=position, k=term), self.read(self.right, n=position, k=term)
+        return m == n and (left.buffer, left.at) == (right.buffer, right.at)
+
     def as_loops(self) -> Body:
         """What this product means, as plain loops. Dumps and the verifier see it so; a target tiles it instead."""
         dtype = self.result.dtype

@@ -37,6 +37,7 @@ from fusetrace.codegen.lower.lowering import Step
 from fusetrace.codegen.passes import nesting
 from fusetrace.codegen.passes.independence import find_dependence
 from fusetrace.codegen.passes.repeated_steps import Piece, regular_starts, repeated_kinds
+from fusetrace.codegen.passes.tiling import tile_steps
 from fusetrace.ir.foreign.base import Foreign
 from fusetrace.ir.graph import Op
 
@@ -168,9 +169,15 @@ def _control(step: Control[Step], setting: _Setting) -> _Node:
 
     # Threads are better spent on many independent steps than on the work within each.
     takes_threads = is_free and estimate(step.extent) >= limits.enough_rows and nesting.has_small_steps(step, bodies)
+    number = len(setting.loops)
+    may_tile = (
+        step.counter and fits_a_kernel and limits.nests_control and not takes_threads and size <= nesting.MOST_CODE
+    )
+    if may_tile and (tiled := tile_steps(step, bodies[0], number)):
+        setting.loops.append(step)
+        return _Node(footprint, size + 1, run_cost(tiled), ops, Nest((), tiled, ops), reason="a loop starts one")
     if not fits_a_kernel or (not takes_threads and any(node.needs_launch(limits) for node in inner)):
         return between_launches()
-    number = len(setting.loops)
     setting.loops.append(step)
     if not is_free and size <= KERNEL_LIMIT and 0 < cost < limits.small_cost and nesting.is_flat(step, bodies):
         if step.counter and not nesting.is_long(step, cost):

@@ -31,7 +31,9 @@ from fusetrace.codegen.loop_ir import nests, products
 from fusetrace.codegen.loop_ir.control import Control
 from fusetrace.codegen.loop_ir.loops import (
     BreakUnless,
+    Call,
     Compute,
+    If,
     Load,
     Poll,
     Prefetch,
@@ -42,7 +44,7 @@ from fusetrace.codegen.loop_ir.loops import (
 )
 from fusetrace.codegen.loop_ir.program import Group
 from fusetrace.codegen.loop_ir.room import padded_bytes
-from fusetrace.codegen.loop_ir.traversal import addresses, buffers_of, readdress
+from fusetrace.codegen.loop_ir.traversal import addresses, buffers_of, readdress, walk
 from fusetrace.codegen.lower import inlining
 from fusetrace.codegen.passes import arena, fusion, merge_kernels, nesting, repeated_steps, shrink_buffers
 from fusetrace.codegen.target import CUDA
@@ -527,6 +529,11 @@ def local_buffers_move_to_shared_memory_and_the_stack(plan):
 @shows(cuda_gemm.tile_product, np.matmul, (200, 200), (200, 200), without=plain_loops, target=CUDA)
 def a_product_stages_its_tiles_in_shared_memory(plan):
     return len(plan.buffers("shared")) >= 2
+
+
+@shows(products.TiledProduct.is_symmetric, lambda a: a.T @ a, (300, 300), without=returning(False))
+def a_symmetric_product_skips_the_blocks_above_the_diagonal(plan):
+    return any(isinstance(s, If) and any(isinstance(x, Call) for x, _ in walk(s.then)) for s, _ in plan.paths)
 
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.claim.__name__)

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from oracle import check, sample
+from oracle import check, normal, sample
+
+import fusetrace as ft
 
 SHAPES = [
     (1, 300, 200),
@@ -65,3 +67,24 @@ def test_both_sides_repeat_the_same_elements():
         return rows @ rows.T, same @ same
 
     check(f, sample(40))
+
+
+@pytest.mark.parametrize("shape", [(131, 257), (1100, 301), (9000, 100)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: a.T @ a,
+        lambda a: a @ a.T if len(a) < 2000 else a[:500] @ a[:500].T,
+        lambda a: (a.T @ a) * a[0] - np.arange(a.shape[1])[:, None],
+        lambda a: a[:, 1:].T @ a[:, :-1],
+        lambda a: np.stack([a, 2 * a]).mT @ np.stack([a, 2 * a]),
+    ],
+)
+def test_a_matrix_times_its_own_transpose(function, shape, every_width):
+    check(function, normal(*shape), rtol=1e-11, atol=1e-10)
+
+
+def test_a_symmetric_product_of_any_size():
+    compiled = ft.jit(lambda a: a.T @ a + 1, shapeless=True)
+    for shape in ((200, 150), (3, 700), (700, 2)):
+        np.testing.assert_allclose(compiled(a := normal(*shape)), a.T @ a + 1, atol=1e-10)

@@ -4,13 +4,17 @@ import numpy as np
 from pass_cases import CASES, returning, shows
 
 import fusetrace as ft
+from fusetrace.codegen.cpu import lanes
 from fusetrace.codegen.graph_passes import distribution, if_conversion, ranges, scatters
 from fusetrace.codegen.legalize import small_matrices
 from fusetrace.codegen.loop_ir.control import controls
 from fusetrace.codegen.loop_ir.loops import Check, Compute, If, Load, Store
 from fusetrace.codegen.lower import rotation
-from fusetrace.codegen.passes import independence
+from fusetrace.codegen.passes import independence, tiling
+from fusetrace.ir.ops import sizing
 from fusetrace.ir.transforms import lasting, residuals
+from fusetrace.tracer.control_flow.merging import patterns
+from fusetrace.tracer.trace import current
 
 _FIRST = len(CASES)
 IN_ORDER = returning("they depend")
@@ -194,6 +198,46 @@ def small_matrices_are_factored_in_vectors(plan):
         isinstance(s, Compute) and s.primitive.name == "divide" and any(loop.mode == "vector" for loop in path)
         for s, path in plan.paths
     )
+
+
+def filter_rows(x):
+    for k in range(1, x.shape[1]):
+        x[:, k] += np.cos(0.1 * k) * x[:, k - 1]
+    return x
+
+
+@shows(tiling.tile_steps, filter_rows, (1001, 90), without=returning(None))
+def a_tile_of_rows_goes_through_all_steps(plan):
+    return any(path[0].mode == "parallel" and any(loop.role == "serial" for loop in path) for _, path in plan.paths)
+
+
+def density(x):
+    out = np.empty(40)
+    for k in range(40):
+        out[k] = np.sum((x > 0.1 * k) * x)
+    return out
+
+
+@shows(lanes._streaming, density, (2**22 + 5,), without=returning(0))
+def steps_in_lanes_share_one_pass_over_a_large_array(plan):
+    return bool(plan.loops("masked"))
+
+
+def survivors(x):
+    while len(x) > 5:
+        x = x[x > x.mean()] * 0.5
+    return x
+
+
+def _always_zeros(x, room, old=None):
+    return sizing.padded(current(), x, room)
+
+
+@shows(patterns.fitted, survivors, (9999,), without=_always_zeros)
+def a_shrinking_array_costs_only_its_length(plan):
+    (loop,) = [op for op in plan.graph.ops if op.primitive.name == "while"]
+    carries = loop.params.inputs(loop.params.body.params).carries
+    return any(op.primitive.name == "update" and op.operands[0] in carries for op in loop.params.body.ops)
 
 
 LOOP_CASES = CASES[_FIRST:]

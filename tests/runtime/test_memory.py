@@ -3,8 +3,10 @@
 import gc
 import sys
 import threading
+import traceback
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 from processes import run
 
@@ -112,3 +114,14 @@ result = result_of(290)(1.0)
 print(megabytes(1) - start)
 """
     assert 280 < int(run(MEGABYTES_IN_USE + script)) < 400
+
+
+def test_an_error_from_lapack_holds_no_view_of_a_programs_memory():
+    with pytest.raises(np.linalg.LinAlgError) as raised:
+        ft.jit(lambda a: np.linalg.solve(a * 0, a))(np.eye(9))
+    error, held = raised.value, []
+    while error:
+        held += [x for frame, _ in traceback.walk_tb(error.__traceback__) for x in frame.f_locals.values()]
+        error = error.__context__
+    held += [item for x in held if isinstance(x, list | tuple) for item in x]
+    assert not [x for x in held if isinstance(x, np.ndarray) and not isinstance(x.base, np.ndarray | None)]

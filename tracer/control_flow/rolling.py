@@ -206,7 +206,7 @@ class Rolling:
         body, trace, source = last.body, current(), self.loop.source
         with body.opened():
             body.source = source
-            ends, end_sizes = merger.take(len(self.paths) - 1)
+            ends, end_sizes = merger.take(len(self.paths) - 1, last.params)
         is_counted = self.steps is not None and last.status.broke is self.start.broke is False
         flags, flag_ends = ([], []) if is_counted else self._add_flags(body, last.status)
         written = body.written()

@@ -98,9 +98,12 @@ class Merger:
         """Equal for two mergers that would take and build the same."""
         return self.patterns, list(self.aliases.relations)
 
-    def take(self, path: int) -> tuple[list[Operand], dict[int, Size]]:
-        """The leaves on one path, in the current trace, and the sizes of those that are lengths."""
-        taken, trace = Taken(), current()
+    def take(self, path: int, before: Sequence[Operand] = ()) -> tuple[list[Operand], dict[int, Size]]:
+        """The leaves on one path, in the current trace, and the sizes of those that are lengths.
+
+        If the path is a loop's step, it has started with the leaves `before`.
+        """
+        taken, trace = Taken(before=before), current()
         for slot, pattern in self.patterns.items():
             take(pattern, self.paths[path].get(slot, slot.before), taken)
         self.aliases.take(path, taken)

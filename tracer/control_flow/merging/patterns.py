@@ -33,6 +33,7 @@ class Taken:
 
     leaves: dict[int, Operand] = dataclasses.field(default_factory=dict)
     sizes: dict[int, Size] = dataclasses.field(default_factory=dict)  # of the leaves that are lengths
+    before: Sequence[Operand] = ()  # the leaves at the start of a loop's step, if this is its end
 
     def put_size(self, leaf: int, size: Size) -> None:
         """Give a leaf that is a length."""
@@ -133,7 +134,7 @@ class Array(Pattern):
         if self.leaf in taken.leaves:
             return
         x = lift(value)
-        taken.leaves[self.leaf] = fitted(x.read(), self.type.shape)
+        taken.leaves[self.leaf] = fitted(x.read(), self.type.shape, taken.before[self.leaf] if taken.before else None)
         for axis, size in zip(self.axes, x.array_type.shape):
             if isinstance(axis, Length):
                 taken.put_size(axis.leaf, size)
@@ -214,10 +215,16 @@ def read_only_if(array: Tracer | np.ndarray[Any, Any]) -> Storage | bool:
     return not array.writeable or array.storage.read_only_if or False
 
 
-def fitted(x: Operand, room: Shape) -> Operand:
-    """`x` in the first corner of zeros with the shape `room`, where it is known to fit even if that has no proof."""
+def fitted(x: Operand, room: Shape, old: Operand | None = None) -> Operand:
+    """`x` in the first corner of an array with the shape `room`, where it is known to fit even if that has no proof.
+
+    The rest is zeros, or stays as it is in `old`. A step that writes over its carry does not pay for the whole room.
+    """
     trace, room = current(), tuple(map(resolve, room))
     if tuple(map(resolve, x.shape)) == room:
         return x
-    within = tuple(smallest(*pair) for pair in zip(x.shape, room))
-    return sizing.padded(trace, trace.emit(indexing.slice_, x, window=indexing.whole(within)), room)
+    window = indexing.whole(tuple(smallest(*pair) for pair in zip(x.shape, room)))
+    corner = trace.emit(indexing.slice_, x, window=window)
+    if old is None or old.type != (x.dtype, room):
+        return sizing.padded(trace, corner, room)
+    return trace.emit(indexing.update, old, corner, window=window)
