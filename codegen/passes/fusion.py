@@ -98,6 +98,12 @@ class _Node:
         self.ops += other.ops
         self.step_kinds |= other.step_kinds
 
+    def take_over(self, later: "_Node") -> None:
+        """Append the body of a `later` loop over the same counter."""
+        self.absorb(later)
+        self.items += later.items
+        self.role = max(self.role, later.role, key=_ROLES.index)
+
     def body(self) -> Body:
         if isinstance(self.content, Nest):
             return self.content.body
@@ -138,6 +144,9 @@ def _nodes(steps: Sequence[Step], setting: _Setting) -> list[_Node]:
             if step in repeated:
                 leaf.step_kinds.add(repeated[step])
             _place(items, step, leaf, 0, setting.limits)
+            if len(items) > 1 and _should_merge(items[-2], items[-1], setting.limits):
+                items[-2].take_over(items[-1])
+                items.pop()
     nodes = closed + items
     for position, reason in fences.items():
         if position < len(nodes):
@@ -252,6 +261,19 @@ def _join(host: _Node, nest: Nest, leaf: _Node, depth: int, limits: FusionLimits
     else:
         host.role = max(host.role, nest.role(nest.counters[depth]), key=_ROLES.index)
         _place(host.items, nest, leaf, depth + 1, limits)
+
+
+def _should_merge(first: _Node, second: _Node, limits: FusionLimits) -> bool:
+    """Whether two neighbouring loops over many rows are to become one, since a nest has given them a common array."""
+    rows = first.counter
+    if rows is None or rows is not second.counter or "serial" in (first.role, second.role) or first.step_kinds:
+        return False
+    if estimate(rows.limit) < limits.enough_rows or first.code_size + second.code_size > KERNEL_LIMIT:
+        return False
+    if not all(any(item.counter for item in node.items) for node in (first, second)):
+        return False
+    is_legal = not first.footprint.conflict(second.footprint, lambda a, b: same_iteration(a, b, [rows]))
+    return is_legal and first.footprint.shares_with(second.footprint)
 
 
 def _obstacle(host: _Node, nest: Nest, leaf: _Node, depth: int) -> str:

@@ -531,6 +531,16 @@ def a_product_stages_its_tiles_in_shared_memory(plan):
     return len(plan.buffers("shared")) >= 2
 
 
+def joined_late(x, w):
+    scale = (x * x).sum(1, keepdims=True)
+    return (w * 2).sum(0), (w * x / scale).sum(0)
+
+
+@shows(fusion._should_merge, joined_late, (300, 200), (300, 200), without=returning(False))
+def two_groups_merge_once_they_share_an_array(plan):
+    return len(plan.groups) == 1
+
+
 @shows(products.TiledProduct.is_symmetric, lambda a: a.T @ a, (300, 300), without=returning(False))
 def a_symmetric_product_skips_the_blocks_above_the_diagonal(plan):
     return any(isinstance(s, If) and any(isinstance(x, Call) for x, _ in walk(s.then)) for s, _ in plan.paths)

@@ -9,6 +9,7 @@ import scipy.special
 from oracle import plainly
 
 import fusetrace as ft
+from fusetrace.codegen.llvm.math import coefficients, vector_math
 
 FUNCTIONS = [np.exp, np.exp2, np.expm1, np.log, np.log2, np.log1p, np.tanh, np.sin, np.cos, scipy.special.erf]
 FUNCTIONS += [np.sinh, np.cosh, np.arcsin, np.arccos, np.arctan]
@@ -86,3 +87,26 @@ def test_a_result_does_not_depend_on_its_place_in_the_array(dtype):
     x = sweep(dtype, 7)[:67]
     for whole, part in zip(every(x), every(x[-3:]), strict=True):
         np.testing.assert_array_equal(whole[-3:], part)
+
+
+def test_exp_has_a_quick_path_that_gives_the_same_bits(dtype):
+    x = np.linspace(-1, 1, 20_000, dtype=dtype) * np.log(np.finfo(dtype).max) * 0.97
+    beside_rare_ones = np.stack([x, np.full_like(x, -np.inf)], 1)
+    np.testing.assert_array_equal(ft.jit(np.exp)(beside_rare_ones)[:, 0], ft.jit(np.exp)(x))
+    rare_branches = [ft.lower(f, x).dump("llvm").count("!prof") for f in (np.exp, np.exp2)]
+    assert rare_branches[0] > rare_branches[1]
+
+
+def test_a_long_polynomial_waits_for_few_of_its_steps(dtype):
+    class Depth(int):
+        def like(self, _):
+            return Depth(0)
+
+        def __mul__(self, other):
+            return Depth(max(self, other) + 1)
+
+        def fma(self, *others):
+            return Depth(max(self, *others) + 1)
+
+    terms = coefficients.ERF[np.finfo(dtype).bits]
+    assert vector_math.polynomial(Depth(0), terms) <= max(8, len(terms) // 4 + 4)

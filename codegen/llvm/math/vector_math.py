@@ -1,11 +1,11 @@
-"""Elementary functions in straight-line code, for any number of lanes of float32 or float64.
+"""Elementary functions for any number of lanes of float32 or float64.
 
 Each is within 4 ULP with or without FMA, and no lane's result depends on its neighbours.
 Selects keep underflowing arithmetic off the common paths, since denormals are slow on some CPUs.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusetrace.codegen.llvm.builder import F32, F64, Type, Val
@@ -40,12 +40,20 @@ _LARGEST_ANGLE = {32: 2.0**15, 64: 2.0**20}
 
 
 def polynomial(x: Val, terms: Sequence[float]) -> Val:
-    """Horner's rule. A long one runs its high terms as two chains, which halves the wait."""
-    if len(terms) > 8:
-        square = x * x
-        result = _horner(square, terms[3::2]).fma(x, _horner(square, terms[2::2]))
-        return result.fma(x, terms[1]).fma(x, terms[0])
-    return _horner(x, terms)
+    """Horner's rule. A long one takes its high terms in fours, by Estrin's scheme, which quarters the wait."""
+    if len(terms) <= 8:
+        return _horner(x, terms)
+    square = x * x
+    fours = _in_pairs(square, _in_pairs(x, [x.like(term) for term in terms[2:]]))
+    result = fours.pop()
+    while fours:
+        result = result.fma(square * square, fours.pop())
+    return result.fma(x, terms[1]).fma(x, terms[0])
+
+
+def _in_pairs(x: Val, terms: list[Val]) -> list[Val]:
+    """The terms of the same polynomial in `x * x`."""
+    return [high.fma(x, low) for low, high in zip(terms[::2], terms[1::2])] + terms[len(terms) // 2 * 2 :]
 
 
 def _horner(x: Val, terms: Sequence[float]) -> Val:
@@ -68,6 +76,10 @@ def _reduce_by_ln2(x: Val, offset: int) -> tuple[Val, Val]:
     return n.fma(-form.ln2[1], n.fma(-form.ln2[0], x)), shifted.bitcast()
 
 
+def _small_exp(r: Val) -> Val:
+    return r.fma(r.fma(polynomial(r, coefficients.EXP[r.type.bits]), 1), 1)
+
+
 def _small_expm1(r: Val) -> Val:
     return (r * r).fma(polynomial(r, coefficients.EXP[r.type.bits]), r)
 
@@ -80,11 +92,19 @@ def _scale(r: Val, twice_biased: Val) -> Val:
     """`exp(r) * 2**n`. In two steps, it overflows and underflows as the true result does."""
     half = twice_biased >> 1
     first = _power_of_two(half, r.type)
-    value = r.fma(r.fma(polynomial(r, coefficients.EXP[r.type.bits]), 1), 1)
-    return value * first * _power_of_two(twice_biased - half, r.type)
+    return _small_exp(r) * first * _power_of_two(twice_biased - half, r.type)
 
 
-def exp(x: Val, correction: Val | None = None) -> Val:
+def exp(x: Val) -> Val:
+    """`e**x`. While the result is a normal number, `n` can simply be added to the exponent, for the same bits."""
+    form = FORMATS[x.type.bits]
+    r, n = _reduce_by_ln2(x, 0)
+    result = (_small_exp(r).bitcast() + (n << form.mantissa)).bitcast(x.type)
+    is_normal = x.intrinsic("fabs") < (form.bias - 2) * math.log(2)
+    return _unless_rare(~is_normal, "exp", x, result, lambda: exp_of_any_size(x))
+
+
+def exp_of_any_size(x: Val, correction: Val | None = None) -> Val:
     """`e**x`, or `e**(x + correction)` for a correction near the last bit of `x`."""
     form = FORMATS[x.type.bits]
     vanishes = x < form.exp_range[0]
@@ -237,16 +257,17 @@ def _sine(x: Val, turns: int, name: str) -> Val:
     cosine = z.fma(polynomial(z, coefficients.COS[bits]), 1)
     size = (n & 1).eq(0).select(sine, cosine)
     result = (size.bitcast() ^ ((n & 2) << (bits - 2))).bitcast(x.type)
-    return _unless_rare(x.intrinsic("fabs") > _LARGEST_ANGLE[bits], name, x, result)
+    rare = x.intrinsic("fabs") > _LARGEST_ANGLE[bits]
+    return _unless_rare(rare, name, x, result, lambda: rare.select(call_libm(name, x), result))
 
 
-def _unless_rare(rare: Val, name: str, x: Val, result: Val) -> Val:
-    """`result`, but the C library's in the `rare` lanes."""
+def _unless_rare(rare: Val, name: str, x: Val, result: Val, thorough: Callable[[], Val]) -> Val:
+    """The `result` of the function `name`, or if any lane is `rare`, the `thorough` one."""
     f, key = x.f, (name, x.text)
     if key not in f.known:
         outcome = f.variable(result)
         with f.when(rare.any(), rarely=True):
-            outcome.set(rare.select(call_libm(name, x), result))
+            outcome.set(thorough())
         f.remember(key, outcome.get())
     return f.known[key]
 
