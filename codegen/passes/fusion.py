@@ -23,7 +23,7 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 from fusetrace.codegen.loop_ir.control import Control, Fence, leaves
 from fusetrace.codegen.loop_ir.costs import KERNEL_LIMIT, PARALLEL_COST, code_size, estimate, is_unbounded, run_cost
@@ -59,7 +59,7 @@ class _Setting(NamedTuple):
 
     arguments: set[Buffer]
     limits: FusionLimits
-    loops: list[Control[Any]]  # those that have moved into kernels, by their numbers
+    loops: list[Control[Step]]  # those that have moved into kernels, by their numbers
 
 
 Fused: TypeAlias = "Group | Control[Fused]"
@@ -196,7 +196,7 @@ def _control(step: Control[Step], setting: _Setting) -> _Node:
             node.runs_on_one_core = limits.nests_control and not nesting.has_lanes(bodies[0])
             return node
         if not limits.nests_control or (step.counter and nesting.has_lanes(bodies[0])):
-            chunked = nesting.in_chunks(cast(Control[Fused], step), Group(bodies[0], ops[1:], ""), cost)
+            chunked = cast(Control[Fused] | None, nesting.in_chunks(step, Group(bodies[0], ops[1:], ""), cost))
             return _Node(footprint, 0, PARALLEL_COST, [step.op], chunked) if chunked else between_launches()
     if not limits.nests_control or size > nesting.MOST_CODE or not nesting.has_room(step, bodies):
         return between_launches()

@@ -15,11 +15,11 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Any
 
 from fusetrace.codegen.loop_ir.control import Control
 from fusetrace.codegen.loop_ir.dependence import STATUS, Footprint
 from fusetrace.codegen.loop_ir.loops import Counter, Index, Indirect
+from fusetrace.codegen.lower.lowering import Step
 from fusetrace.ir.accesses import in_earlier_step
 from fusetrace.ir.foreign.base import Foreign
 from fusetrace.ir.graph import Op
@@ -28,7 +28,7 @@ from fusetrace.ir.sizes import Size, Symbol, atoms_of, proved_negative, substitu
 _MOST_PAIRS = 2000  # of accesses to one carry
 
 
-def find_dependence(loop: Control[Any], step: Footprint, ops: Iterable[Op], own: frozenset[Symbol]) -> str:
+def find_dependence(loop: Control[Step], step: Footprint, ops: Iterable[Op], own: frozenset[Symbol]) -> str:
     """Why the steps of `loop` must run in order, as a clause to follow "because", or "" if they need not.
 
     `step` is what one of them touches, `ops` are its operations, and `own` the symbols that it binds.

@@ -13,7 +13,7 @@ of it and run on threads, and a GPU can run it too.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import cast
 
 from fusetrace.codegen.loop_ir.control import Control
 from fusetrace.codegen.loop_ir.costs import KERNEL_LIMIT, LONGEST_TASK, TASK_COST, estimate, is_unbounded
@@ -34,10 +34,9 @@ from fusetrace.codegen.loop_ir.loops import (
 from fusetrace.codegen.loop_ir.program import Group
 from fusetrace.codegen.loop_ir.room import fixed_room
 from fusetrace.codegen.loop_ir.traversal import accesses, bound_symbols, buffers_of, map_loops, strip, walk
+from fusetrace.codegen.lower.lowering import Step
 from fusetrace.ir.sizes import symbols_of
 from fusetrace.ir.types import BOOL, INT64
-
-C = TypeVar("C", bound=Control[Any])
 
 MOST_CODE = 16 * KERNEL_LIMIT  # in one kernel. It has many blocks, and LLVM's time depends most on the largest
 _LEAST_STEPS = 16  # of a while loop, for a chunk of them to be worth it
@@ -45,7 +44,7 @@ _MOST_OWN_BYTES = 2**23
 _USUAL_STEPS = 64  # what the costs take a while loop to have
 
 
-def as_statements(control: Control[Any], bodies: Sequence[Body], number: int) -> Body:
+def as_statements(control: Control[Step], bodies: Sequence[Body], number: int) -> Body:
     """`control` around `bodies`, within a kernel. A loop gets this `number`."""
     if control.counter:
         loop = Loop(control.counter, control.extent, bodies[0], "serial", "steps", number=number)
@@ -74,7 +73,7 @@ def _freed(loop: Loop) -> Loop:
     return loop._replace(role="free", mode="plain")
 
 
-def is_flat(control: Control[Any], bodies: Sequence[Body]) -> bool:
+def is_flat(control: Control[Step], bodies: Sequence[Body]) -> bool:
     """Whether `control` is a loop that holds no other control flow than flat loops, and whose index shapes nothing."""
     if len(bodies) != 1 or isinstance(control.counter, StepCounter):
         return False
@@ -85,7 +84,7 @@ def _is_of_steps(loop: Loop) -> bool:
     return loop.mode == "steps" or isinstance(loop.counter, StepCounter)
 
 
-def is_long(control: Control[Any], step_cost: int) -> bool:
+def is_long(control: Control[Step], step_cost: int) -> bool:
     """Whether a counted loop may take so long that it must be possible to interrupt it."""
     return is_unbounded(control.extent) or step_cost * estimate(control.extent) > LONGEST_TASK
 
@@ -95,40 +94,41 @@ def has_lanes(body: Body) -> bool:
     return len(body) == 1 and isinstance(body[0], Loop) and body[0].role == "free"
 
 
-def has_room(control: Control[Any], bodies: Sequence[Body]) -> bool:
+def has_room(control: Control[Step], bodies: Sequence[Body]) -> bool:
     """Whether the buffers can be allocated before the kernel starts, which is before it binds its symbols."""
     code = tuple(statement for body in bodies for statement in body)
     sizes = [b.type.nbytes for b in buffers_of(code) if fixed_room(b.type.nbytes) is None]
     return not sizes or all(symbols_of(size).isdisjoint({control.counter, *bound_symbols(code)}) for size in sizes)
 
 
-def in_chunks(control: C, group: Group, step_cost: int) -> C | None:
+def in_chunks(control: Control[Step], group: Group, step_cost: int) -> Control[Group] | None:
     """A flat loop of launches that each take many steps of `group`. Ctrl-C is seen between those."""
     assert isinstance(group.code, tuple)
+    outer = cast(Control[Group], control)
     if control.counter:
         header, chunk = strip(Loop(control.counter, control.extent, group.code, "serial"), LONGEST_TASK // step_cost)
-        return replace(control, bodies=[[replace(group, code=(chunk,))]], counter=header.counter, extent=header.extent)
+        return replace(outer, bodies=[[replace(group, code=(chunk,))]], counter=header.counter, extent=header.extent)
     if step_cost * _LEAST_STEPS >= TASK_COST:
         return None
     assert control.scalar
     steps, goes_on = counter("step", TASK_COST // step_cost), Temp(BOOL)
     body = (*group.code, Load(goes_on, control.scalar, ()), BreakUnless(goes_on))
-    return replace(control, bodies=[[replace(group, code=(Loop(steps, steps.limit, body, "serial"),))]])
+    return replace(outer, bodies=[[replace(group, code=(Loop(steps, steps.limit, body, "serial"),))]])
 
 
-def has_small_steps(control: Control[Any], bodies: Sequence[Body]) -> bool:
+def has_small_steps(control: Control[Step], bodies: Sequence[Body]) -> bool:
     """Whether each thread can have its own copy of what one step of a loop keeps to itself."""
     own = set(buffers_of(bodies[0], written=True)) - control.carries.keys()
     return sum(estimate(buffer.type.nbytes) for buffer in own) <= _MOST_OWN_BYTES
 
 
-def renumber_loops(group: Group, loops: Sequence[Control[Any]]) -> None:
+def renumber_loops(group: Group, loops: Sequence[Control[Step]]) -> None:
     """Count the numbers of a group's loops from 0, so that equal groups have equal code, and list those loops."""
 
     def renumbered(loop: Loop) -> Loop:
         if loop.number is None:
             return loop
-        group.loops.append(loops[loop.number])
+        group.loops.append(cast(Control[object], loops[loop.number]))
         return loop._replace(number=len(group.loops) - 1)
 
     if isinstance(group.code, tuple):

@@ -1,6 +1,6 @@
-"""Keeps the compile time of a long Python loop flat, by making its steps come out as equal kernels.
+"""Keeps the compile time of a long unrolled loop flat, by making its steps come out as equal kernels.
 
-The tracer unrolls `for k in range(1, 120): x[k] = f(x[k - 1])` into 119 nests. Fusion would fill each group to the
+Without its source, `for k in range(1, 120): x[k] = f(x[k - 1])` makes 119 nests. Fusion would fill each group to the
 limit, and a group would then start at any point of the loop's body. Few groups would be alike, and all the code would
 be compiled. This module tells fusion where to stop, so that `merge_kernels` finds one kernel for all steps:
 
