@@ -17,7 +17,7 @@ class Access(NamedTuple):
     writes: bool
 
 
-def accesses(graph: Graph, position: int) -> list[Access]:
+def accesses_to(graph: Graph, position: int) -> list[Access]:
     """Those to the parameter at `position`."""
     param = graph.params[position]
     versions: set[Operand] = {param}
@@ -39,7 +39,7 @@ def accesses_by(op: Op, n: int) -> list[Access]:
         position = n - (len(op.operands) - len(op.regions[0].params))
         if position < 0 or op.regions[0].params[position].type != op.operands[n].type:  # it is read row by row
             return [Access(everything, False)]
-        found = [access for region in op.regions for access in region.recall(accesses, position)]
+        found = [access for region in op.regions for access in region.recall(accesses_to, position)]
         kept = [result for result, operand in in_place_pairs(op).items() if operand == n]
         for region in op.regions:
             origins = region.recall(origins_of)

@@ -43,9 +43,9 @@ _GATHER, _SCATTER, _MISPREDICTION, _FOLD = 1.2, 1.5, 3.0, 8.0
 _STREAMED_BYTE, _CACHES_IN_A_STREAM = 0.3, 16  # the last-level cache is about so many times a core's own
 _WAITING = 3  # how much longer arithmetic takes in a serial loop, where each step needs the one before
 _IDLE = 1.6  # how much longer lanes take in a loop that some of them leave early
-_USUAL_STEPS = 16  # of a loop whose extent comes from data
+_STEPS_FROM_DATA = 16  # of a loop whose extent comes from data
 _WORTH = 0.75  # of the cycles without lanes
-_MOST_OWN_BYTES = 2**18  # of all lanes
+_MOST_LANE_BYTES = 2**18  # of all lanes
 
 
 def choose_lanes(body: Body, target: Target) -> Body:
@@ -75,7 +75,7 @@ def _own_buffers(loop: Loop, body: Body) -> set[Buffer]:
 
 
 def _steps(loop: Loop) -> float:
-    return _USUAL_STEPS if is_unbounded(loop.extent) else min(estimate(loop.extent), 2**20)
+    return _STEPS_FROM_DATA if is_unbounded(loop.extent) else min(estimate(loop.extent), 2**20)
 
 
 def _streaming(loop: Loop, target: Target) -> float:
@@ -144,7 +144,7 @@ class _Chooser:
         own = _own_buffers(loop, self.whole)
         if (
             code_size(loop.body) > 2 * KERNEL_LIMIT
-            or 2 * lanes * sum(estimate(b.type.nbytes) for b in own) > _MOST_OWN_BYTES
+            or 2 * lanes * sum(estimate(b.type.nbytes) for b in own) > _MOST_LANE_BYTES
         ):
             return False
         return not any(isinstance(s, Call) for s, _ in walk(loop.body))

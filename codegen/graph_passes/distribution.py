@@ -9,10 +9,9 @@ The total is made in Python's order, so this holds for anything that scalars car
 best value so far with its position.
 """
 
-from dataclasses import replace
-
-from fusetrace.ir.accesses import accesses, origins_of, symbols_in
-from fusetrace.ir.builder import Builder, merge, pick
+from fusetrace.codegen.graph_passes.region_pass import RegionPass
+from fusetrace.ir.accesses import accesses_to, origins_of, symbols_in
+from fusetrace.ir.builder import merge, pick
 from fusetrace.ir.graph import Graph, Op, Operand, Operands, Params, Primitive, Value, map_regions
 from fusetrace.ir.ops import checks, elementwise
 from fusetrace.ir.ops.indexing import Span
@@ -21,28 +20,19 @@ from fusetrace.ir.regions.scan import ScanParams, scan
 from fusetrace.ir.sizes import bounds_of
 from fusetrace.ir.transforms.residuals import typical
 
+TERMS, TOTALS = "terms", "totals"  # the names of the two bodies
 _FEWEST_STEPS = 32
-_MOST_BYTES = 2**26  # of the terms
+_MOST_BYTES = 2**26  # of the terms, unless the arrays that the loop reads are larger still
+_MOST_IN_ORDER = 64  # operations
 _LEAST_COST = 24  # of the independent part of a step, in cheap instructions
 
 
 def distribute_loops(graph: Graph) -> Graph:
     """`graph`, with two loops for each that it pays to split."""
-    distributor = _Distributor()
-    changed = distributor.rebuild(graph) if any(op.primitive is scan for op in graph.walk()) else graph
-    return changed if distributor.has_changed else graph
+    return _Distributor(scan).run(graph)
 
 
-class _Distributor(Builder):
-    def __init__(self) -> None:
-        super().__init__()
-        self.has_changed = False
-
-    def region(self, graph: Graph) -> Graph:
-        changed = distribute_loops(graph)
-        self.has_changed |= changed is not graph
-        return changed
-
+class _Distributor(RegionPass):
     def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:
         results = self.split(operands, params) if isinstance(params, ScanParams) else None
         return super().apply(primitive, operands, map_regions(params, self.region)) if results is None else results
@@ -60,17 +50,17 @@ class _Distributor(Builder):
                 running.update(op.results)
         if not in_order or not running.isdisjoint([*pick(ends, is_total, False), *ys]):
             return None
-        apart = [op for op in body.ops if op not in set(in_order)] if len(in_order) < 64 else []
+        apart = [op for op in body.ops if op not in set(in_order)] if len(in_order) < _MOST_IN_ORDER else []
         read = [*[x for op in in_order for x in op.operands], *pick(ends, is_total)]
         terms = [x for x in dict.fromkeys(read) if isinstance(x, Value) and x not in running]
-        if not (_can_part(in_order, apart, terms) and _pays(params, in_order, apart, terms)):
+        if not (_can_part(in_order, apart, terms) and _pays(params, operands, in_order, apart, terms)):
             return None
         self.has_changed, arrays = True, pick(carries, is_total, False)
-        first = Graph(body.name, (*constants, *arrays, *xs), apart, (*pick(ends, is_total, False), *ys, *terms))
+        first = Graph(TERMS, (*constants, *arrays, *xs), apart, (*pick(ends, is_total, False), *ys, *terms))
         inputs = [*given.constants, *pick(given.carries, is_total, False), *given.xs]
         made = super().apply(scan, inputs, replace_params(params, body=self.region(first), carries=len(arrays)))
         kept, stacks = made[: len(made) - len(terms)], made[len(made) - len(terms) :]
-        second = replace(body, params=(*pick(carries, is_total), *terms), ops=in_order, outputs=pick(ends, is_total))
+        second = Graph(TOTALS, (*pick(carries, is_total), *terms), in_order, tuple(pick(ends, is_total)))
         adding = replace_params(params, body=second, constants=0, carries=sum(is_total), index=None)
         totals = super().apply(scan, [*pick(given.carries, is_total), *stacks], adding)
         return [*merge(is_total, totals, kept), *kept[len(arrays) :]]
@@ -85,9 +75,10 @@ def _can_part(in_order: list[Op], apart: list[Op], terms: Operands) -> bool:
     return not (any(op.has_effect for op in in_order) and any(op.has_effect for op in apart))
 
 
-def _pays(params: ScanParams, in_order: list[Op], apart: list[Op], terms: Operands) -> bool:
+def _pays(params: ScanParams, operands: Operands, in_order: list[Op], apart: list[Op], terms: Operands) -> bool:
     steps = bounds_of(params.length)[1]
-    if steps < _FEWEST_STEPS or not 0 < steps * sum(x.dtype.itemsize for x in terms) <= _MOST_BYTES:
+    room = max(_MOST_BYTES, sum(bounds_of(x.type.nbytes)[0] for x in operands))
+    if steps < _FEWEST_STEPS or not 0 < steps * sum(x.dtype.itemsize for x in terms) <= room:
         return False
     if _cost(apart) < max(_LEAST_COST, 3 * _cost(in_order)):
         return False
@@ -100,7 +91,7 @@ def _pays(params: ScanParams, in_order: list[Op], apart: list[Op], terms: Operan
 
 def _has_own_rows(params: ScanParams, position: int) -> bool:
     """Whether each step touches only its own position of some axis. The back end makes the real test."""
-    axes = zip(*[access.window for access in params.body.recall(accesses, position)])
+    axes = zip(*[access.window for access in params.body.recall(accesses_to, position)])
     return any(
         len(set(entries)) == 1 and not isinstance(entries[0], Span) and params.index in symbols_in(entries[:1])
         for entries in axes

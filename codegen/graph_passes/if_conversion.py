@@ -8,7 +8,7 @@ That saves a jump which data would mispredict, and leaves the loop around it str
 A side that only raises becomes a check of the predicate.
 """
 
-from fusetrace.ir.builder import Builder
+from fusetrace.codegen.graph_passes.region_pass import RegionPass
 from fusetrace.ir.graph import Constant, Graph, Op, Operands, Params, Primitive, Value, map_regions
 from fusetrace.ir.ops import checks, elementwise, indexing, movement
 from fusetrace.ir.regions.cond import CondParams, cond
@@ -19,21 +19,10 @@ _MOST_COST = 12  # of both sides together, in cheap instructions
 
 def convert_branches(graph: Graph) -> Graph:
     """`graph` without its small branches."""
-    converter = _Converter()
-    changed = converter.rebuild(graph) if any(op.primitive is cond for op in graph.walk()) else graph
-    return changed if converter.has_changed else graph
+    return _Converter(cond).run(graph)
 
 
-class _Converter(Builder):
-    def __init__(self) -> None:
-        super().__init__()
-        self.has_changed = False
-
-    def region(self, graph: Graph) -> Graph:
-        changed = convert_branches(graph)
-        self.has_changed |= changed is not graph
-        return changed
-
+class _Converter(RegionPass):
     def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:
         params = map_regions(params, self.region)
         if not (isinstance(params, CondParams) and _is_small(params)):

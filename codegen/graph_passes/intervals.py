@@ -16,7 +16,11 @@ from fusetrace.ir.types import FLOAT64, DType
 
 
 class Unreached(int):
-    """A bound that a counter would take years to reach, so that one more small step leaves it as it is."""
+    """A bound that a counter would take years to reach, so that one more small step leaves it as it is.
+
+    Any other arithmetic on it gives a plain int. So a rule that passes a bound on unchanged adds 0 to it, unless its
+    result is as much a counter as its operand.
+    """
 
 
 COUNTER_BOUNDS = Unreached(-(2**62)), Unreached(2**62)
@@ -72,6 +76,11 @@ def _outermost(choose: Callable[[Sequence[float]], float], bounds: Sequence[floa
     if isinstance(bound, Unreached) and any(abs(x) > COUNTER_START and not isinstance(x, Unreached) for x in bounds):
         return int(bound)
     return bound
+
+
+def are_same(a: Range | None, b: Range | None) -> bool:
+    """Whether two ranges are equal, also in which of their bounds are `Unreached`."""
+    return a == b and all(isinstance(p, Unreached) == isinstance(q, Unreached) for p, q in zip(a or (), b or ()))
 
 
 def meet(a: Range, b: Range) -> Range:

@@ -13,7 +13,7 @@ a fixed point, with widening. Gathers still clamp their indices, so no mistake h
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fusetrace.codegen.graph_passes import intervals
 from fusetrace.codegen.graph_passes.intervals import FALSE, TRUE, Range, join, meet, unwrapped, widest
@@ -38,9 +38,16 @@ _SHIFTS = elementwise.add, elementwise.subtract
 
 def propagate_ranges(graph: Graph) -> Graph:
     """`graph`, with constants for the values that have only one. What that makes unused is left in it."""
-    budget = [_VISITS * sum(1 for _ in graph.walk()) + 2000]
+    budget = _Budget(_VISITS * sum(1 for _ in graph.walk()) + 2000)
     walk = _Walk(graph, [None] * len(graph.params), budget)
     return walk.graph if walk.has_changed else graph
+
+
+@dataclass
+class _Budget:
+    """How many more operations the walks of all regions may visit."""
+
+    visits: int
 
 
 class _Facts:
@@ -120,12 +127,12 @@ class _Facts:
 class _Walk(_Facts):
     """One walk of a region, given the ranges of its parameters. `graph` is the region with what that has shown."""
 
-    def __init__(self, graph: Graph, params: Ranges, budget: list[int]) -> None:
+    def __init__(self, graph: Graph, params: Ranges, budget: _Budget) -> None:
         super().__init__(dict(zip(graph.params, params)), {})
         self.budget, self.has_changed, self.always_fails = budget, False, False
         self.ops: list[Op] = []
         self.same: dict[Operand, Operand] = {}
-        budget[0] -= len(graph.ops)
+        budget.visits -= len(graph.ops)
         for op in graph.ops:
             if not self.same.keys().isdisjoint(op.operands):
                 op = replace(op, operands=tuple(self.same.get(x, x) for x in op.operands))
@@ -227,14 +234,14 @@ class _Walk(_Facts):
 
         heads = entry = at_head(self, starts)
         for tries in range(4, -1, -1):
-            if not tries or self.budget[0] < 0:
+            if not tries or self.budget.visits < 0:
                 heads = [widest(x.dtype) for x in starts]
             body, ends = step(heads)
             widened = [_widened(old, new) for old, new in zip(heads, ends)]
-            if widened == heads:
+            if all(map(intervals.are_same, widened, heads)):
                 break
             heads = widened
-        if ends != heads and self.budget[0] > 0:  # one round of narrowing
+        if ends != heads and self.budget.visits > 0:  # one round of narrowing
             body, _ = step(ends)
         finals = list(map(body.of, body.graph.outputs))
         self.known.update(zip(op.results, [*map(join, map(self.of, starts), finals), *finals[len(starts) :]]))
@@ -244,14 +251,15 @@ class _Walk(_Facts):
 
 def _widened(old: Range | None, new: Range | None) -> Range | None:
     """The next guess for a carry that has grown: first an index, which its uses bound, and then a counter."""
-    if old is None or new is None or old.holds(new):
-        return old
+    both = join(old, new)
+    if old is None or both is None:
+        return None
 
     def end(before: float, after: float, sign: int) -> float:
-        if after * sign <= before * sign:
-            return before
+        if after == before:
+            return after  # which may have turned out to be within reach
         if abs(after) <= intervals.COUNTER_START:
             return sign * _INDEX if abs(after) < _INDEX else intervals.COUNTER_BOUNDS[sign > 0]
         return 2**63 - 1 if sign > 0 else -(2**63)
 
-    return Range(end(old.low, new.low, -1), end(old.high, new.high, 1))
+    return Range(end(old.low, both.low, -1), end(old.high, both.high, 1))

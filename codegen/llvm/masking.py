@@ -62,7 +62,8 @@ class MaskingWriter(Writer):
         f, start = self.f, loop.start
         reports = [len(s.details) for s, _ in walk(loop.body) if isinstance(s, Check)]
         own = [b for b in buffers_of(loop.body) if b.space == "lanes" and is_scalar(b)]
-        for self.width in loop.widths:
+        for width in loop.widths:
+            self.width = width
             self.memory.lanes = VectorLanes(loop.counter, self.width, is_masked=True)
             stop = loop.start + loop.extent - (0 if self.width == loop.widths[-1] else loop.extent % self.width)
             self.scalars = {b: f.variable(f.constant(register_type(b.type.dtype), 0).spread(self.width)) for b in own}

@@ -35,7 +35,7 @@ from fusetrace.ir.ops.indexing import ConcatenateParams, GatherParams, SlicePara
 from fusetrace.ir.ops.movement import BroadcastParams, SizeParams, TransposeParams
 from fusetrace.ir.ops.reduction import ReduceParams
 from fusetrace.ir.ops.windows import WindowsParams
-from fusetrace.ir.sizes import Size, bounds_of, maximum, minimum, proved_negative
+from fusetrace.ir.sizes import Size, Symbol, bounds_of, maximum, minimum, proved_negative
 from fusetrace.ir.types import BOOL, INT64, DType
 
 # A rule yields each element that it needs, is sent its scalar, and returns its own result. Running
@@ -46,10 +46,12 @@ T = TypeVar("T")
 
 
 class Elements:
-    """The body of one loop nest, as it grows."""
+    """The body of one loop nest, as it grows. What it loads may change with the counters of the `steps` around it."""
 
-    def __init__(self, inlined: Mapping[Operand, Op], buffer_of: Callable[[Operand], Buffer]) -> None:
-        self.inlined, self.buffer_of = inlined, buffer_of
+    def __init__(
+        self, inlined: Mapping[Operand, Op], buffer_of: Callable[[Operand], Buffer], steps: frozenset[Symbol]
+    ) -> None:
+        self.inlined, self.buffer_of, self.steps = inlined, buffer_of, steps
         self.body: list[Simple] = []
         self.ops: dict[Op, None] = {}  # those that have been inlined, as an ordered set
         self.positions: dict[Scalar, Size] = {}
@@ -148,7 +150,7 @@ def picked_index(
             continue
         below = e.compute(elementwise.minimum, INT64, raw, e.position(last))
         clamped = e.compute(elementwise.maximum, INT64, below, e.position(0))
-        picked[axis] = Indirect(clamped, index_symbols(index[:lead]), (0, bounds_of(last)[1])).size
+        picked[axis] = Indirect(clamped, index_symbols(index[:lead]) | e.steps, (0, bounds_of(last)[1])).size
     rest = iter(index[lead:])
     return tuple(picked[axis] if axis in picked else next(rest) for axis in range(len(x.shape)))
 

@@ -104,8 +104,9 @@ class _Context(NamedTuple):
 class _Lowering:
     """Lowers one block: the function's body, or at a greater `depth` that of a loop or a branch."""
 
-    def __init__(self, context: _Context, depth: int) -> None:
+    def __init__(self, context: _Context, depth: int, counters: frozenset[Symbol] = frozenset()) -> None:
         self.context, self.depth = context, depth
+        self.counters = counters  # of the loops around it
         self.buffers = dict(context.constants)
         self.inlined: dict[Operand, Op] = {}
         self.steps: list[Step] = []
@@ -156,7 +157,7 @@ class _Lowering:
 
     def begin(self, shape: Shape) -> tuple[Elements, tuple[Counter, ...], Index]:
         """Start a nest over `shape`: its empty body, its counters, and the index that they make."""
-        return Elements(self.inlined, self.buffers.__getitem__), *span(shape)
+        return Elements(self.inlined, self.buffers.__getitem__, self.counters), *span(shape)
 
     def finish(self, e: Elements, counters: tuple[Counter, ...], op: Op | None, serial: Iterable[Symbol] = ()) -> None:
         """Add the nest as a step, with its loops in their best order. `op` is None for a mere copy."""
@@ -308,7 +309,7 @@ class _Lowering:
         """A loop or a branch, with the steps of each of its `regions`."""
         bodies = []
         for block in regions:
-            inner = _Lowering(self.context, self.depth + 1)
+            inner = _Lowering(self.context, self.depth + 1, self.counters | {over} if over else self.counters)
             inner.run(block)
             bodies.append(inner.steps)
         live = [self.buffers[x] for x in (*op.operands, *op.results) if x in self.buffers]

@@ -59,7 +59,7 @@ class _Setting(NamedTuple):
 
     arguments: set[Buffer]
     limits: FusionLimits
-    loops: list[Control[Step]]  # those that have moved into kernels, by their numbers
+    loops: list[Control[Step]]  # and branches, by the numbers that they have in kernels
 
 
 Fused: TypeAlias = "Group | Control[Fused]"
@@ -154,9 +154,29 @@ def _nodes(steps: Sequence[Step], setting: _Setting) -> list[_Node]:
     return nodes
 
 
+class _Inside(NamedTuple):
+    """The fused bodies of a loop or a branch, with their totals."""
+
+    nodes: list[list[_Node]]
+    bodies: list[Body]  # as statements, or none if they hold what only a launch can do
+    footprint: Footprint
+    code_size: int
+    run_cost: int  # of one step
+    ops: list[Op]
+
+    def as_leaf(self, code: Body, total: int) -> _Node:
+        """The node for `code`, which has taken the bodies into a kernel, and has the run cost `total`."""
+        nest, reason = Nest((), code, self.ops), "a loop or branch starts one"
+        return _Node(self.footprint, self.code_size + 1, total, self.ops, nest, reason=reason)
+
+    def as_control(self, control: Control[Fused]) -> _Node:
+        """The node for `control`, which stays between launches."""
+        return _Node(self.footprint, 0, PARALLEL_COST, [control.op], control)
+
+
 def _control(step: Control[Step], setting: _Setting) -> _Node:
     """Fuse the bodies of a loop or a branch. If nothing in them needs a launch of its own, it all becomes one leaf."""
-    limits, nodes = setting.limits, [_nodes(body, setting) for body in step.bodies]
+    nodes = [_nodes(body, setting) for body in step.bodies]
     inner = list(itertools.chain(*nodes))
     footprint = Footprint()
     footprint.reads = {step.scalar: {()}} if step.scalar else {}
@@ -166,42 +186,44 @@ def _control(step: Control[Step], setting: _Setting) -> _Node:
     ops = [step.op, *[op for node in inner for op in node.ops]]
     fits_a_kernel = all(node.counter or isinstance(node.content, Nest) for node in inner) and not step.rotation
     bodies = [tuple(statement for node in body for statement in node.body()) for body in nodes if fits_a_kernel]
-    if len(nodes) == 1:
-        own = frozenset(bound_symbols(bodies[0]) if bodies else ())
-        is_known = fits_a_kernel or step.rotation or step.is_while
-        step.dependence = find_dependence(step, footprint, ops, own) if is_known else "its steps take several launches"
-    is_free = bool(step.counter) and not step.dependence and limits.nests_control
-
-    def between_launches() -> _Node:
-        control = replace(cast(Control[Fused], step), bodies=[_pack(body, limits) for body in nodes])
-        return _Node(footprint, 0, PARALLEL_COST, [step.op], control)
-
-    # Threads are better spent on many independent steps than on the work within each.
-    takes_threads = is_free and estimate(step.extent) >= limits.enough_rows and nesting.has_small_steps(step, bodies)
-    number = len(setting.loops)
-    may_tile = (
-        step.counter and fits_a_kernel and limits.nests_control and not takes_threads and size <= nesting.MOST_CODE
-    )
-    if may_tile and (tiled := tile_steps(step, bodies[0], number)):
-        setting.loops.append(step)
-        return _Node(footprint, size + 1, run_cost(tiled), ops, Nest((), tiled, ops), reason="a loop starts one")
-    if not fits_a_kernel or (not takes_threads and any(node.needs_launch(limits) for node in inner)):
-        return between_launches()
+    inside = _Inside(nodes, bodies, footprint, size, cost, ops)
+    if len(nodes) == 1 and (fits_a_kernel or step.rotation or step.is_while):
+        step.dependence = find_dependence(step, footprint, ops, frozenset(bound_symbols(bodies[0]) if bodies else ()))
+    elif len(nodes) == 1:
+        step.dependence = "each step holds a large product or other work that is shared among threads"
     setting.loops.append(step)
-    if not is_free and size <= KERNEL_LIMIT and 0 < cost < limits.small_cost and nesting.is_flat(step, bodies):
-        if step.counter and not nesting.is_long(step, cost):
+    if fits_a_kernel and (leaf := _in_a_kernel(step, inside, len(setting.loops) - 1, setting.limits)):
+        return leaf
+    packed = [_pack(body, setting.limits) for body in nodes]
+    return inside.as_control(replace(cast(Control[Fused], step), bodies=packed))
+
+
+def _in_a_kernel(step: Control[Step], inside: _Inside, number: int, limits: FusionLimits) -> _Node | None:
+    """`step` within a kernel, in the first form that suits it: tiled, flat, or as it stands. None if none does."""
+    bodies, can_nest = inside.bodies, limits.nests_control and inside.code_size <= nesting.MOST_CODE
+    is_free = bool(step.counter) and not step.dependence and limits.nests_control
+    # Threads are better spent on many independent steps than on the work within each.
+    if not (is_free and estimate(step.extent) >= limits.enough_rows and nesting.has_small_steps(step, bodies)):
+        if step.counter and can_nest and (tiled := tile_steps(step, bodies[0], number)):
+            return inside.as_leaf(tiled, run_cost(tiled))
+        if any(node.needs_launch(limits) for node in itertools.chain(*inside.nodes)):
+            return None
+
+    is_small = inside.code_size <= KERNEL_LIMIT and 0 < inside.run_cost < limits.small_cost
+    if not is_free and is_small and nesting.is_flat(step, bodies):
+        if step.counter and not nesting.is_long(step, inside.run_cost):
             loop = Loop(step.counter, step.extent, bodies[0], "serial", number=number)
-            total = cost * estimate(step.extent)
-            node = _Node(footprint, size, total, ops, Nest((), (loop,), ops), reason="a loop starts one")
+            node = inside.as_leaf((loop,), inside.run_cost * estimate(step.extent))
             node.runs_on_one_core = limits.nests_control and not nesting.has_lanes(bodies[0])
             return node
         if not limits.nests_control or (step.counter and nesting.has_lanes(bodies[0])):
-            chunked = cast(Control[Fused] | None, nesting.in_chunks(step, Group(bodies[0], ops[1:], ""), cost))
-            return _Node(footprint, 0, PARALLEL_COST, [step.op], chunked) if chunked else between_launches()
-    if not limits.nests_control or size > nesting.MOST_CODE or not nesting.has_room(step, bodies):
-        return between_launches()
+            chunked = nesting.in_chunks(step, Group(bodies[0], inside.ops[1:], ""), inside.run_cost)
+            return inside.as_control(cast(Control[Fused], chunked)) if chunked else None
+
+    if not can_nest or not nesting.has_room(step, bodies):
+        return None
     code = nesting.as_statements(step, bodies, number)
-    node = _Node(footprint, size + 1, run_cost(code), ops, Nest((), code, ops), reason="a loop or branch starts one")
+    node = inside.as_leaf(code, run_cost(code))
     node.runs_on_one_core = not is_free or (node.run_cost < limits.small_cost and not is_unbounded(step.extent))
     if not node.runs_on_one_core:
         node.run_cost = max(node.run_cost, limits.small_cost)

@@ -42,12 +42,13 @@ def find_dependence(loop: Control[Step], step: Footprint, ops: Iterable[Op], own
         if len(writes) * len(touched) > _MOST_PAIRS or any(_may_meet(a, b, loop.counter, own) for a, b in pairs):
             where = f" at line {source.line}" if source else ""
             if not buffer.type.shape:
-                return f"each step needs the number that the one before computed{where}"
+                return f"the number that is assigned{where} passes from step to step"
             return f"two steps may touch the same element of the {buffer.type} that is written{where}"
     if loop.rotation:
         return "each step needs the arrays that the one before computed"
-    if any(isinstance(op.primitive, Foreign) for op in ops):
-        return "it calls foreign code"
+    for op in ops:
+        if isinstance(op.primitive, Foreign):
+            return f"it may call {op.primitive.describe(op.params)}, which only one thread can do"
     if STATUS in step.writes and STATUS in step.reads:
         return "it writes to an argument, which must be as Python leaves it if a check in some step fails"
     return ""

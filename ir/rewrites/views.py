@@ -79,10 +79,11 @@ def known_count(b: Rewriter, _: Primitive, size: Size) -> Operand | None:
 
 @exact(reduction.reduce)
 def one_term(b: Rewriter, _: Primitive, x: Operand, combine: str, axes: Axes) -> Operand | None:
-    """A reduction over axes of length 1 only drops them."""
-    if all(x.shape[axis] == 1 for axis in axes):
-        return reshape_to(b, x, reduction.reduce.infer(x, combine, axes).shape)
-    return None
+    """A reduction over axes of length 1 only drops them. But a sum starts from 0.0, and so is never -0.0."""
+    if any(x.shape[axis] != 1 for axis in axes):
+        return None
+    term = reshape_to(b, x, reduction.reduce.infer(x, combine, axes).shape)
+    return b.emit(elementwise.add, term, Constant(0, x.dtype)) if combine == "add" and x.dtype.kind in "fc" else term
 
 
 @exact(concatenate)

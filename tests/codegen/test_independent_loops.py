@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from loop_cases import escape, likelihood, recurrence, sweeps
+from loop_cases import escape, filter_rows, likelihood, recurrence, sweeps
 from oracle import assert_same, check, normal
 from plans import Plan
 
@@ -96,12 +96,20 @@ def test_sparse_rows_of_any_length():
     check(product, *args)
 
 
+def inverses(a):
+    for i in range(len(a)):
+        a[i] = np.linalg.inv(a[i])
+
+
 @pytest.mark.parametrize(
     "function, shape, words",
     [
         (sweeps, (301, 200), "on threads and in vectors"),
         (sweeps, (301, 200), "two steps may touch the same element of the f64[301,200] that is written at line"),
-        (likelihood, (999,), "each step needs the number that the one before computed"),
+        (likelihood, (999,), "passes from step to step"),
+        (likelihood, (999,), "part all but its running totals runs"),
+        (filter_rows, (1001, 90), "in order, on one tile of its arrays at a time"),
+        (inverses, (99, 2, 2), "it may call np.linalg.inv"),
         (escape, (40,), "each step decides whether there is another"),
         (recurrence, (99,), "runs in order"),
     ],
@@ -124,3 +132,49 @@ def test_small_matrices_agree_with_lapack(size, dtype):
     a[7, -1] = 0
     with pytest.raises(np.linalg.LinAlgError, match="Singular"):
         ft.jit(everything)(a, b)
+
+
+@pytest.mark.parametrize("size", [100, 70_001])
+@pytest.mark.parametrize(
+    "element",
+    [
+        lambda x, codes, table, i: x[i] - x[i - 1],
+        lambda x, codes, table, i: x[(i + 1) % len(x)] + x[max(i - 2, 0)],
+        lambda x, codes, table, i: table[codes[i]],
+        lambda x, codes, table, i: table[int(x[i] > 0)],
+        lambda x, codes, table, i: table.reshape(64, 4)[i % 64, codes[i] & 3],
+        lambda x, codes, table, i: (table[:3] * x[i])[codes[i] % 3],
+    ],
+)
+def test_an_index_that_needs_no_check_still_differs_in_each_lane(element, size):
+    def looked_up(x, codes, table):
+        out, one_hot = np.empty_like(x), np.zeros((len(x), 4))
+        for i in range(len(x)):
+            out[i] = element(x, codes, table, i)
+            one_hot[i, codes[i] % 4] = 1
+        return out, one_hot
+
+    check(looked_up, normal(size), np.random.default_rng(0).integers(0, 256, size, np.uint8), normal(256))
+
+
+def test_a_value_that_really_reaches_the_bound_of_a_counter():
+    def count(steps):
+        x, near = 1, 0
+        for _ in range(steps):
+            near += x + 5 > 2**62
+            x = ((x * 2) & (2**62 - 1)) + 1
+        return near
+
+    assert ft.jit(count)(np.int64(70)) == count(70) == 9
+
+
+def test_a_shrinking_array_is_rolled_if_data_ends_the_loop():
+    def smoothed(x):
+        for _ in range(300):
+            x = 0.5 * (x[1:] + x[:-1])
+            if abs(x).max() < 0.4:
+                break
+        return x
+
+    assert len(Plan(smoothed, normal(400)).primitives) < 100
+    check(smoothed, normal(400))

@@ -38,10 +38,11 @@ class Writer:
 
     def column(self):
         near = [f"{j}{offset}" for j in self.columns for offset in ("", "", " + 1")]
-        return self.fill("0", "-1", "3", "k[i]", "q % 7", "i % 5", *near * 2)
+        return self.fill("0", "-1", "3", "k[i]", "q % 7", "i % 5", "k[i] % 16", "int(s > 0)", *near * 2)
 
     def real(self):
         simple = ("s", "t", "$A[$R, $J]", "$A[$R, $J]", "w[$J]", "a[k[i], $J]", "a[i - 1, $J]", "b[$J, 2]", "v[i]")
+        simple += ("b[i - 2, 3]", "a[(7 * i) % 139, 1]")
         compound = (
             *("($F * $K + $F * 0.2)", "($F * $K + $F * 0.2)", "max($F, $F)", "($F if $C else $F)", "np.sin($F)"),
             *("$F / (2.5 + $F)", "$A[$R, :$J].sum() * 0.06", "(w @ $A[$R]) * 0.06", "np.abs(w).argmax() * 0.05"),
@@ -89,6 +90,9 @@ class Writer:
             f"1, {ROWS - 1}", f"1, {ROWS - 1}", f"{ROWS - 2}, 0, -1", f"1, {ROWS - 1}, 2", f"n + 1, {ROWS - 1}"
         )
         lines = [f"for i in range({rows}):", "    s, t, q, w = a[i, 0], b[i, 1], 0, b[i] * 0.5", *self.block(0, False)]
+        if self.random.random() < 0.25:  # straight scalar code, which runs as a plain vector loop
+            steps = [self.fill("    s = $F", "    t = $F", "    $A[$R, $J] = $F").replace("w[", "b[i, ") for _ in "12"]
+            lines = [f"for i in range({rows}):", "    s, t, q, w = a[i, 0], b[i, 1], 0, b[i]", *steps]
         lines += ["    v[i] = s * 0.5 + t * 0.3 + w[2] * 0.1", f"    {total}"]
         if self.random.random() < 0.2:
             swap = self.fill("x, y = y, x", "x, y = y * 0.5, x", "x = (x[::-1] + x[:, ::-1]) * 0.5", "pass")

@@ -77,7 +77,7 @@ CASES = {
     "reshape_twice": (NUMBERS, [twice(movement.reshape, {"shape": (4, 16)}, {"shape": (64,)})]),
     "transpose_twice": (NUMBERS, [lambda x, _: (x.reshape(2, 4, 8).transpose(1, 2, 0) * 1).transpose(0, 2, 1)]),
     "known_count": (NUMBERS, [emitting(lambda b, *_: b.emit(movement.count, size=5))]),
-    "one_term": (NUMBERS, [lambda x, _: x[:, 1:2].max(1)]),
+    "one_term": (NUMBERS, [lambda x, _: x[:, 1:2].max(1), lambda x, _: x[..., None].sum(-1, dtype=x.dtype)]),
     "one_piece": (NUMBERS, [emitting(lambda b, x, _: b.emit(indexing.concatenate, x, axis=1))]),
     "slice_twice": (NUMBERS, [lambda x, _: (x[::-1, 2:] * 1)[1::2, 3]]),
     "slice_of_uniform": (NUMBERS, [lambda x, _: np.full((4, 4), x[1, 1]).copy()[1:]]),

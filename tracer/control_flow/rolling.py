@@ -174,6 +174,7 @@ class Rolling:
             if storage.why_unknown:  # the next step would read it
                 raise storage.why_unknown.error()
         self.paths.append(changes)
+        self.needs.may_resize |= isinstance(statuses[0].goes_on, Tracer)  # unrolling would not fix the shapes either
         return _Round(body, head, params, statuses[0])
 
     def _learns_from(self, body: Body) -> bool:
