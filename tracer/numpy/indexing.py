@@ -234,7 +234,7 @@ def _expand(shape: Shape, given: list[Entry]) -> list[Entry]:
 
 
 def _out_of_range(axis: int, size: Size) -> str:
-    return f"index {{}} is out of bounds for axis {axis}" + ("" if is_local(size) else f" with size {size}")
+    return f"index {{}} is out of bounds for axis {axis}" + (f" with size {size}" if isinstance(size, int) else "")
 
 
 def _position(entry: Size, axis: int, size: Size) -> Size:
