@@ -29,6 +29,7 @@ from fusetrace.codegen.graph_passes.distribution import distribute_loops
 from fusetrace.codegen.graph_passes.if_conversion import convert_branches
 from fusetrace.codegen.graph_passes.ranges import propagate_ranges
 from fusetrace.codegen.graph_passes.scatters import split_scatters
+from fusetrace.codegen.graph_passes.step_products import hoist_step_products
 from fusetrace.codegen.legalize.complex_values import without_complex
 from fusetrace.codegen.legalize.gpu import for_gpu
 from fusetrace.codegen.legalize.shapes import check_shapes
@@ -67,6 +68,7 @@ GRAPH_PASSES: dict[str, GraphPass] = {
     "convert_branches": lambda graph, _: convert_branches(graph),  # which gives the next its conditions
     "propagate_ranges": lambda graph, _: propagate_ranges(graph) if _has_checks(graph) else graph,
     "convert_checked_branches": lambda graph, _: convert_branches(graph),  # those that have lost their checks
+    "hoist_step_products": lambda graph, _: hoist_step_products(graph),
     "split_scatters": lambda graph, target: graph if target.is_gpu else split_scatters(graph),
     "distribute_loops": lambda graph, target: graph if target.is_gpu else distribute_loops(graph),
 }

@@ -591,5 +591,6 @@ def test_every_module_of_passes_has_a_case(package):
         "optimize",
         "resize",
         "intervals",
+        "region_pass",
     }
     assert not {f"{package.__name__}.{name}" for name in names} - covered

@@ -88,3 +88,31 @@ def test_a_symmetric_product_of_any_size():
     compiled = ft.jit(lambda a: a.T @ a + 1, shapeless=True)
     for shape in ((200, 150), (3, 700), (700, 2)):
         np.testing.assert_allclose(compiled(a := normal(*shape)), a.T @ a + 1, atol=1e-10)
+
+
+@pytest.mark.parametrize("steps", [range(40), range(41, 2, -1), range(1, 80, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("product", "is_hoisted"),
+    [
+        (lambda a, b, i: a @ b[i], True),
+        (lambda a, b, i: b[:, i] @ a, True),
+        (lambda a, b, i: a[3:60:1, ::-2] @ b[i + 2, :45], True),
+        (lambda a, b, i: a[:, i] @ a[:, i + 1 :], True),
+        (lambda a, b, i: a[: 90 - i] @ b[89 - i], True),
+        (lambda a, b, i: a[::-1][i:] @ b.reshape(2, 45, 90)[1, 3], False),
+        (lambda a, b, i: a[:, :i] @ b[i, :i], False),
+        (lambda a, b, i: a[i : i + 5] @ b[i], False),
+        (lambda a, b, i: a @ b[i // 4], False),
+    ],
+)
+def test_a_product_in_each_step(product, is_hoisted, steps):
+    def stepped(a, b):
+        total = np.zeros(90)
+        for i in steps:
+            result = product(a, b, i)
+            total[: len(result)] = total[: len(result)] * 0.5 + result
+        return total
+
+    args = normal(90, 90), normal(90, 90, seed=1)
+    check(stepped, *args, rtol=1e-11, atol=1e-11)
+    assert ("tile_" in ft.lower(stepped, *args).dump("loops")) == is_hoisted

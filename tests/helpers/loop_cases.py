@@ -5,7 +5,7 @@ from pass_cases import CASES, returning, shows
 
 import fusetrace as ft
 from fusetrace.codegen.cpu import lanes
-from fusetrace.codegen.graph_passes import distribution, if_conversion, ranges, scatters
+from fusetrace.codegen.graph_passes import distribution, if_conversion, ranges, scatters, step_products
 from fusetrace.codegen.legalize import small_matrices
 from fusetrace.codegen.loop_ir.control import controls
 from fusetrace.codegen.loop_ir.loops import Check, Compute, If, Load, Store
@@ -238,6 +238,18 @@ def a_shrinking_array_costs_only_its_length(plan):
     (loop,) = [op for op in plan.graph.ops if op.primitive.name == "while"]
     carries = loop.params.inputs(loop.params.body.params).carries
     return any(op.primitive.name == "update" and op.operands[0] in carries for op in loop.params.body.ops)
+
+
+def recurrent(w, xs):
+    h = np.zeros(len(w))
+    for x in xs:
+        h = np.tanh(w @ x + 0.1 * h)
+    return h
+
+
+@shows(step_products.hoist_step_products, recurrent, (50, 40), (60, 40))
+def the_inputs_of_all_steps_are_multiplied_at_once(plan):
+    return "contract" in [op.primitive.name for op in plan.graph.ops]
 
 
 LOOP_CASES = CASES[_FIRST:]
