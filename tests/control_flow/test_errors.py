@@ -99,3 +99,16 @@ def test_an_exception_that_is_certain_has_its_values():
 def test_a_message_shows_the_values_before_the_arguments_are_stored():
     with pytest.raises(AssertionError, match=r"^5\.0"):
         ft.jit(contents_swapped)(np.zeros(4), np.full(4, 5.0), np.array(4))
+
+
+def test_every_step_raises_with_a_variable_of_the_loop():
+    def f(x, divisor):
+        last = 0
+        for _ in range(100):
+            if divisor == 0:
+                raise KeyError(last)
+            last = 7 // divisor
+        return x + last
+
+    with pytest.raises(KeyError, match="0"):
+        ft.jit(f)(np.ones(3), 0)

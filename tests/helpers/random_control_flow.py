@@ -194,8 +194,12 @@ def compare_gradients(source, seed, arguments=arguments, trials=2):
         *floats, k, n = arguments(seed * 4 + trial)
         directions = arguments(seed + 1)[:3]
         slope = sum((g * d).sum() for g, d in zip(gradient(*floats, k, n), directions))
-        ends = [[x + h * d for x, d in zip(floats, directions)] for h in (1e-7, -1e-7)]
-        difference = (loss(*ends[0], k, n) - loss(*ends[1], k, n)) / 2e-7
+        for h in (1e-7, 1e-8, 1e-9):
+            points = [[x + step * d for x, d in zip(floats, directions)] for step in (-h, 0, h)]
+            left, right = np.diff([loss(*point, k, n) for point in points]) / h
+            if abs(left - right) < 1 + abs(left + right) / 100:  # or else a condition flips within the step
+                break
+        difference = (left + right) / 2
         assert abs(slope - difference) < 1e-4 * (1 + abs(difference)), (slope, difference)
 
 

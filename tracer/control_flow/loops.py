@@ -269,7 +269,8 @@ def _excerpt(source: Source | None) -> str:
 def _reason(error: Exception) -> str:
     """A clause to follow "because"."""
     if not isinstance(error, Error):
-        return f"a step for any index raises {type(error).__name__}: {error}"
+        has_text = all(isinstance(x, str) for x in error.args)  # a value of the abandoned step can no longer be read
+        return f"a step for any index raises {type(error).__name__}" + (f": {error}" if has_text else "")
     place = str(error).removeprefix(error.message).strip().partition("\n")[0]
     first_sentence = error.message.partition(". ")[0]
     return f"{first_sentence} ({place})" if place and not isinstance(error, MergeError) else first_sentence
