@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 from oracle import check, normal, sample
+from plans import Plan
 
 import fusetrace as ft
+from fusetrace.codegen.cpu import gemm
+from fusetrace.codegen.cpu.microkernel import Tile
 
 SHAPES = [
     (1, 300, 200),
@@ -116,3 +119,11 @@ def test_a_product_in_each_step(product, is_hoisted, steps):
     args = normal(90, 90), normal(90, 90, seed=1)
     check(stepped, *args, rtol=1e-11, atol=1e-11)
     assert ("tile_" in ft.lower(stepped, *args).dump("loops")) == is_hoisted
+
+
+@pytest.mark.parametrize(("least_height", "is_wide"), [(gemm._LEAST_HEIGHT, True), (1, False)])
+def test_a_thin_product_reads_long_runs_of_each_row(least_height, is_wide, monkeypatch):
+    monkeypatch.setattr(gemm, "_LEAST_HEIGHT", least_height)
+    plan = Plan(np.matmul, np.zeros((8, 30_000), np.float32), np.zeros((30_000, 10_000), np.float32))
+    (call,) = plan.calls(Tile)
+    assert (call.sizes[0] > 500) == is_wide
