@@ -472,7 +472,20 @@ def _quotient(a: Size, b: Size) -> Size:
 
 def _remainder(a: Size, b: Size) -> Size:
     _, rest = _divide(a, b)
+    if isinstance(b, int) and _common_factor(rest) % b == 0:
+        return 0
     return rest if _is_reduced(rest, b) else Binary("%", rest, b, (0, bounds_of(b)[1] - 1)).size
+
+
+def _common_factor(size: Size) -> int:
+    """A number that divides every value of `size`: 4 for `min(16, 1020 - 16*i)`, which is one of its operands."""
+    factor = 0
+    for atoms, coefficient in terms_of(size).items():
+        for atom in atoms:
+            if isinstance(atom, Binary) and atom.operator != "//":
+                coefficient *= math.gcd(_common_factor(atom.a), _common_factor(atom.b))
+        factor = math.gcd(factor, coefficient)
+    return factor
 
 
 def _dividend_text(size: Size) -> str:

@@ -20,7 +20,7 @@ from fusetrace.ir.types import DTYPE_NAMES, DType
 
 _MOST_ROWS = 8  # each needs a pointer in an integer register
 _MOST_VECTORS = 4
-_UNROLL = 4
+_UNROLLED_SUMS = 48  # the multiply-adds that hide a loop's own instructions; more would only slow compilation
 
 
 class Tile(NamedTuple):
@@ -90,9 +90,10 @@ class Tile(NamedTuple):
                 for right, total in zip(rights, row):
                     total.set(right.fma(factor, total.get()))
 
-        unrolled = terms & -_UNROLL  # rounded down to a multiple
-        with f.count(0, unrolled, _UNROLL) as k:
-            for offset in range(_UNROLL):
+        copies = 4 if 4 * self.rows * self.vectors <= _UNROLLED_SUMS else 2
+        unrolled = terms & -copies  # rounded down to a multiple
+        with f.count(0, unrolled, copies) as k:
+            for offset in range(copies):
                 add_term(k, offset)
         with f.count(unrolled, terms) as k:
             add_term(k, 0)

@@ -57,6 +57,13 @@ def test_splitting_an_index_and_joining_it_is_free():
     assert flat_index(split_index(i, (3, 4, 5)), (3, 4, 5)) == i
 
 
+def test_a_minimum_of_multiples_leaves_no_remainder():
+    block = minimum(16, 1020 - 16 * Symbol("i", limit=64).size)
+    assert block % 4 == 0
+    assert block % 8 != 0
+    assert (block + 2) % 4 != 0
+
+
 def test_strides():
     assert stride_of(3 * N.size * M.size + 2, N) == 3 * M.size
     assert stride_of(N.size // 2, N) is None

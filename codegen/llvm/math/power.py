@@ -4,7 +4,7 @@ import math
 
 from fusetrace.codegen.llvm.builder import F32, F64, Val
 from fusetrace.codegen.llvm.math import coefficients
-from fusetrace.codegen.llvm.math.vector_math import FORMATS, decompose, exp_of_any_size, log, polynomial
+from fusetrace.codegen.llvm.math.vector_math import FORMATS, corrected_exp, decompose, exp, log, polynomial
 
 Pair = tuple[Val, Val]  # a float64, and what rounding it lost
 _TWO_THIRDS = 2 / 3, 3.700743415417188e-17
@@ -17,7 +17,7 @@ def power(x: Val, y: Val, has_fma: bool) -> Val:
     x, y = y.like(x), x.like(y)
     size = x.intrinsic("fabs")
     if x.type.bits == 32:
-        magnitude = exp_of_any_size(log(size.cast("fpext", F64)) * y.cast("fpext", F64)).cast("fptrunc", F32)
+        magnitude = exp(log(size.cast("fpext", F64)) * y.cast("fpext", F64)).cast("fptrunc", F32)
     else:
         magnitude = _positive_power(size, y, has_fma)
     magnitude = (size.eq(1) & y.eq(y)).select(1, magnitude)
@@ -52,7 +52,7 @@ def _positive_power(x: Val, y: Val, has_fma: bool) -> Val:
     high = ((x > 0) & (x < math.inf)).select(high, x.eq(0).select(-math.inf, x))
     product, lost = _product(high, y, has_fma)
     # Beyond the range of exp the correction is meaningless, and may be NaN.
-    return exp_of_any_size(product, (product.intrinsic("fabs") < 1000).select(low.fma(y, lost), 0))
+    return corrected_exp(product, (product.intrinsic("fabs") < 1000).select(low.fma(y, lost), 0))
 
 
 def _precise_log(x: Val, has_fma: bool) -> Pair:

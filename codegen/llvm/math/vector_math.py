@@ -88,28 +88,33 @@ def _power_of_two(biased: Val, type: Type) -> Val:
     return (biased << FORMATS[type.bits].mantissa).bitcast(type)
 
 
-def _scale(r: Val, twice_biased: Val) -> Val:
-    """`exp(r) * 2**n`. In two steps, it overflows and underflows as the true result does."""
+def _scale(small: Val, twice_biased: Val) -> Val:
+    """`small * 2**n`. In two steps, it overflows and underflows as the true result does."""
     half = twice_biased >> 1
-    first = _power_of_two(half, r.type)
-    return _small_exp(r) * first * _power_of_two(twice_biased - half, r.type)
+    return small * _power_of_two(half, small.type) * _power_of_two(twice_biased - half, small.type)
 
 
 def exp(x: Val) -> Val:
     """`e**x`. While the result is a normal number, `n` can simply be added to the exponent, for the same bits."""
     form = FORMATS[x.type.bits]
     r, n = _reduce_by_ln2(x, 0)
-    result = (_small_exp(r).bitcast() + (n << form.mantissa)).bitcast(x.type)
+    small = _small_exp(r)
+
+    def at_the_ends() -> Val:
+        vanishes, overflows = x < form.exp_range[0], x > form.exp_range[1]
+        scaled = _scale(vanishes.select(0, small), vanishes.select(0, n) + 2 * form.bias)
+        return overflows.select(math.inf, scaled)
+
     is_normal = x.intrinsic("fabs") < (form.bias - 2) * math.log(2)
-    return _unless_rare(~is_normal, "exp", x, result, lambda: exp_of_any_size(x))
+    return _unless_rare(~is_normal, "exp", x, (small.bitcast() + (n << form.mantissa)).bitcast(x.type), at_the_ends)
 
 
-def exp_of_any_size(x: Val, correction: Val | None = None) -> Val:
-    """`e**x`, or `e**(x + correction)` for a correction near the last bit of `x`."""
+def corrected_exp(x: Val, correction: Val) -> Val:
+    """`e**(x + correction)`, for a correction near the last bit of `x`."""
     form = FORMATS[x.type.bits]
     vanishes = x < form.exp_range[0]
     r, n = _reduce_by_ln2(at_most(vanishes.select(0, x), form.exp_range[1]), 2 * form.bias)
-    return vanishes.select(0, _scale(r if correction is None else r + correction, n))
+    return vanishes.select(0, _scale(_small_exp(r + correction), n))
 
 
 def exp2(x: Val) -> Val:
@@ -119,7 +124,7 @@ def exp2(x: Val) -> Val:
     x = at_most(vanishes.select(0, x), form.bias + 2)
     shifted = x + (form.rounder + 2 * form.bias)
     r = (x - (shifted - (form.rounder + 2 * form.bias))) * math.log(2)
-    return vanishes.select(0, _scale(r, shifted.bitcast()))
+    return vanishes.select(0, _scale(_small_exp(r), shifted.bitcast()))
 
 
 def _moderate_expm1(x: Val) -> Val:
@@ -149,7 +154,8 @@ def tanh(x: Val) -> Val:
 def _half_exp(size: Val) -> Val:
     """`e**size / 2`, which is finite a little further than `e**size` is."""
     form = FORMATS[size.type.bits]
-    return _scale(*_reduce_by_ln2(at_most(size, form.exp_range[1] + 1), 2 * form.bias - 1))
+    r, n = _reduce_by_ln2(at_most(size, form.exp_range[1] + 1), 2 * form.bias - 1)
+    return _scale(_small_exp(r), n)
 
 
 def sinh(x: Val) -> Val:
