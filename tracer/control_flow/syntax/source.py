@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from types import CodeType
 
-from fusetrace.tracer.control_flow.syntax.variables import mangled, signature
+from fusetrace.tracer.control_flow.syntax.variables import children, mangled, signature
 
 _WRAPPER = "<wrapper>"
 # These depend on how a call is set up, which Python chooses by what the rest of the module imports.
@@ -67,7 +67,7 @@ def _candidates(code: CodeType, lines: Sequence[str]) -> Iterator[ast.FunctionDe
         return
     try:
         if code.co_name == "<lambda>":  # which may stand in the middle of any statement
-            yield from (node for node in _lambdas("".join(lines)) if node.lineno == first)
+            yield from _lambdas(_parsed_file("".join(lines)), first)
             return
         # Parsing only the function keeps the first call quick in a long file. Blank lines keep its place.
         block = "".join(inspect.getblock(lines[first - 1 :]))
@@ -84,9 +84,21 @@ def _parsed(text: str) -> ast.Module:
         return ast.parse(text)
 
 
-@functools.lru_cache(maxsize=16)
-def _lambdas(text: str) -> list[ast.Lambda]:
-    return [node for node in ast.walk(_parsed(text)) if isinstance(node, ast.Lambda)]
+_parsed_file = functools.lru_cache(maxsize=16)(_parsed)
+
+
+def _lambdas(node: ast.AST, line: int) -> Iterator[ast.Lambda]:
+    """Those that start on `line`, the outer ones first."""
+    if isinstance(node, ast.Lambda) and node.lineno == line:
+        yield node
+    for child in children(node):
+        # A definition's line is that of its `def`, which its decorators come before.
+        if getattr(child, "lineno", line) <= line <= getattr(child, "end_lineno", line) or _is_decorated(child):
+            yield from _lambdas(child, line)
+
+
+def _is_decorated(node: ast.AST) -> bool:
+    return bool(getattr(node, "decorator_list", None))
 
 
 def _as_def(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
@@ -116,6 +128,8 @@ def _compiles_to(definition: ast.FunctionDef, code: CodeType) -> bool:
         candidate = compiled(definition, code, code.co_freevars)
     except SyntaxError:
         return False
+    if _essence(candidate) == _essence(code):  # as is usual, and much quicker to see
+        return True
     asserts: set[int] = set()
     if any(name.startswith("@py") for part in _codes_in(code) for name in (*part.co_varnames, *part.co_names)):
         statements = [node for node in ast.walk(definition) if isinstance(node, ast.Assert)]
@@ -125,6 +139,15 @@ def _compiles_to(definition: ast.FunctionDef, code: CodeType) -> bool:
         return code.co_name, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
     return header(candidate) == header(code) and _fingerprint(candidate, asserts) == _fingerprint(code, asserts)
+
+
+def _essence(code: CodeType) -> tuple[object, ...]:
+    """All that a function's source decides, wherever that stands."""
+    constants = [_essence(x) if isinstance(x, CodeType) else repr(x) for x in code.co_consts]
+    names = code.co_name, code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars
+    parameters = code.co_argcount, code.co_kwonlyargcount
+    places = [(line, column) for _, line, _, column in code.co_positions() if column]
+    return code.co_code, code.co_exceptiontable, constants, names, parameters, places
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:

@@ -24,6 +24,18 @@ def parameters_of(function: Function) -> list[str]:
     return [x.arg for x in (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg) if x]
 
 
+def children(node: ast.AST) -> list[ast.AST]:
+    """`ast.iter_child_nodes` without contexts and operators. It takes half the time, which shows in a first call."""
+    found: list[ast.AST] = []
+    for field in node._fields:
+        value = getattr(node, field, None)
+        if type(value) is list:
+            found += [x for x in value if isinstance(x, ast.AST)]
+        elif isinstance(value, ast.AST) and field not in ("ctx", "op"):
+            found.append(value)
+    return found
+
+
 def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """`nodes` and all within them, but for the bodies of functions and classes, and the targets of comprehensions."""
     stack = list(nodes)
@@ -36,7 +48,7 @@ def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
         elif isinstance(node, ast.comprehension):
             stack += [node.iter, *node.ifs]
         else:
-            stack += ast.iter_child_nodes(node)
+            stack += children(node)
 
 
 def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
@@ -85,10 +97,10 @@ def read_names(nodes: Iterable[ast.AST | None]) -> set[str]:
             names |= read_names([node.body] if isinstance(node, ast.Lambda) else node.body) - local_names(node)
             stack += [*getattr(node, "decorator_list", ()), *node.args.defaults, *filter(None, node.args.kw_defaults)]
         elif isinstance(node, Comprehension):
-            names |= read_names(ast.iter_child_nodes(node)) - bound_names(part.target for part in node.generators)
+            names |= read_names(children(node)) - bound_names(part.target for part in node.generators)
             stack.append(node.generators[0].iter)
         else:
-            stack += ast.iter_child_nodes(node)
+            stack += children(node)
     return names
 
 
@@ -136,5 +148,5 @@ def mangled(definition: ast.FunctionDef, qualified_name: str) -> ast.FunctionDef
                 node.arg = private(node.arg)
             case ast.Global() | ast.Nonlocal():
                 node.names = list(map(private, node.names))
-        stack += () if isinstance(node, ast.ClassDef) else ast.iter_child_nodes(node)
+        stack += () if isinstance(node, ast.ClassDef) else children(node)
     return definition
