@@ -35,6 +35,7 @@ from fusetrace.codegen.legalize.gpu import for_gpu
 from fusetrace.codegen.legalize.shapes import check_shapes
 from fusetrace.codegen.legalize.small_matrices import write_out_small_matrices
 from fusetrace.codegen.llvm import machine
+from fusetrace.codegen.llvm.splitting import split
 from fusetrace.codegen.loop_ir.control import Control, controls, leaves, symbols_bound_by
 from fusetrace.codegen.loop_ir.loops import Body, Buffer, defined
 from fusetrace.codegen.loop_ir.nests import Nest
@@ -181,9 +182,9 @@ class Stages:
         """The machine code as text, which for a GPU is PTX."""
         return (cuda_module.ptx if self.target.is_gpu else machine.assembly)(self.emitted.text, self.target)
 
-    def object_code(self) -> bytes:
-        """The machine code."""
-        return machine.object_code(self.emitted.text, self.target)
+    def object_files(self, threads: int) -> list[bytes]:
+        """The machine code, in as many files as it pays to compile at once."""
+        return machine.object_files(split(self.emitted.module, min(threads, machine.MOST_WORKERS)), self.target)
 
 
 def _nests_of(steps: Sequence[Step]) -> Iterator[Body]:

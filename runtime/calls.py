@@ -108,12 +108,15 @@ class CallPlan:
 
 
 class Dispatch:
-    """Plans behind one native function. `call(args, kwargs)` runs the first that fits, or else `miss`."""
+    """Plans behind native functions.
+
+    `call(*args, **kwargs)` runs the first that fits, or else `miss`. `attempt(args, kwargs)` gives `NO_FIT` instead.
+    """
 
     def __init__(self, miss: Callable[..., Any] | None = None, plans: Iterable[CallPlan] = ()) -> None:
         self._entries = [(plan.words, plan) for plan in plans]
         self._hits = np.zeros(1, INT64)
-        self.call = support().entry_point((self._entries, miss, self._hits))
+        self.call, self.attempt = support().entry_points((self._entries, miss, self._hits))
 
     @property
     def hits(self) -> int:
@@ -123,10 +126,6 @@ class Dispatch:
     def use(self, plans: Iterable[CallPlan]) -> None:
         """Try these plans from now on, in this order."""
         self._entries[:] = [(plan.words, plan) for plan in plans]
-
-    def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What the first plan that fits gives, or `NO_FIT`."""
-        return self.call(args, kwargs, True)
 
 
 class _CopyingCall:

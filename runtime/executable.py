@@ -6,6 +6,7 @@ of the plan, such as the size of the arena, is therefore stored beside the objec
 
 import copy
 import ctypes
+import io
 import json
 from collections.abc import Iterable, Sequence
 from typing import NoReturn, cast
@@ -28,7 +29,7 @@ from fusetrace.ir.varying import Values, check_magnitudes, magnitudes, symbols_i
 from fusetrace.runtime import cache
 from fusetrace.runtime.foreign import ForeignTable
 from fusetrace.runtime.loader import LoadedCode
-from fusetrace.runtime.support import support
+from fusetrace.runtime.support import num_threads, support
 
 _LONG_RUN_COST = 2**19  # some tens of microseconds; releasing the GIL for less would slow other threads
 _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
@@ -77,12 +78,12 @@ class Executable(Compiled):
         if entry is None:
             cache.write(name, entry := _compile(stages))
         header, _, code = entry.partition(b"\n")
-        self.spare_words, self.is_long, *sizes = json.loads(header)
+        self.spare_words, self.is_long, lengths, *sizes = json.loads(header)
         self.arena_bytes, *self._scratch_needs = (decode_size(size, symbols) for size in sizes)
         self.sizes: list[Size] = [symbol.size for symbol in symbols]
         self._foreign = ForeignTable(graph)
         imports = {RUN_TABLE: support().code[RUN_TABLE], FOREIGN_TABLE: self._foreign.address}
-        self._code = LoadedCode(code, [PROGRAM], imports)
+        self._code = LoadedCode(list(map(io.BytesIO(code).read, lengths)), [PROGRAM], imports)
         self.address = self._code[PROGRAM]
 
     @property
@@ -127,9 +128,10 @@ def dump_stages(stages: Stages) -> None:
 
 
 def _compile(stages: Stages) -> bytes:
-    """A line of JSON, and then the object code."""
+    """A line of JSON, and then the object files."""
     program = stages.program
     dump_stages(stages)
     sizes = [encode_size(size, program.sizes) for size in (program.arena_bytes, *program.scratch_needs)]
-    header = json.dumps([stages.emitted.spare_words, program.run_cost > _LONG_RUN_COST, *sizes])
-    return header.encode() + b"\n" + stages.object_code()
+    files = stages.object_files(num_threads())
+    header = json.dumps([stages.emitted.spare_words, program.run_cost > _LONG_RUN_COST, [*map(len, files)], *sizes])
+    return b"".join([header.encode(), b"\n", *files])

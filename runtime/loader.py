@@ -15,10 +15,12 @@ _numbers = itertools.count()
 
 
 class LoadedCode:
-    """One object file in this process's memory, which is unloaded when this object dies."""
+    """Object files in this process's memory, which are unloaded when this object dies."""
 
-    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(self, files: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in files:
+            builder.add_object_img(code)
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:

@@ -18,13 +18,14 @@ from fusetrace.runtime import activity, cache
 from fusetrace.runtime.loader import LoadedCode
 from fusetrace.runtime.native import quota
 from fusetrace.runtime.native.cpython import NUMPY_API, layout
-from fusetrace.runtime.native.entry import ENTRY, STATE, State, define_entry
+from fusetrace.runtime.native.entry import ENTRY, STATE, TRY_PLANS, State, define_entry
 from fusetrace.runtime.native.free_list import HANDLER, define_free_list
 from fusetrace.runtime.native.guards import define_guards
 from fusetrace.runtime.native.pool import MOST_THREADS, RESET_POOL, define_pool
 
 NO_FIT = object()  # what a plan gives for a call that it cannot serve
-_METH_FASTCALL = 0x80
+_METH_VARARGS_AND_KEYWORDS, _METH_FASTCALL = 0x3, 0x80
+_NO_KEYWORDS: dict[str, object] = {}
 _HANDLER_NAME = b"mem_handler"  # as NumPy wants it. A capsule does not copy its name, so it must last
 _loaded: dict[None, "Support"] = {}  # a dict, since `setdefault` is atomic
 
@@ -48,9 +49,12 @@ class Support:
     """The entry point, pool and free list. They stay loaded, since workers and results outlive the interpreter."""
 
     def __init__(self) -> None:
-        exports = [ENTRY, STATE, HANDLER, RUN_TABLE, RESET_POOL, quota.CPU_QUOTA]
-        self.code = LoadedCode(_object_code(), exports, _numpy_functions())
-        self._entry = _MethodDef(b"call", self.code[ENTRY], _METH_FASTCALL, None)
+        exports = [ENTRY, TRY_PLANS, STATE, HANDLER, RUN_TABLE, RESET_POOL, quota.CPU_QUOTA]
+        self.code = LoadedCode([_object_code()], exports, _numpy_functions())
+        self._entries = (
+            _MethodDef(b"call", self.code[ENTRY], _METH_VARARGS_AND_KEYWORDS, None),
+            _MethodDef(b"attempt", self.code[TRY_PLANS], _METH_FASTCALL, None),
+        )
         self._handler = _new_capsule(self.code[HANDLER], _HANDLER_NAME, None)
         self._is_tracing = activity.is_tracing
 
@@ -58,27 +62,32 @@ class Support:
         self.state[State.MEMORY_HANDLER] = id(self._handler)
         self.state[State.NDARRAY] = id(np.ndarray)
         self.state[State.NO_FIT] = id(NO_FIT)
+        self.state[State.NO_KEYWORDS] = id(_NO_KEYWORDS)
         self.state[State.THREADS] = _default_threads(self.code)
         self.state[State.IS_TRACING] = ctypes.addressof(self._is_tracing)
 
         self._start()
         after_fork(self._start)
-        _keep_forever((self, _HANDLER_NAME))
+        _keep_forever((self, _HANDLER_NAME, _NO_KEYWORDS))
 
     def _start(self) -> None:
         """Begin with no workers, as the child of a fork must."""
         ctypes.PYFUNCTYPE(None)(self.code[RESET_POOL])()
         self.state[State.MAIN_THREAD] = threading.main_thread().ident or 0
 
-    def entry_point(self, owner: tuple[object, ...]) -> Callable[..., Any]:
-        """A built-in function that runs the native entry point for `owner`."""
-        function: Callable[..., Any] = _new_function(ctypes.addressof(self._entry), owner, None)
-        return function
+    def entry_points(self, owner: tuple[object, ...]) -> list[Callable[..., Any]]:
+        """The built-in functions that run `ENTRY` and `TRY_PLANS` for `owner`."""
+        return [_new_function(ctypes.addressof(entry), owner, None) for entry in self._entries]
 
 
 def support() -> Support:
     """The process's one `Support`. If two threads race to make it, one is kept."""
     return _loaded.get(None) or _loaded.setdefault(None, Support())
+
+
+def num_threads() -> int:
+    """The threads that may be used now."""
+    return int(support().state[State.THREADS])
 
 
 def set_num_threads(count: int) -> None:

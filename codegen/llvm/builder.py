@@ -14,12 +14,11 @@ into registers.
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
-
-import numpy as np
 
 
 class Type(NamedTuple):
@@ -278,8 +277,7 @@ class Function:
     def constant(self, type: Type, value: float) -> Val:
         """`value` in every lane."""
         if type.is_float:
-            with np.errstate(all="ignore"):
-                rounded = float(np.float32(value)) if type.bits == 32 else value
+            rounded = ctypes.c_float(value).value if type.bits == 32 else value
             text = f"0x{struct.pack('>d', rounded).hex()}"
         elif type.name == "ptr":
             text = "null"
@@ -490,5 +488,9 @@ class Module:
 
     def __str__(self) -> str:
         declarations = [text for name, text in self.declarations.items() if name not in self.functions]
+        return self.text_with([*map(str, self.functions.values())], declarations)
+
+    def text_with(self, definitions: Sequence[str], declarations: Sequence[str]) -> str:
+        """The text of a module that has these in place of its own."""
         attributes = f"attributes #0 = {{ nounwind {self.attributes} }}"
-        return "\n\n".join([*map(str, self.functions.values()), "\n".join([*declarations, attributes])]) + "\n"
+        return "\n\n".join([*definitions, "\n".join([*declarations, attributes])]) + "\n"

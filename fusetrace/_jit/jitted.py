@@ -131,6 +131,13 @@ def _static_arguments(
     return frozenset(static)
 
 
+class _Forwarded(property):
+    """A method that is a callable of the instance's own. A Python frame between would be a quarter of a tiny call."""
+
+    def __call__(self, instance: object, /, *args: object, **kwargs: object) -> object:
+        return self.__get__(instance)(*args, **kwargs)
+
+
 class Jitted(Generic[P, R_co]):
     """What `jit` returns. From the second call on, it goes straight to native code."""
 
@@ -141,15 +148,19 @@ class Jitted(Generic[P, R_co]):
         functools.update_wrapper(self, fun, updated=())
         self._fun: Callable[..., Any] = fun
         self._static, self._shapeless, self._device = static, shapeless, device
-        self._call: Callable[[tuple[Any, ...], dict[str, Any]], Any] = self._miss
+        self._call: Callable[..., object] = self._miss
         self._plans: Plans | None = None
         self._traces = 0
         self._numbers = History()
         self._last_retrace: str | None = None
         self._locks: dict[int, threading.RLock] = {}  # by process, since a fork can copy one that is held
 
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
-        return self._call(args, kwargs)  # type: ignore[no-any-return]
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    else:
+        __call__ = _Forwarded(operator.attrgetter("_call"))
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -168,7 +179,7 @@ class Jitted(Generic[P, R_co]):
         """The calls that found a trace, the traces made, and why the last retrace happened."""
         return CacheInfo(self._plans.hits if self._plans else 0, self._traces, self._last_retrace)
 
-    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _miss(self, /, *args: object, **kwargs: object) -> object:
         is_disabled = os.environ.get("FUSETRACE_DISABLE_JIT", "0") not in ("", "0")
         if trace := active():
             if self._device == "cuda" and not (trace.settings.may_run_on_gpu or is_disabled):
@@ -230,7 +241,7 @@ class Jitted(Generic[P, R_co]):
         if self._traces == _TRACES_BEFORE_WARNING:
             message = f"{name_of(self._fun)} has been compiled {self._traces} times, most recently because {reason}."
             advice = "Each new shape needs a trace, unless `shapeless=True`, and so does each value that tracing needs."
-            warnings.warn(f"{message} {advice}", stacklevel=6)
+            warnings.warn(f"{message} {advice}", stacklevel=5)
         return traced, run
 
 

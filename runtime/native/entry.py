@@ -3,7 +3,7 @@
 One function serves every program. What it knows of each is a *call plan*, an array of words that `runtime.calls` lays
 out. In Python it would read:
 
-    def entry(args, kwargs):
+    def entry(*args, **kwargs):
         for plan in plans:
             if guards_pass(plan, args, kwargs):  # which also finds the leaves: the objects that are the inputs
                 if some_leaf_is_strided_or_overlaps:
@@ -11,7 +11,7 @@ out. In Python it would read:
                 results = [np.empty(shape, dtype) for shape, dtype in plan.results]
                 plan.program(leaves, results, arena)
                 return plan.finish(*results)  # which builds the tree that the function returns
-        return miss(args, kwargs)  # which traces
+        return miss(*args, **kwargs)  # which traces
 """
 
 import functools
@@ -28,9 +28,9 @@ from fusetrace.runtime.native.guards import FIRST_ROW, RUN_GUARDS
 from fusetrace.runtime.native.pool import new_context
 from fusetrace.runtime.native.words import Words
 
-# A METH_FASTCALL function of (args, kwargs), whose `self` is (plans, miss, hits). Given a third argument, it only tries
-# the plans: it does so even while a trace is open, and returns `NO_FIT` in place of calling `miss`.
-ENTRY = "fusetrace_entry"
+# Two built-in functions whose `self` is (plans, miss, hits). `ENTRY` takes the call's own arguments and keywords.
+# `TRY_PLANS` takes them as a tuple and a dict. It works even while a trace is open, and gives `NO_FIT` on a miss.
+ENTRY, TRY_PLANS = "fusetrace_entry", "fusetrace_try_plans"
 STATE = "fusetrace_state"
 _MOST_STACK_WORDS = 2048  # a thread's stack may be small, so a larger workspace comes from the heap
 
@@ -44,7 +44,8 @@ class State(IntEnum):
     MEMORY_HANDLER = 3  # makes NumPy allocate large results from the free list
     NDARRAY = 4  # the class
     NO_FIT = 5  # the object that a plan gives back when a call does not fit it
-    SIZE = 6
+    NO_KEYWORDS = 6  # an empty dict, where Python passes none
+    SIZE = 7
 
 
 class PlanWord(IntEnum):
@@ -88,7 +89,7 @@ class ResultWord(IntEnum):
 
 
 def define_entry(module: Module) -> None:
-    """Add `ENTRY` and `STATE` to `module`."""
+    """Add `ENTRY`, `TRY_PLANS` and `STATE` to `module`."""
     module.define(STATE, f"global [{State.SIZE} x i64] zeroinitializer")
     _poll(module.function("poll_signals", I32, [PTR]))
     _bind_leaves(module.function("bind_leaves", I1, [PTR, PTR, PTR]))
@@ -97,7 +98,8 @@ def define_entry(module: Module) -> None:
     _compute(module.function("compute", PTR, [PTR, PTR]))
     _finish(module.function("finish", PTR, [PTR, PTR, PTR]))
     _attempt(module.function("attempt", PTR, [PTR, PTR]))
-    _entry(module.function(ENTRY, PTR, [PTR, PTR, I64], exported=True))
+    _try_plans(module.function(TRY_PLANS, PTR, [PTR, PTR, I64], exported=True))
+    _entry(module.function(ENTRY, PTR, [PTR, PTR, PTR], exported=True))
 
 
 def _state(f: Function) -> Words:
@@ -119,14 +121,26 @@ def _after_registers(plan: Words, registers: Words) -> Words:
 
 
 def _entry(f: Function) -> None:
-    """Try each plan in turn, and then `miss`."""
-    owner, call, count = f.params
-    plans, miss, hits = (tuple_item(owner, n).load(PTR) for n in range(3))
+    """Try the plans, and then `miss`."""
+    owner, args, kwargs = f.params
+    with f.when(_state(f).get(State.IS_TRACING, PTR).load(I64).eq(0)):
+        call = Words(f.stack(16))
+        call.set(0, args)
+        call.set(1, kwargs.eq(0).select(_state(f).get(State.NO_KEYWORDS, PTR), kwargs))
+        result = f.call(TRY_PLANS, PTR, owner, call.address, 2)
+        with f.when(result.ne(_state(f).get(State.NO_FIT, PTR))):
+            f.ret(result)
+        release(result)
+    f.ret(f.call("PyObject_Call", PTR, tuple_item(owner, 1).load(PTR), args, kwargs))
+
+
+def _try_plans(f: Function) -> None:
+    """Try each plan in turn."""
+    owner, call, _ = f.params
+    plans, hits = (tuple_item(owner, n).load(PTR) for n in (0, 2))
     no_fit = _state(f).get(State.NO_FIT, PTR)
-    only_tries = count > 2
-    is_tracing = _state(f).get(State.IS_TRACING, PTR).load(I64).ne(0)
     n = f.variable(f.constant(I64, 0))
-    with f.when(~is_tracing | only_tries), f.forever():
+    with f.forever():
         f.leave_if(n.get() >= cpython.length_of(plans))
         # Another thread may drop the plan from the list while it runs.
         plan = retain(f.call("PyList_GetItem", PTR, plans, n.get()))
@@ -138,9 +152,7 @@ def _entry(f: Function) -> None:
             f.ret(result)
         release(result)
         n.set(n.get() + 1)
-    with f.when(only_tries):
-        f.ret(retain(no_fit))
-    f.ret(f.call("PyObject_Vectorcall", PTR, miss, call, 2, f.constant(PTR, 0)))
+    f.ret(retain(no_fit))
 
 
 def _attempt(f: Function) -> None:

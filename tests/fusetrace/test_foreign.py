@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numba
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from oracle import assert_same, check, normal, without_source
 
 import fusetrace as ft
+from fusetrace.runtime import foreign
 
 X = normal(5)
 
@@ -95,7 +97,7 @@ def test_a_kernel_is_called_without_python():
     sys.setprofile(lambda frame, event, arg: event == "call" and calls.append(frame.f_code.co_name))
     f(X)
     sys.setprofile(None)
-    assert calls == ["__call__"]
+    assert calls == []
 
 
 def test_a_numba_function_is_a_kernel_too():
@@ -354,3 +356,16 @@ def test_to_numba_neither_rounds_nor_wraps_an_integer():
 def test_the_summary_counts_all_that_a_routine_moves():
     for f in (np.linalg.inv, np.sort):
         assert "800 B read, 800 B written" in ft.lower(f, np.eye(10)).summary()
+
+
+def test_lapack_reads_an_operand_where_it_lies(monkeypatch):
+    a, seen, real = np.eye(8) * 2, [], foreign._Server.call
+
+    def watched(server, types, words):
+        inner = server.primitive.call
+        server.primitive = SimpleNamespace(call=lambda arrays, *more: seen.extend(arrays) or inner(arrays, *more))
+        return real(server, types, words)
+
+    monkeypatch.setattr(foreign._Server, "call", watched)
+    np.testing.assert_allclose(ft.jit(np.linalg.cholesky)(a), np.eye(8) * 2**0.5)
+    assert [x.ctypes.data for x in seen] == [a.ctypes.data]

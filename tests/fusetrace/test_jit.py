@@ -4,6 +4,7 @@ import collections
 import inspect
 import math
 import pickle
+import sys
 
 import cloudpickle
 import numpy as np
@@ -129,3 +130,13 @@ def test_static_results_are_not_shared_and_never_the_text_of_a_traced_array():
 
 def test_llvm_is_loaded_only_to_compile():
     assert run("import sys; ft.grad(np.sin)(1.0); ft.jit(np.sin); print('llvmlite' in sys.modules)") == "False"
+
+
+def test_a_later_call_runs_no_python():
+    f, x, frames = ft.jit(lambda x, y=1.0: x + y), np.ones(3), []
+    f(x), f(x, y=2.0)
+    sys.setprofile(lambda frame, event, _: frames.append(frame.f_code) if event == "call" else None)
+    results = f(x), f(x, y=3.0)
+    sys.setprofile(None)
+    assert frames == []
+    assert [results[0][0], results[1][0], type(f).__call__(f, x, y=4.0)[0]] == [2, 4, 5]

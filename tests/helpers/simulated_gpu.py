@@ -272,7 +272,7 @@ class SimulatedDriver:
         assert image.endswith(b"\0")
         text = for_host(image[:-1].decode())
         imports = {name: ctypes.cast(self.simulator[name], ctypes.c_void_p).value for name in _CALLS}
-        library = LoadedCode(machine.object_code(text, target.host()), re.findall(r"@(entry_\w+)", text), imports)
+        library = LoadedCode([machine.object_code(text, target.host())], re.findall(r"@(entry_\w+)", text), imports)
         self.modules[id(library)] = library
         return driver.CUmodule(id(library))
 
