@@ -25,6 +25,7 @@ from fusetrace.codegen.cpu import schedule as cpu
 from fusetrace.codegen.cpu.module import Emitted, emit
 from fusetrace.codegen.cuda import module as cuda_module
 from fusetrace.codegen.cuda import schedule as cuda
+from fusetrace.codegen.graph_passes.columns import transpose_columns
 from fusetrace.codegen.graph_passes.distribution import distribute_loops
 from fusetrace.codegen.graph_passes.if_conversion import convert_branches
 from fusetrace.codegen.graph_passes.ranges import propagate_ranges
@@ -70,6 +71,7 @@ GRAPH_PASSES: dict[str, GraphPass] = {
     "propagate_ranges": lambda graph, _: propagate_ranges(graph) if _has_checks(graph) else graph,
     "convert_checked_branches": lambda graph, _: convert_branches(graph),  # those that have lost their checks
     "hoist_step_products": lambda graph, _: hoist_step_products(graph),
+    "transpose_columns": lambda graph, _: transpose_columns(graph),
     "split_scatters": lambda graph, target: graph if target.is_gpu else split_scatters(graph),
     "distribute_loops": lambda graph, target: graph if target.is_gpu else distribute_loops(graph),
 }

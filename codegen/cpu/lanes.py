@@ -1,6 +1,6 @@
 """Outer-loop vectorization: runs independent steps in lanes, with all the branches and loops that they hold.
 
-    for t < 3000:                                 masked for t < 3000 by 8, 1:
+    for t < 3000:                                 masked for t < 3000 by 8:
       for k < 699:                                  for k < 699:
         x[t, k + 1] /= 1 + x[t, k]        ->          x[t, k + 1] /= 1 + x[t, k]
 
@@ -135,9 +135,9 @@ class _Chooser:
         body, step = self.best(loop.body, is_serial if loop.mode == "unrolled" else loop.role == "serial")
         if loop.role == "free" and loop.number is not None and steps >= lanes and self.can_mask(loop, lanes):
             in_lanes = _InLanes(loop, _own_buffers(loop, self.whole), lanes)
-            masked = in_lanes.cycles(loop.body)
-            if (masked * (steps - steps % lanes) + step * (steps % lanes)) < _WORTH * step * steps:
-                return loop._replace(mode="masked", widths=_widths(loop, lanes, in_lanes)), masked * steps
+            masked = in_lanes.cycles(loop.body) * lanes * math.ceil(steps / lanes)
+            if masked < _WORTH * step * steps:
+                return loop._replace(mode="masked", widths=(_width(loop, lanes, in_lanes),)), masked
         return loop._replace(body=body), step * steps
 
     def can_mask(self, loop: Loop, lanes: int) -> bool:
@@ -150,11 +150,10 @@ class _Chooser:
         return not any(isinstance(s, Call) for s, _ in walk(loop.body))
 
 
-def _widths(loop: Loop, lanes: int, in_lanes: "_InLanes") -> tuple[int, ...]:
+def _width(loop: Loop, lanes: int, in_lanes: "_InLanes") -> int:
     """Two vectors at a time hide latency. But lanes that lie apart are streams, and a cache follows only so many."""
     is_wide = not in_lanes.streams and _steps(loop) >= 8 * lanes and code_size(loop.body) <= KERNEL_LIMIT // 2
-    width = lanes * (2 if is_wide else 1)
-    return (width,) if loop.extent % width == 0 else (width, 1)
+    return lanes * (2 if is_wide else 1)
 
 
 class _InLanes:

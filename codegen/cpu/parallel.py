@@ -17,15 +17,24 @@ no result depends on the threads either.
 import math
 
 from fusetrace.codegen.cpu.rows import JAMMED_ROWS
-from fusetrace.codegen.loop_ir.costs import LONGEST_TASK, PARALLEL_COST, TASK_COST, estimate, exact_run_cost, run_cost
+from fusetrace.codegen.loop_ir.costs import (
+    LONGEST_TASK,
+    PARALLEL_COST,
+    TASK_COST,
+    code_size,
+    estimate,
+    exact_run_cost,
+    run_cost,
+)
 from fusetrace.codegen.loop_ir.loops import Body, Derived, Loop, Store, enclose
 from fusetrace.codegen.loop_ir.traversal import strip, walk
 from fusetrace.codegen.passes.reshape_loops import perfect_nest
 from fusetrace.codegen.passes.split_reductions import reduce_apart
-from fusetrace.ir.sizes import Size, bounds_of, ceil_div, maximum, minimum, symbols_of
+from fusetrace.ir.sizes import Size, bounds_of, ceil_div, maximum, minimum, stride_of, symbols_of
 
 _USUAL_TASKS = 64  # enough to balance the load on most machines
 _SHORTEST_RUN = 256  # the fewest neighbouring elements that a task takes
+_LIGHT_STEP = 64  # in code size; a heavier one hides the wait for a line that another core has written
 _COST_PER_PART = 1024  # the least work that justifies one element of a task's own copy of a reduction
 
 
@@ -79,7 +88,7 @@ def _chunk(loop: Loop, tasks: Size) -> Size:
     chunk = maximum(ceil_div(loop.counter.limit, tasks), 1)
     # A multiple of what the loop takes at once, so that only the last task has a tail, and it is the tail that the
     # loop's vector widths were chosen for.
-    if loop.mode == "vector":
+    if loop.mode == "vector" or (loop.mode == "masked" and _writes_columns(loop)):
         step = math.lcm(loop.widths[0], _SHORTEST_RUN)
     elif loop.mode == "masked":
         step = loop.widths[0]
@@ -87,3 +96,9 @@ def _chunk(loop: Loop, tasks: Size) -> Size:
         step = JAMMED_ROWS if estimate(chunk) > 2 * JAMMED_ROWS else 1
     chunk = ceil_div(chunk, step) * step
     return chunk if isinstance(chunk, int) else Derived("chunk", chunk // step).size * step
+
+
+def _writes_columns(loop: Loop) -> bool:
+    """Whether each step of a light loop writes a column. Narrow tasks would then contend for the lines of every row."""
+    stores = [s for s, path in walk(loop.body) if path and isinstance(s, Store) and s.buffer.space == "memory"]
+    return code_size(loop.body) < _LIGHT_STEP and any(stride_of(s.at[0], loop.counter) == 1 for s in stores)

@@ -10,7 +10,7 @@ from fusetrace.codegen.cpu.lanes import choose_lanes, privatize_lanes
 from fusetrace.codegen.cpu.parallel import parallelize
 from fusetrace.codegen.cpu.partition import partition
 from fusetrace.codegen.cpu.polls import add_polls
-from fusetrace.codegen.cpu.prefetch import prefetch_rows
+from fusetrace.codegen.cpu.prefetch import prefetch_rows, prefetch_streams
 from fusetrace.codegen.cpu.rows import block_rows, jam_rows
 from fusetrace.codegen.cpu.transposing import tile_transposes
 from fusetrace.codegen.cpu.vectorize import vector_widths, vectorize
@@ -42,6 +42,7 @@ PASSES: dict[str, Pass] = {
     "jam_rows": lambda body, _: jam_rows(body),
     "prefetch_rows": lambda body, context: prefetch_rows(body, context.target.cache_bytes),
     "partition": lambda body, context: partition(body, lambda loop: vector_widths(loop, context.target)),
+    "prefetch_streams": lambda body, _: prefetch_streams(body),  # once `partition` has made the indices affine
     "privatize_lanes": lambda body, _: privatize_lanes(body),  # once no pass adds a local buffer any more
     "add_polls": lambda body, _: add_polls(body),
 }

@@ -161,10 +161,10 @@ class Addressing:
             text = _load_text(value.type, self.pointer(buffer, at))
             self.f.remember((text, self._versions[buffer]), Val(self.f, value.type, value.text, self.f.depth))
 
-    def prefetch(self, buffer: Buffer, at: Size) -> None:
+    def prefetch(self, buffer: Buffer, at: Size, is_near: bool) -> None:
         """Ask for the cache lines that the lanes' elements are in."""
         nbytes = buffer.type.dtype.itemsize * (self.lanes.width if self.lanes else 1)
-        hints = [self.f.constant(I32, n) for n in (0, 2, 1)]  # for reading, into the second-level cache, as data
+        hints = [self.f.constant(I32, n) for n in (0, 3 if is_near else 2, 1)]  # for reading, its locality, as data
         for offset in range(0, nbytes, ALIGNMENT):
             self.f.call("llvm.prefetch.p0", VOID, self.pointer(buffer, at).at(offset), *hints)
 

@@ -24,7 +24,7 @@ from fusetrace.codegen.loop_ir.loops import Body, BreakUnless, Buffer, Check, If
 from fusetrace.codegen.loop_ir.program import Kernel, is_scalar
 from fusetrace.codegen.loop_ir.traversal import buffers_of, same_level, walk
 from fusetrace.codegen.target import Target
-from fusetrace.ir.sizes import Size
+from fusetrace.ir.sizes import Size, minimum
 
 
 class _Failure:
@@ -51,27 +51,32 @@ class MaskingWriter(Writer):
             self.masked(loop)
         elif not self.width or loop.mode == "unrolled":
             super().iterations(loop)
-        elif self.width > 1 and (self.failure or any(isinstance(s, BreakUnless) for s in same_level(loop.body))):
+        elif self.failure or any(isinstance(s, BreakUnless) for s in same_level(loop.body)):
             with self.narrowed(self.active()):
                 self.steps(loop, 0, 2**63 - 1 if loop.mode == "endless" else loop.extent, 1)
         else:
             self.steps(loop, 0, 2**63 - 1 if loop.mode == "endless" else loop.extent, 1)
 
     def masked(self, loop: Loop) -> None:
-        """Each width takes as many whole steps as are left."""
-        f, start = self.f, loop.start
-        reports = [len(s.details) for s, _ in walk(loop.body) if isinstance(s, Check)]
+        """Whole steps, which start with no mask, and then one in which the lanes past the end are idle."""
+        f, (self.width,) = self.f, loop.widths
+        self.memory.lanes = VectorLanes(loop.counter, self.width, is_masked=True)
+        details = max([len(s.details) for s, _ in walk(loop.body) if isinstance(s, Check)], default=0)
         own = [b for b in buffers_of(loop.body) if b.space == "lanes" and is_scalar(b)]
-        for width in loop.widths:
-            self.width = width
-            self.memory.lanes = VectorLanes(loop.counter, self.width, is_masked=True)
-            stop = loop.start + loop.extent - (0 if self.width == loop.widths[-1] else loop.extent % self.width)
+
+        def step(first: Val) -> None:
             self.scalars = {b: f.variable(f.constant(register_type(b.type.dtype), 0).spread(self.width)) for b in own}
-            with f.count(self.memory.value(start), self.memory.value(stop), self.width) as first:
-                self.memory.symbols[loop.counter] = first
-                with self.memory.writing(self.pinned(loop.body)):
-                    self.lanes(loop.body, max(reports, default=0) if self.width > 1 else 0)
-            start = stop
+            self.memory.symbols[loop.counter] = first
+            with self.memory.writing(self.pinned(loop.body)):
+                self.lanes(loop.body, details)
+
+        rest = loop.extent % self.width
+        whole = self.memory.value(loop.start + loop.extent - rest)
+        with f.count(self.memory.value(loop.start), whole, self.width) as first:
+            step(first)
+        if rest != 0:
+            left = self.memory.value(minimum(rest, loop.extent))  # an extent may be negative
+            self.for_lanes(self.memory.lane_numbers(self.width) < left, lambda: step(whole))
         self.width, self.memory.lanes, self.scalars = 0, None, {}
 
     def lanes(self, body: Body, details: int) -> None:
@@ -119,7 +124,7 @@ class MaskingWriter(Writer):
         self.body(rest)
 
     def loop(self, loop: Loop) -> None:
-        extent = self.memory.value(loop.extent, all_lanes=True) if self.width > 1 else None
+        extent = self.memory.value(loop.extent, all_lanes=True) if self.width else None
         if extent is None or extent.type.lanes == 1:
             super().loop(loop)
             return
@@ -153,7 +158,7 @@ class MaskingWriter(Writer):
                 self.for_lanes(self.active() & holds, lambda: self.body(side))  # noqa: B023
 
     def break_unless(self, s: BreakUnless) -> None:
-        if self.width <= 1:
+        if not self.width:
             super().break_unless(s)
             return
         assert self.mask

@@ -124,7 +124,7 @@ class Writer:
                 case Poll():
                     self.poll(s)
                 case Prefetch():
-                    self.memory.prefetch(s.buffer, s.at[0])
+                    self.memory.prefetch(s.buffer, s.at[0], s.is_near)
                 case Call():
                     self.call(s)
                 case Loop():

@@ -11,7 +11,7 @@
                 | BreakUnless(scalar ok)
                 | Bind(symbol, scalar value)
                 | Poll(int run_cost)
-                | Prefetch(buffer, index)
+                | Prefetch(buffer, index, is_near)
                 | Call(routine, address* pointers, size* sizes, int run_cost, int writes)
     scalar    ::= temp | constant
     address   ::= Address(buffer, index)
@@ -217,6 +217,7 @@ class Prefetch(NamedTuple):
 
     buffer: Buffer
     at: Index
+    is_near: bool = False  # whether it is wanted in the first-level cache, and not only in the second
 
 
 class Routine(Protocol):
@@ -317,7 +318,7 @@ FIELDS: dict[type[Statement], tuple[Field, ...]] = {
     BreakUnless: ("scalar",),
     Bind: ("symbol", "scalar"),
     Poll: ("attribute",),
-    Prefetch: ("buffer", "sizes"),
+    Prefetch: ("buffer", "sizes", "attribute"),
     Call: ("attribute", "pointers", "sizes", "attribute", "attribute"),
 }
 

@@ -147,7 +147,7 @@ class _BodyPrinter:
             case Poll():
                 return f"poll after {s.run_cost}"
             case Prefetch():
-                return f"prefetch {self.element(s.buffer, s.at)}"
+                return f"prefetch {'near ' if s.is_near else ''}{self.element(s.buffer, s.at)}"
             case Call():
                 arguments = [f"&{self.element(*p)}" for p in s.pointers] + list(map(self.size, s.sizes))
                 return f"{s.routine}({', '.join(arguments)})"

@@ -88,6 +88,6 @@ def _tile_size(elements: Loop, step: Counter) -> int:
     """How many iterations of `elements` make a tile."""
     statements = list(walk(elements.body))
     within = max(math.prod(estimate(inner.extent) for inner in path) for _, path in statements)
-    last_axes = [s.at[-1] for s, _ in statements if isinstance(s, Load | Store) and len(s.at) > 1]
-    walks_rows = any(step in symbols_of(position) for position in last_axes)
+    indices = [s.at for s, _ in statements if isinstance(s, Load | Store) and len(s.at) > 1]
+    walks_rows = any(step in symbols_of(at[-1]) and elements.counter in index_symbols(at[:-1]) for at in indices)
     return max((_STREAMS if walks_rows else _NEIGHBOURS) // max(within, 1), 1)

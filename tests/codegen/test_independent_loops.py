@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 from loop_cases import escape, filter_rows, likelihood, recurrence, sweeps
+from mutations import fenced
 from oracle import assert_same, check, normal
 from plans import Plan
 
@@ -178,3 +179,23 @@ def test_a_shrinking_array_is_rolled_if_data_ends_the_loop():
 
     assert len(Plan(smoothed, normal(400)).primitives) < 100
     check(smoothed, normal(400))
+
+
+def down_the_columns(a, picks):
+    out = np.zeros(a.shape)
+    for j in range(a.shape[1]):
+        total = a[picks[j], j]
+        for i in range(len(a)):
+            out[i, j] = total = total / 2 + a[i, j]
+    return out
+
+
+@pytest.mark.parametrize("columns", [33, 47, 161])
+def test_the_idle_lanes_of_the_last_step_touch_nothing(columns):
+    a, picks = np.random.default_rng(0).random((40, columns)), np.arange(columns) % 40
+    f = ft.jit(down_the_columns)
+    assert "masked for" in ft.lower(f, a, picks).dump("loops")
+    np.testing.assert_array_equal(f(fenced(a), fenced(picks)), down_the_columns(a, picks))
+    picks[-1] = 40
+    with pytest.raises(IndexError, match="40"):
+        f(a, picks)

@@ -434,6 +434,11 @@ def the_next_row_is_prefetched(plan):
     return len({hint.buffer for hint in plan.statements(Prefetch)}) == 2  # the argument and the result
 
 
+@shows("prefetch_streams", lambda x: x[1:] - x[:-1], (2_200_000,))
+def each_stream_through_a_huge_array_has_one_prefetch(plan):
+    return [hint.is_near for hint in plan.statements(Prefetch)] == [True, True]
+
+
 @shows(rows.block_rows, lambda x: np.log(x.max(1) ** 2 + 1), (90, 20))
 def work_that_is_done_once_a_row_runs_in_vectors(plan):
     logs = [path for s, path in plan.paths if isinstance(s, Compute) and s.primitive.name == "log"]

@@ -4,14 +4,15 @@ import numpy as np
 from pass_cases import CASES, returning, shows
 
 import fusetrace as ft
-from fusetrace.codegen.cpu import lanes
-from fusetrace.codegen.graph_passes import distribution, if_conversion, ranges, scatters, step_products
+from fusetrace.codegen.cpu import lanes, parallel
+from fusetrace.codegen.graph_passes import columns, distribution, if_conversion, ranges, scatters, step_products
 from fusetrace.codegen.legalize import small_matrices
 from fusetrace.codegen.loop_ir.control import controls
 from fusetrace.codegen.loop_ir.loops import Check, Compute, If, Load, Store
 from fusetrace.codegen.lower import rotation
 from fusetrace.codegen.passes import independence, tiling
 from fusetrace.ir.ops import sizing
+from fusetrace.ir.sizes import stride_of
 from fusetrace.ir.transforms import lasting, residuals
 from fusetrace.tracer.control_flow.merging import patterns
 from fusetrace.tracer.trace import current
@@ -250,6 +251,31 @@ def recurrent(w, xs):
 @shows(step_products.hoist_step_products, recurrent, (50, 40), (60, 40))
 def the_inputs_of_all_steps_are_multiplied_at_once(plan):
     return "contract" in [op.primitive.name for op in plan.graph.ops]
+
+
+def lower_gram(a):
+    c = np.zeros((len(a), len(a)))
+    for i in range(len(a)):
+        for k in range(a.shape[1]):
+            c[i, : i + 1] += a[i, k] * a[: i + 1, k]
+    return c
+
+
+@shows(columns.transpose_columns, lower_gram, (130, 70))
+def columns_that_are_read_again_and_again_become_rows(plan):
+    loads = [(s, path[-1]) for s, path in plan.paths if isinstance(s, Load) and any(x.role == "serial" for x in path)]
+    return {stride_of(s.at[0], loop.counter) for s, loop in loads if loop.mode == "vector"} == {0, 1}
+
+
+def orthogonalize(a, q):
+    for j in range(a.shape[1]):
+        a[:, j] -= q * (q @ a[:, j])
+    return a
+
+
+@shows(parallel._writes_columns, orthogonalize, (300, 603), (300,), without=returning(False))
+def tasks_that_write_columns_are_wide(plan):
+    return {(path[0].extent, path[1].mode) for _, path in plan.paths if len(path) > 2} == {(3, "masked")}
 
 
 LOOP_CASES = CASES[_FIRST:]

@@ -47,9 +47,10 @@ def mutate(header, chance):
 
 def fenced(array):
     """A copy that ends where memory does, so that reading past it crashes."""
-    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
-    copy = pages[mmap.PAGESIZE - array.nbytes : mmap.PAGESIZE].view(array.dtype).reshape(array.shape)
+    end = (array.nbytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + end), mmap.PAGESIZE, 0) == 0
+    copy = pages[end - array.nbytes : end].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
