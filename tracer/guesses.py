@@ -1,20 +1,25 @@
 """When a call is traced again at once, because its first trace guessed wrong."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusetrace.ir.errors import Source
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.ops.checks import check
 from fusetrace.tracer.capture.call_trace import CallTrace
+from fusetrace.tracer.capture.lessons import Lessons
 from fusetrace.tracer.control_flow import speculation
 from fusetrace.tracer.trace import Settings
+
+_MOST_OPENINGS = 2
 
 
 @dataclass
 class Guesses:
     """What the first trace of a call takes for granted. A wrong guess starts it again without that guess.
 
-    - The large attributes that no code names are never read.
+    - Large containers are read only by key.
+    - A name that the code met so far only adds to is read by no other.
     - No list gets a length from data, and no variable holds one of several objects, so calls need not look for those.
     - The numbers that keep changing can be traced.
     - The length of `x[mask]` is never needed, for a mask that is computed from floats or captured arrays. The program
@@ -24,13 +29,14 @@ class Guesses:
     """
 
     settings: Settings
-    skips_unread: bool
+    lessons: Lessons
     commits: bool
 
     def revise_after_success(self, trace: CallTrace, graph: Graph) -> bool:
         """Give up a guess that `trace` shows to be wrong, and return whether there was one."""
         return (
-            self._read_all(trace)  # a bare `except` may have caught the signal
+            self._open(trace.captures.needed)  # a bare `except` may have caught the signal
+            or self._read_logs(trace)
             or self._expect_proxies(trace)
             or self._keep_constant(speculation.constants_after_success(trace.inputs, graph))
             or self._unroll(speculation.after_success(trace, graph))
@@ -40,16 +46,24 @@ class Guesses:
     def revise_after_error(self, trace: CallTrace, error: BaseException) -> bool:
         """The same, for a guess that may be the cause of `error`."""
         return (
-            self._read_all(trace)
+            self._open(trace.captures.needed)
+            or self._open(trace.captures.unopened if isinstance(error, TypeError) else [])  # C code may have balked
             or self._expect_proxies(trace)
             or self._keep_constant(speculation.constants_after_error(trace.inputs))
             or self._evaluate_masks(trace)
             or self._unroll(speculation.after_error(trace, error))
         )
 
-    def _read_all(self, trace: CallTrace) -> bool:
-        self.skips_unread &= not trace.captures.skipping.was_wrong
-        return trace.captures.skipping.was_wrong
+    def _open(self, paths: Sequence[str]) -> bool:
+        opened = self.lessons.opened
+        if paths:  # the empty path begins every other, and spares a function with many such containers a trace for each
+            opened.update(paths if len(opened) < _MOST_OPENINGS else [""])
+        return bool(paths)
+
+    def _read_logs(self, trace: CallTrace) -> bool:
+        read = trace.logs & trace.captures.reads
+        self.lessons.no_logs |= read
+        return bool(read)
 
     def _expect_proxies(self, trace: CallTrace) -> bool:
         if has_met := speculation.has_met_proxies(trace):

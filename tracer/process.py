@@ -16,7 +16,7 @@ import gc
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import FrameType, ModuleType, TracebackType
 from typing import TypeVar
 
@@ -138,17 +138,32 @@ def _remove_hook() -> None:
         sys.settrace(None)
 
 
+_viewers = threading.local()
+
+
+def _viewer() -> Hashable:
+    """Who is reading a class: a thread, or some code of it for which `hide_overrides` has been called."""
+    return vars(_viewers).get("hidden") or threading.get_ident()
+
+
+def hide_overrides() -> None:
+    """Until the innermost scope ends, show this thread the classes as other threads see them."""
+    own = vars(_viewers)
+    on_exit(functools.partial(own.update, hidden=own.get("hidden")))
+    own["hidden"] = object()
+
+
 class Override:
     """A class attribute that is another object for some threads."""
 
     def __init__(self, owner: type, name: str) -> None:
         self.owner, self.name, self.original = owner, name, vars(owner).get(name, ABSENT)
-        self.by_thread: dict[int, object] = {}
+        self.by_thread: dict[Hashable, object] = {}
 
     @staticmethod
     def install(owner: type, name: str, value: object) -> Callable[[], None]:
         """Make `owner.name` be `value` for this thread. That ends with the scope, or when the result is called."""
-        thread = threading.get_ident()
+        thread = _viewer()
         with _lock:
             override = vars(owner).get(name)
             if not isinstance(override, Override):
@@ -159,18 +174,19 @@ class Override:
             type.__setattr__(owner, name, override)
             return withdraw
 
-    def _withdraw(self, thread: int) -> None:
+    def _withdraw(self, thread: Hashable) -> None:
         with _lock:
-            if self.by_thread.keys() == {thread}:
-                if self.original is not ABSENT:
-                    type.__setattr__(self.owner, self.name, self.original)
-                elif self.name in vars(self.owner):
+            # An assignment to the attribute, by any thread, has replaced this object, and is not to be lost.
+            if self.by_thread.keys() == {thread} and vars(self.owner).get(self.name) is self:
+                if self.original is ABSENT:
                     type.__delattr__(self.owner, self.name)
+                else:
+                    type.__setattr__(self.owner, self.name, self.original)
             self.by_thread.pop(thread, None)
 
     def chosen(self) -> object:
         """The attribute, as this thread sees it."""
-        return self.by_thread.get(threading.get_ident(), self.original)
+        return self.by_thread.get(_viewer(), self.original)
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         value = self.chosen()

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -158,6 +158,14 @@ class Unrolled:
     reason: str  # a clause to follow "because", such as "it has few steps"
 
 
+class Snapshot(NamedTuple):
+    """A value that the trace has taken from something that no guard can check, and that later calls therefore reuse."""
+
+    source: Source | None
+    origin: str  # such as "time.time()"
+    kind: Literal["constant", "mutable", "random", "kept"]  # see `capture/snapshots.py`
+
+
 @dataclass
 class Findings:
     """What tracing a call finds out, for the code that finishes it. Nested traces add to their outermost one's."""
@@ -167,6 +175,7 @@ class Findings:
     has_deferred_masks: bool = False
     reshaped: dict[int, object] = field(default_factory=dict)  # by id, the traced arrays whose `shape` was set
     unrolled: list[Unrolled] = field(default_factory=list)  # an inner loop has an entry for each time that it ran
+    snapshots: dict[Snapshot, None] = field(default_factory=dict)  # an ordered set
     placeholders: list[object] = field(default_factory=list)  # what the text of each unknown value stands for
     invalidated: list[Storage] = field(default_factory=list)  # those that have got a `why_unknown`, in order
     front_end: object = None  # its own record of the call

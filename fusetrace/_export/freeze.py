@@ -22,7 +22,7 @@ from fusetrace.ir.sizes import Size, symbols_of
 from fusetrace.ir.types import UINT64, ArrayType
 from fusetrace.tracer.capture.call_trace import name_of
 from fusetrace.tracer.capture.inputs import Input, import_array
-from fusetrace.tracer.function import Traced
+from fusetrace.tracer.results import Traced
 from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active

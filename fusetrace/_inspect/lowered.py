@@ -12,7 +12,7 @@ from fusetrace.ir.forking import cached_property, postponing_forks
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.printer import format_graph
-from fusetrace.tracer.trace import Unrolled
+from fusetrace.tracer.trace import Snapshot, Unrolled
 
 if TYPE_CHECKING:
     from fusetrace._inspect.groups import GroupReport
@@ -27,9 +27,15 @@ class Lowered:
     """What `lower` returns. Each stage is worked out when it is first asked for. `str()` is the traced IR."""
 
     def __init__(
-        self, graph: Graph, written: Sequence[int], device: str = "cpu", unrolled: Sequence[Unrolled] = ()
+        self,
+        graph: Graph,
+        written: Sequence[int],
+        device: str = "cpu",
+        unrolled: Sequence[Unrolled] = (),
+        snapshots: Sequence[Snapshot] = (),
     ) -> None:
-        self._traced, self._written, self._device, self._unrolled = graph, written, device, unrolled
+        self._traced, self._written, self._device = graph, written, device
+        self._unrolled, self._snapshots = unrolled, snapshots
 
     @cached_property
     def _optimized(self) -> Graph:
@@ -89,7 +95,7 @@ class Lowered:
     def summary(self) -> str:
         """For each group: its operations, their source lines, the bytes it moves and why fusion stopped there.
 
-        Before them come the function's loops that were unrolled, each with the reason.
+        Before them come the values that later calls would not read again, and the loops that were unrolled.
 
         >>> print(lower(lambda x: np.exp(x).sum(axis=1), np.ones((1024, 512))).summary())  # doctest: +ELLIPSIS
         <lambda>: 1 group, 1 launch, no temporaries
@@ -103,7 +109,7 @@ class Lowered:
         """
         from fusetrace._inspect.summary import format_summary
 
-        return format_summary(self._stages.program, self._groups, self._unrolled)
+        return format_summary(self._stages.program, self._groups, self._unrolled, self._snapshots)
 
     def to_dot(self, stage: str = "traced") -> str:
         """The graph in Graphviz's DOT language, with each loop, branch and custom call as a cluster.
@@ -149,7 +155,7 @@ def lower(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Lowered:
     2
     """
     traced = trace(fun, args, kwargs)
-    return Lowered(traced.graph, traced.written, device_of(fun), traced.unrolled)
+    return Lowered(traced.graph, traced.written, device_of(fun), traced.unrolled, traced.snapshots)
 
 
 def export_to_dot(

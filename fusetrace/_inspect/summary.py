@@ -10,16 +10,30 @@ from fusetrace._inspect.loops import describe_loops
 from fusetrace._inspect.memory import live_bytes
 from fusetrace.codegen.loop_ir.program import Program
 from fusetrace.ir.errors import Source
-from fusetrace.tracer.trace import Unrolled
+from fusetrace.tracer.trace import Snapshot, Unrolled
 
 _WIDTH = 100
 _INDENT = 14
+_FATES = {
+    "constant": "is taken to give the same in every call",
+    "mutable": "may change, and is not read again",
+    "random": "is not drawn from again",
+    "kept": "does not get the values of later calls",
+}
 
 
-def format_summary(program: Program, groups: Sequence[GroupReport], unrolled: Sequence[Unrolled]) -> str:
-    """A line of totals, a paragraph for each loop, and one for each group."""
+def format_summary(
+    program: Program, groups: Sequence[GroupReport], unrolled: Sequence[Unrolled], snapshots: Sequence[Snapshot]
+) -> str:
+    """A line of totals, and a paragraph for each snapshot, each loop and each group."""
     totals = format_totals(groups, live_bytes(program))
-    paragraphs = [_paragraph("Unrolled loop", facts) for facts in describe_unrolled(unrolled)]
+    paragraphs = [
+        _paragraph(
+            "Snapshot", {"source": format_source(x.source) or "unknown", "of": x.origin, "which": _FATES[x.kind]}
+        )
+        for x in snapshots
+    ]
+    paragraphs += [_paragraph("Unrolled loop", facts) for facts in describe_unrolled(unrolled)]
     paragraphs += [_paragraph("Loop", facts) for facts in describe_loops(program)]
     paragraphs += [_paragraph(group_name(group.number), group.facts) for group in groups]
     return "\n\n".join([f"{printable(program.name)}: {totals}", *paragraphs])

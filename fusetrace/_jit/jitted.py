@@ -16,9 +16,10 @@ from fusetrace.ir.errors import Error, InvalidTypeError, InvalidValueError, Trac
 from fusetrace.ir.forking import postponing_forks, releasing_on_ctrl_c
 from fusetrace.runtime.cuda.arrays import view_of
 from fusetrace.tracer.capture.call_trace import captured, name_of
-from fusetrace.tracer.capture.numbers import History
-from fusetrace.tracer.function import Traced, parameter_names
+from fusetrace.tracer.capture.lessons import Lessons
+from fusetrace.tracer.function import parameter_names
 from fusetrace.tracer.process import pause_collector, scoped
+from fusetrace.tracer.results import Traced
 from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
@@ -151,7 +152,7 @@ class Jitted(Generic[P, R_co]):
         self._call: Callable[..., object] = self._miss
         self._plans: Plans | None = None
         self._traces = 0
-        self._numbers = History()
+        self._lessons = Lessons(is_for_calls=True)
         self._last_retrace: str | None = None
         self._locks: dict[int, threading.RLock] = {}  # by process, since a fork can copy one that is held
 
@@ -207,7 +208,7 @@ class Jitted(Generic[P, R_co]):
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_for_call: bool = False) -> Traced:
         options: dict[str, Any] = {"device_view": view_of} if self._device == "cuda" else {"commits": True}
         if is_for_call:
-            options |= {"skips_unread": True, "history": self._numbers, "run_partly": self._run_once}
+            options |= {"skips_unread": True, "lessons": self._lessons, "run_partly": self._run_once}
         if self._shapeless:
             # An error may be due to a size that is not known. If not, it comes again, and with numbers.
             with contextlib.suppress(Error):

@@ -15,7 +15,7 @@ from fusetrace.runtime.calls import CallMapping, CallPlan, Dispatch
 from fusetrace.runtime.executable import Executable
 from fusetrace.runtime.native.guards import FIRST_ROW, Guard
 from fusetrace.runtime.support import NO_FIT
-from fusetrace.tracer.function import Traced
+from fusetrace.tracer.results import Traced
 
 _MOST_TRACES = 512  # kept for each function
 _MOST_SHAPES = 64  # those of shapeless traces that go straight to native code

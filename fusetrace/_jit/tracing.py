@@ -17,8 +17,10 @@ from fusetrace.ir.passes.optimize import optimize
 from fusetrace.runtime import activity
 from fusetrace.runtime.overlap import find_overlap
 from fusetrace.tracer.capture.call_trace import name_of
-from fusetrace.tracer.function import Traced, too_deep, trace_call
+from fusetrace.tracer.capture.reads import too_deep
+from fusetrace.tracer.function import trace_call
 from fusetrace.tracer.process import Switch, scoped
+from fusetrace.tracer.results import Traced
 from fusetrace.tracer.sources import is_cloudpickling, user_source
 from fusetrace.tracer.trace import active
 

@@ -20,8 +20,8 @@ def live(obj: T) -> T:
         return obj
     root = trace.root
     assert isinstance(root, CallTrace)
-    if held := root.captures.reached.get(id(obj)):
-        return held.seen  # type: ignore[no-any-return]
+    if id(obj) in root.captures.reached:
+        return captured(obj)
     if id(obj) in root.own or any(isinstance(leaf, Tracer) for leaf in flatten(obj)[0]):
         return made_here(obj)
     return captured(obj)

@@ -42,9 +42,11 @@ def _equal(a: Val, b: Val) -> Val:
 
 
 def _lookup(table: Val, key: Val) -> Val:
-    """The entry of a dict, or the key itself if it has none."""
+    """The entry of a dict, or null if it has none."""
     found = table.f.call("PyDict_GetItem", PTR, table, key)
-    return retain(found.eq(0).select(key, found))
+    with table.f.when(found.ne(0)):
+        retain(found)
+    return found
 
 
 def _has_keys(table: Val, keys: Val) -> Val:
@@ -101,6 +103,7 @@ TESTS: dict[str, Callable[[Val, Val], Val]] = {
     "rank": functools.partial(_has_type_of, any_sizes=True),
     "length": lambda obj, n: cpython.length_of(obj).eq(_number(n)),
     "keys": _has_keys,
+    "lacks": lambda table, key: table.f.call("PyDict_GetItem", PTR, table, key).eq(0),
     "is": Val.eq,
     "equal": _equal,
     "same": Val.eq,  # `is` the object in another register

@@ -115,14 +115,15 @@ def test_printing(capsys):
 
 def test_logging_to_a_list():
     losses = []
-    jit(lambda x: losses.append(x.sum()))
-    with pytest.raises(ft.TracingError, match="Return it instead"):
-        float(losses[0])
+    f = ft.jit(lambda x: losses.append(x.sum()))
+    f(X), f(2 * X)
+    assert_same(losses, [X.sum(), 2 * X.sum()], rtol=1e-14)
 
 
 def test_a_table_in_an_attribute_keeps_its_own_methods():
     holder = SimpleNamespace(column=pd.Series([0.0, 3.0, np.nan]))
-    assert_same(ft.jit(lambda x, h: x * h.column.std())(X, holder), X * holder.column.std())
+    with pytest.warns(UserWarning, match="`h.column` is read only while the function is traced"):
+        assert_same(ft.jit(lambda x, h: x * h.column.std())(X, holder), X * holder.column.std())
 
 
 def test_a_checkpoint_has_its_modules_attributes():

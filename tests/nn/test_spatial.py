@@ -1,14 +1,19 @@
 """What convolution and pooling promise besides PyTorch's numbers."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from oracle import assert_same, normal
 
 import fusetrace as ft
 from fusetrace import nn
+from fusetrace.codegen import pipeline
 
 
-def test_no_patches_are_stored_in_either_direction():
+def test_no_patches_are_stored_in_either_direction(monkeypatch):
+    cpu = dataclasses.replace(pipeline.host(), cache_bytes=2**19)  # a thread's scratch memory grows with its cache
+    monkeypatch.setattr(pipeline, "host", lambda: cpu)
     layer, x = nn.Conv2d(32, 32, 5, padding=2), np.ones((16, 32, 40, 40), np.float32)
     gradient = ft.grad(lambda layer, x: (layer(x) ** 2).sum(), (0, 1))
     assert ft.lower(layer, x).peak_bytes < 1.5 * x.nbytes  # the padded input; its patches would be 25 times it

@@ -152,11 +152,12 @@ def test_rebinding_entries_reaches_the_caller():
 
 
 @pytest.mark.parametrize("state", [{"a": X}, {}, collections.OrderedDict(n=1)])
-def test_changing_a_structure_is_refused_and_nothing_is_lost(state):
-    before = list(state)
-    with pytest.raises(ft.TracingError, match="adds or removes entries of `d`"):
-        ft.jit(lambda d, x: d.update(new=x))(state, X)
-    assert list(state) == before
+def test_a_new_entry_reaches_the_caller(state):
+    f, before = ft.jit(lambda d, x: d.update(new=x + 1)), list(state)
+    for n in range(2):
+        f(given := state.copy(), X * n)
+        assert list(given) == [*before, "new"] and given["new"].tolist() == [n + 1] * 2
+    assert f.cache_info().traces == 1
 
 
 def test_objects_that_point_back_at_their_parent():

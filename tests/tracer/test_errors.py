@@ -1,7 +1,8 @@
 """Errors are ours and NumPy's at once, and name the cause and the user's line."""
 
-import functools
 import math
+import pickle
+import queue
 
 import numpy as np
 import pytest
@@ -12,12 +13,12 @@ import fusetrace as ft
 from fusetrace.tracer import trace
 
 
-@functools.cache
 def hidden():
-    return np.ones(3)
+    """A plain array, even in a trace: one that a library makes."""
+    return pickle.loads(ONES)
 
 
-hidden()
+ONES = pickle.dumps(np.ones(3))
 CASES = [
     (lambda x: {int(x.sum()): 1}, ft.TracingError, "hashing.*comes from `x`"),
     (lambda x: math.sqrt(-x[0, 0]), ValueError, "math domain error|nonnegative"),
@@ -73,8 +74,10 @@ def test_arguments_that_cannot_be_traced(argument, message):
 
 
 def test_a_leaked_array_says_so():
-    kept = []
-    ft.jit(lambda x: kept.append(x * 2))(np.ones(2))
+    kept, outlet = [], queue.SimpleQueue()
+    with pytest.warns(UserWarning, match=r"`outlet.put\(\)` is given a traced array"):
+        ft.jit(lambda x: (None, outlet.put(x * 2))[0])(np.ones(2))
+    kept.append(outlet.get())
     with pytest.raises(ft.TracingError, match="outside the trace"):
         kept[0] + 1
     with pytest.raises(ft.TracingError, match="outside the trace"):

@@ -1,4 +1,4 @@
-"""The globals, attributes and modules that a function's code mentions.
+"""The globals and attributes that a function's code mentions.
 
 For `def f(x): calls.append(1); return np.tanh(x @ model.w)`, the globals are `calls`, `np` and `model`, and the
 attributes are `append`, `tanh` and `w`. `calls` is a *tally*: the code adds to it, and no result can depend on it.
@@ -19,10 +19,9 @@ class Names(NamedTuple):
 
     globals: tuple[str, ...]
     attributes: frozenset[str]  # with its strings, which `getattr` may be given
-    imports: frozenset[str]
     reads: frozenset[str]  # the variables and attributes that it loads for their value
     tallies: frozenset[str]  # those that it loads only to count in or append to
-    uncalled: frozenset[str]  # the globals that it loads other than to call them
+    deleted: frozenset[str]  # the globals in its `del` statements
 
 
 @functools.lru_cache(maxsize=4096)
@@ -30,16 +29,14 @@ def names_in(code: CodeType) -> Names:
     """What `code` may reach by name."""
     bytecode = bytecode_of(code)
     named: list[str] = []
-    attributes, imports, reads, tallies, uncalled = (set[str]() for _ in range(5))
+    attributes, reads, tallies, deleted = (set[str]() for _ in range(4))
     for index, (kind, name, *_) in enumerate(bytecode.instructions):
         if not isinstance(name, str):
             continue
-        if kind == "IMPORT_NAME":
-            imports.add(name)
-        elif kind.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
+        if kind.endswith(("_GLOBAL", "_NAME", "_GLOBALS")) and kind != "IMPORT_NAME":
             named.append(name)
-            if not bytecode.is_called(index):
-                uncalled.add(name)
+            if kind == "DELETE_GLOBAL":
+                deleted.add(name)
         elif kind.endswith(("_ATTR", "_METHOD", "_FROM")):
             attributes.add(name)
         if kind in _LOADS:
@@ -50,14 +47,13 @@ def names_in(code: CodeType) -> Names:
             inner = names_in(constant)
             named += inner.globals
             attributes |= inner.attributes
-            imports |= inner.imports
             reads |= inner.reads
             tallies |= inner.tallies
-            uncalled |= inner.uncalled
+            deleted |= inner.deleted
         else:
             parts = constant if isinstance(constant, tuple | frozenset) else [constant]
             attributes.update(part for part in parts if isinstance(part, str))
-    return Names(tuple(dict.fromkeys(named)), *map(frozenset, (attributes, imports, reads, tallies, uncalled)))
+    return Names(tuple(dict.fromkeys(named)), *map(frozenset, (attributes, reads, tallies, deleted)))
 
 
 def _only_adds(bytecode: Bytecode, load: int) -> bool:

@@ -3,9 +3,10 @@
 import functools
 from typing import TypeVar
 
-from fusetrace.tracer.capture.captures import Captures
 from fusetrace.tracer.capture.guards import Guards
 from fusetrace.tracer.capture.inputs import Inputs
+from fusetrace.tracer.capture.lessons import Lessons
+from fusetrace.tracer.capture.reads import Reads
 from fusetrace.tracer.trace import Settings, Storage, Trace, current
 
 T = TypeVar("T")
@@ -14,25 +15,35 @@ T = TypeVar("T")
 class CallTrace(Trace):
     """The outermost trace, whose parameters are the arrays that a Python call reaches."""
 
-    def __init__(self, args: tuple[object, ...], kwargs: dict[str, object], settings: Settings) -> None:
+    def __init__(
+        self, args: tuple[object, ...], kwargs: dict[str, object], settings: Settings, lessons: Lessons, may_skip: bool
+    ) -> None:
         super().__init__(settings)
         self.guards = Guards(args, kwargs)
         self.inputs = Inputs(self, self.guards, settings.is_interpreted)
-        self.captures = Captures(self.inputs)
+        self.captures = Reads(self.inputs, lessons, may_skip)
+        self.logs: set[str] = set()  # the names that have been taken for those of logs
         self.own: dict[int, object] = {}  # by id, the modules and optimizers that are known to be made by this trace
 
     def note_read(self, instance: object, attribute: str) -> None:
-        self.captures.skipping.note_read(instance, attribute)
+        if not self.captures.is_walking and (node := self.captures.reached.get(id(instance))):
+            self.captures.unread.note_read(node, attribute)
 
     def committed(self) -> dict[int, Storage]:
         paths = self.settings.committed
         return {n: x.tracer.storage for n, x in enumerate(self.inputs.all) if x.place.path in paths} if paths else {}
 
     def is_log(self, name: str) -> bool:
-        return name in self.captures.tallies and name not in self.captures.reads
+        return name in self.captures.tallies and self.is_unread(name)
+
+    def is_unread(self, name: str) -> bool:
+        """Whether no code reads a variable of this name. If some that is met later does, the trace starts again."""
+        if is_unread := name not in self.captures.reads:
+            self.logs.add(name)
+        return is_unread
 
 
-def current_captures() -> Captures:
+def current_captures() -> Reads:
     """The walk of the call that is being traced."""
     root = current().root
     assert isinstance(root, CallTrace)

@@ -4,12 +4,21 @@ Each `Kind` says how its objects come apart into entries, and how to make a copy
 """
 
 import functools
+import weakref
 from collections.abc import Hashable
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
+import numpy as np
+
+from fusetrace.ir.types import Array
+from fusetrace.tracer.capture.namespaces import ModuleStandIn, Namespace
 from fusetrace.tracer.process import ABSENT, Override
-from fusetrace.tracer.trees.containers import Entries, Kind, is_users, kind_of
+from fusetrace.tracer.sources import is_standard, package_of
+from fusetrace.tracer.trees.containers import INSTANCES, Entries, Kind, is_pure_python, is_users, kind_of
+from fusetrace.tracer.trees.unopened import Unopened
+
+MOST_ENTRIES = 256  # of a container that counts as small; guarding so many takes about 10 microseconds
 
 
 class Sets(Kind):
@@ -52,10 +61,15 @@ class Attributes(Kind):
         return obj
 
     def make(self, cls: type, extra: object, entries: Entries) -> object:
-        if cls is BuiltinMethodType:
+        if cls in (BuiltinMethodType, MethodWrapperType):
             return getattr(entries["__self__"], entries["__name__"])
         if cls is functools.partial:
             return cls(entries["func"], *entries["args"], **entries["keywords"])
+        if cls is np.vectorize:
+            return cls(**entries)
+        if cls.__module__ == "functools":  # a descriptor around `func`
+            vars(copy := cls(entries["func"])).update(entries)
+            return copy
         return cls(*entries.values())
 
     def label(self, key: str) -> str:
@@ -66,7 +80,7 @@ class Functions(Attributes):
     """Plain functions. The walk adds the `__globals__` entry, for the user's own."""
 
     def entries(self, obj: object) -> Entries:
-        return {name: value for name, value in super().entries(obj).items() if value}
+        return {name: value for name, value in super().entries(obj).items() if value or name == "__dict__"}
 
     def make(self, cls: type, extra: object, entries: Entries) -> FunctionType:
         assert isinstance(extra, FunctionType)
@@ -101,16 +115,10 @@ class Cells(Kind):
 
 
 class Namespaces(Kind):
-    """The globals of a module. A copy has them all, though the walk follows only those that are named."""
+    """The globals of a module. The entries of their stand-in are those that have been read or assigned."""
 
     def entries(self, obj: dict[str, object]) -> Entries:
-        return dict(obj)
-
-    def extra(self, obj: dict[str, object]) -> dict[str, object]:
-        return obj
-
-    def empty(self, cls: type, extra: dict[str, object]) -> dict[str, object]:
-        return dict(extra)
+        return obj.held() if type(obj) is Namespace else dict(obj)
 
     def label(self, key: Hashable) -> str:
         return str(key)
@@ -120,13 +128,59 @@ class Modules(Attributes):
     """Modules, whose one entry is their namespace."""
 
     def make(self, cls: type, extra: object, entries: Entries) -> object:
-        module = _ModuleStandIn()
+        module = ModuleStandIn()
         module.__dict__ = entries["__dict__"]
         return module
 
 
-class _ModuleStandIn:
-    __class__ = ModuleType  # type: ignore[assignment]
+class Computed(Kind):
+    """A kind whose entries no key or attribute leads to, so that a guard has to call `entries`."""
+
+    is_mutable = False
+
+
+class WeakReferences(Computed):
+    """The one entry is what the reference gives."""
+
+    def entries(self, obj: "weakref.ref[object]") -> Entries:
+        return {"()": obj()}
+
+    def make(self, cls: type, extra: object, entries: Entries) -> object:
+        return weakref.ref(entries["()"])
+
+    def label(self, key: str) -> str:
+        return key
+
+
+class Dispatchers(Computed):
+    """The functions that `singledispatch` makes. A copy must not share the cache that leads to the implementations."""
+
+    def entries(self, obj: "functools._SingleDispatchCallable[object]") -> Entries:
+        return dict(obj.registry)
+
+    def make(self, cls: type, extra: object, entries: Entries) -> object:
+        copy = functools.singledispatch(entries[object])
+        for served, implementation in entries.items():
+            copy.register(served, implementation)
+        return copy
+
+
+class ObjectArrays(Computed):
+    """Arrays of dtype object. The extra is the shape."""
+
+    is_mutable = True
+
+    def entries(self, obj: Array) -> Entries:
+        return dict(enumerate(obj.flat))
+
+    def extra(self, obj: Array) -> object:
+        return obj.shape
+
+    def empty(self, cls: type, extra: tuple[int, ...]) -> object:
+        return np.empty(extra, object)
+
+    def put(self, obj: Array, key: int, value: object) -> None:
+        obj[np.unravel_index(key, obj.shape)] = value
 
 
 class Classes(Kind):
@@ -149,7 +203,15 @@ class Classes(Kind):
 FUNCTIONS = Functions("__closure__", "__defaults__", "__kwdefaults__", "__dict__")
 CELLS, NAMESPACES, MODULES, CLASSES = Cells(), Namespaces(), Modules("__dict__"), Classes()
 SETS, FROZEN_SETS = Sets(), FrozenSets()
+_DISPATCHERS, _OBJECT_ARRAYS = Dispatchers(), ObjectArrays()
+_DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 _BY_TYPE: dict[type, Kind] = {
+    weakref.ref: WeakReferences(),
+    MethodWrapperType: Attributes("__self__", "__name__"),
+    functools.partialmethod: Attributes("func", "args", "keywords"),
+    functools.singledispatchmethod: Attributes("func", "dispatcher"),
+    functools.cached_property: Attributes("func", "attrname"),  # noqa: TID251  # the user's, and none of ours
+    np.vectorize: Attributes("pyfunc", "otypes", "excluded", "cache", "signature"),
     CellType: CELLS,
     set: SETS,
     frozenset: FROZEN_SETS,
@@ -165,12 +227,37 @@ _BY_TYPE: dict[type, Kind] = {
 def any_kind_of(obj: Any) -> Kind | None:
     """The kind of anything that a walk looks into: a container, or the user's function, class or module."""
     cls = type(obj)
+    if cls is Unopened:
+        return None
+    if cls is np.ndarray:
+        return _OBJECT_ARRAYS if obj.dtype == object else None
     if cls is FunctionType:
+        if obj.__code__ is _DISPATCHER_CODE:
+            return _DISPATCHERS
         return FUNCTIONS if obj.__closure__ or is_users(obj.__globals__.get("__name__")) else None
     if cls is BuiltinMethodType and (obj.__self__ is None or isinstance(obj.__self__, ModuleType | type)):
         return None
     if issubclass(cls, type):
         return CLASSES if is_users(obj.__module__) else None
-    if issubclass(cls, ModuleType | _ModuleStandIn):
+    if issubclass(cls, ModuleType | ModuleStandIn):
         return MODULES if is_users(obj.__name__) else None
-    return _BY_TYPE.get(cls) or kind_of(obj)
+    return _BY_TYPE.get(cls) or kind_of(obj) or (INSTANCES if _is_model(obj) else None)
+
+
+def _is_model(obj: object) -> bool:
+    """Whether `obj` is a library's small object with arrays somewhere inside, as a scikit-learn pipeline is."""
+    pending, has_array = [obj] if _is_third_partys(type(obj)) else [], False
+    for count, part in enumerate(pending):
+        if count > MOST_ENTRIES:
+            return False
+        has_array |= isinstance(part, np.ndarray)
+        if type(part) in (list, tuple, dict):
+            pending += part.values() if type(part) is dict else part  # type: ignore[arg-type]
+        elif _is_third_partys(type(part)):
+            pending += INSTANCES.peek(part).values()
+    return has_array
+
+
+def _is_third_partys(cls: type) -> bool:
+    is_excluded = is_standard(cls.__module__) or package_of(cls.__module__) in ("numpy", "fusetrace")
+    return not (is_excluded or hasattr(cls, "__array__")) and is_pure_python(cls)

@@ -1,4 +1,4 @@
-"""Walks all that a call can reach, before it is traced: its arguments, and what its functions name.
+"""Walks the objects that a call is given or reads, before the function gets to see them.
 
 Each array becomes a parameter of the graph, and everything else a guard. For
 
@@ -6,83 +6,103 @@ Each array becomes a parameter of the graph, and everything else a guard. For
 
 `x` and `W` are parameters, so a later call reads the `W` of its own time. There are guards on the code of `f`, on the
 type and attributes of `config` and on the value of `config.scale`, and a call that fails one is traced again.
+
+The walk of the arguments stops at globals, at large containers and at libraries' objects. `reads.py` takes it up again
+when the function reads from one of those. A class tells of no read, so there the walk goes by the names in the code.
 """
 
-import contextlib
 import gc
-import random
 import reprlib
-import sys
-from collections.abc import Hashable, Iterable, Iterator
-from types import FunctionType, ModuleType
-from typing import TypeVar, cast
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import FunctionType
+from typing import TypeVar
 
 import numpy as np
 
-from fusetrace.ir.errors import InvalidTypeError
+from fusetrace.ir.errors import InvalidTypeError, Source
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.bytecode.names import Names
-from fusetrace.tracer.capture.callables import CLASSES, FROZEN_SETS, FUNCTIONS, MODULES, NAMESPACES, SETS, any_kind_of
+from fusetrace.tracer.capture.callables import (
+    CLASSES,
+    FROZEN_SETS,
+    FUNCTIONS,
+    MODULES,
+    MOST_ENTRIES,
+    SETS,
+    Computed,
+    any_kind_of,
+)
 from fusetrace.tracer.capture.guards import Place
 from fusetrace.tracer.capture.inputs import Inputs, import_array, is_foreign_array, is_table, why_untraceable
+from fusetrace.tracer.capture.lessons import Lessons
+from fusetrace.tracer.capture.namespaces import Namespace
 from fusetrace.tracer.capture.numbers import Sighting
 from fusetrace.tracer.capture.stand_ins import Reached, Role, StandIns
-from fusetrace.tracer.capture.unread import Skipping
+from fusetrace.tracer.capture.unread import Unread, is_large
 from fusetrace.tracer.capture.walk import ATOMS, Walk, is_users_function
 from fusetrace.tracer.numpy.array_likes import is_array_like, is_more_than_an_array
-from fusetrace.tracer.numpy.creation import MAKERS, has_rule, route_calls_on, stand_in
+from fusetrace.tracer.numpy.creation import MAKERS, route_calls_on, stand_in
+from fusetrace.tracer.process import ABSENT
 from fusetrace.tracer.sources import user_source
-from fusetrace.tracer.trees.containers import DICTS, INSTANCES, LISTS, TUPLES, Kind, Registered, is_users, slots_of
+from fusetrace.tracer.trees.containers import DICTS, INSTANCES, LISTS, TUPLES, Entries, Kind, Registered, slots_of
 from fusetrace.tracer.trees.float_marks import is_marked, marked
 from fusetrace.tracer.trees.statics import KEYED
 from fusetrace.tracer.trees.structure import is_on_device
 
 T = TypeVar("T")
 
-_CONSTRUCTORS = ("__init__", "__post_init__")
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 # Any other special method of a class counts as named, since an operator or a built-in function may call it.
 _NEVER_CALLED_IMPLICITLY = (
     *_CONSTRUCTORS,
-    *("__repr__", "__str__", "__eq__", "__hash__"),
+    *("__repr__", "__str__", "__eq__", "__hash__", "__del__"),
     *("__annotate__", "__annotate_func__"),  # from Python 3.14; its closure holds the whole dict of the class
 )
 
 
 class Captures(Walk[Reached]):
-    """The walk of one call. It can go on in the middle of a trace, when that meets a function that it had not seen."""
+    """The walk of one call. If it `may_skip`, a large container stays unopened unless the `lessons` say otherwise."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, lessons: Lessons, may_skip: bool) -> None:
         super().__init__()
-        self.inputs, self.guards = inputs, inputs.guards
+        self.inputs, self.guards, self.lessons, self.may_skip = inputs, inputs.guards, lessons, may_skip
         self.reached: dict[int, Reached] = {}  # by the id of the object, and by that of its stand-in
         self.stand_ins = StandIns(self.reached)
-        self.skipping = Skipping(self.reached)
-        self.generators: list[Place] = []  # of random numbers, NumPy's and Python's
-        self.are_assignments_undone = False
+        self.unread = Unread()
         self.numbers: list[Reached] = []  # the Python ints and floats that could be traced if they changed
         self.in_static_argument = False
+        self.open_region: Callable[[], Source | None] = lambda: None  # the outermost traced loop or branch
         self._array_types: Hashable = None
         # The unions of the fields of `Names`, over the code met so far.
-        self.reads: set[str] = set()
+        self.reads: set[str] = set(lessons.no_logs)
         self.tallies: set[str] = set()
-        self._uncalled: set[str] = set()
-        # What can be finished only once all code is known, by `replace`.
-        self._scopes: list[tuple[Reached, Place]] = []  # modules and classes, with their dicts
-        self._numpy_functions: list[Reached] = []  # globals such as `norm`, after `from numpy.linalg import norm`
-        self._opaque: list[tuple[Place, set[str]]] = []  # libraries' objects, with the attributes that are guarded
+        self._classes: list[tuple[Reached, Place]] = []  # with their dicts
+        self._searched: Hashable = None
+        self.unneeded: list[int] = []  # rows that the function has turned out not to depend on
+        self.are_assignments_undone = False
+        self.left_as_is: list[Callable[[], None]] = []  # each undoes a change that may be another thread's
+        self.deleted: list[tuple[Reached, str]] = []  # the globals in `del` statements, which tell of no read
 
-    def capture(self, obj: T, path: str) -> T:
-        """What the trace should use in place of `obj`, which is the same object in every call."""
-        node = self.reached.get(id(obj)) or self.visit(Reached(self.guards.root(obj, path), Role.CAPTURED, path))
-        return cast(T, self.replace([node])[0])  # a stand-in passes for its original
+    @abstractmethod
+    def namespace(self, table: dict[str, object]) -> Reached:
+        """The node for a module's globals, which its functions share."""
+
+    @abstractmethod
+    def leave_unopened(self, node: Reached) -> None:
+        """Give a large container a stand-in that guards the entries that are read."""
+
+    @abstractmethod
+    def meet_opaque(self, node: Reached) -> None:
+        """Be told of an object that may have state, and that the walk cannot look into."""
 
     def replace(self, roots: Iterable[Reached]) -> list[object]:
-        """Finish the walk, and give the stand-ins for `roots`."""
-        self._search_scopes()
-        self._replace_numpy_functions()
-        for place, guarded in self._opaque:
-            self._guard_attributes(place, guarded)
-        self.stand_ins.update_scopes()
+        """Finish the walk so far, and give the stand-ins for `roots`."""
+        if self._searched != self._progress():
+            self._search_classes()
+            for scope, _ in self._classes:
+                self.stand_ins.update_class(scope)
+        self.unread.watch(self.attributes)
         return [self.stand_ins.of(node) for node in roots]
 
     def sighting(self) -> Sighting:
@@ -110,7 +130,7 @@ class Captures(Walk[Reached]):
         start = len(guards.rows)
         if type(obj) in (int, float) and not self.in_static_argument:
             self.numbers.append(node)
-        if isinstance(obj, Tracer):
+        if isinstance(obj, Tracer) or self.is_made_here(obj):
             guards.test(place, "is", obj, "changed")
         elif (tracer := self._as_input(place, node.role)) is not None:
             if is_marked(obj):
@@ -118,17 +138,35 @@ class Captures(Walk[Reached]):
                 marked(tracer)
             node.replace_by(tracer)
             self.reached.setdefault(id(tracer), node)
+        elif self._stays_unopened(node):
+            guards.same_type(place)
+            self.leave_unopened(node)
         elif kind := any_kind_of(obj):
             # The contents come first: if the walk is cut short, a container must not seem to have been empty.
             node.kind, node.contents = kind, kind.entries(obj)
             if kind is not TUPLES:  # whether two tuples are one object is an accident, and must not be guarded
                 self.reached[id(obj)] = node
+            node.region = self.open_region()
+            node.is_replaced = kind.is_mutable and kind is not CLASSES and place.path in self.lessons.copied
             self._guard_container(place, kind)
             self.expand(node, obj, kind)
         else:
             self._keep_static(node)
         node.rows = range(start, len(guards.rows))
         return node
+
+    def is_made_here(self, obj: object) -> bool:
+        """Whether `obj` is a function that the traced code has defined, and that thus reaches only stand-ins."""
+        return type(obj) is FunctionType and type(obj.__globals__) is Namespace and id(obj.__globals__) in self.reached
+
+    def _stays_unopened(self, node: Reached) -> bool:
+        """A long container may be read by key. An attribute that no code names is not likely to be read at all."""
+        obj = node.place.obj
+        if not self.may_skip or node.role is Role.ARGUMENT or type(obj) in ATOMS:
+            return False
+        is_long = type(obj) in (dict, list, tuple, set, frozenset) and len(obj) > MOST_ENTRIES
+        is_skipped = is_long or (node.is_attribute and node.name not in self.attributes and is_large(obj, self.reached))
+        return is_skipped and not node.place.path.startswith(tuple(self.lessons.opened))
 
     def _as_input(self, place: Place, role: Role) -> Tracer | None:
         """The traced array for the object at `place`, if it is to be a parameter of the graph."""
@@ -192,12 +230,8 @@ class Captures(Walk[Reached]):
             self.guards.test(place, "is", obj, failure)
         if id(obj) in MAKERS:
             node.replace_by(stand_in(obj))
-        if obj is random:  # the module's functions are the methods of one generator
-            self.generators.append(place._replace(obj=obj.random.__self__))
-        elif _is_generator(obj):
-            self.generators.append(place)
-        elif not (type(obj) in ATOMS or callable(obj) or isinstance(obj, ModuleType)):
-            self._opaque.append((place, set()))
+        elif not (type(obj) in ATOMS or isinstance(obj, KEYED)):
+            self.meet_opaque(node)
             self.follow_class(type(obj))
 
     # Going on from it
@@ -212,29 +246,21 @@ class Captures(Walk[Reached]):
     def follow_attributes(self, node: Reached, kind: Kind) -> None:
         obj = node.place.obj
         if kind is MODULES:
-            namespace = self._namespace(vars(obj))
-            self.link(node, "__dict__", namespace)
-            self._scopes.append((namespace, namespace.place))
+            self.link(node, "__dict__", self.namespace(vars(obj)))
             return
         (table,) = gc.get_referents(vars(obj))  # the dict behind the read-only proxy
         node.contents = CLASSES.entries(obj)
-        self._scopes.append((node, self.guards.root(table, obj.__name__)))
+        self._classes.append((node, place := self.guards.root(table, obj.__name__)))
+        # The code may rely on an attribute being absent, or on one being inherited.
+        self.guards.test(place, "keys", tuple(node.contents), "has other attributes")
         special = {name for name, x in node.contents.items() if name.startswith("__") and isinstance(x, FunctionType)}
         self.attributes |= special.difference(_NEVER_CALLED_IMPLICITLY)
 
     def follow_globals(self, node: Reached, function: FunctionType, names: Names) -> None:
         self.reads |= names.reads
         self.tallies |= names.tallies
-        self._uncalled |= names.uncalled
-        for name in sorted(names.imports):  # an `import` gives the module itself, and never a stand-in
-            if name in sys.modules and is_users(name):
-                self._opaque.append((self.guards.root(sys.modules[name], name), set()))
-        namespace = self._namespace(function.__globals__)
-        self.link(node, "__globals__", namespace)
-        named = list(names.globals)
-        if "globals" in named:  # with `globals()[name]`, it may read any data
-            named += [name for name, x in function.__globals__.items() if type(x) in ATOMS or isinstance(x, np.ndarray)]
-        self._look_up(namespace, namespace.place, named)
+        self.link(node, "__globals__", namespace := self.namespace(function.__globals__))
+        self.deleted += [(namespace, name) for name in names.deleted]
 
     def follow_class(self, cls: type) -> None:
         if id(cls) not in self.reached and any_kind_of(cls):
@@ -243,13 +269,10 @@ class Captures(Walk[Reached]):
 
     def _container_entries(self, node: Reached, kind: Kind) -> Iterator[tuple[Hashable, Reached]]:
         role = Role.ATTRIBUTE if kind is INSTANCES and node.role is Role.ARGUMENT else node.role
-        may_skip = kind is INSTANCES and self.skipping.is_allowed
         for key, place in self._step_to_entries(node, kind):
-            entry = Reached(place, role, str(key) if kind is INSTANCES else node.name)
-            is_unnamed = may_skip and type(place.obj) not in ATOMS and key not in self.attributes
-            if is_unnamed and self.skipping.skip(node, entry.name, place.obj):
-                self.link(node, key, entry)
-                continue
+            entry = Reached(place, role, str(key) if kind is INSTANCES else node.name, is_attribute=kind is INSTANCES)
+            if kind is INSTANCES and self.may_skip:
+                self.unread.add(node, entry.name, place.register)
             yield key, entry
             if type(key) not in ATOMS:
                 key_place = self.guards.root(key, f"a key of {node.place.path}")
@@ -260,15 +283,20 @@ class Captures(Walk[Reached]):
         """Guard on the keys of a container, and step to each entry: by position, by key or as an attribute."""
         guards, place, obj, entries = self.guards, node.place, node.place.obj, node.contents
         source, step = place, "attribute"
-        if isinstance(kind, Registered):
+        if isinstance(kind, Registered | Computed):
             guards.same_value(guards.apply(place, kind.extra), "has other static data")
         if kind in (TUPLES, LISTS, SETS, FROZEN_SETS):
             source, step = place if isinstance(obj, tuple | list) else guards.apply(place, list), "item"
             guards.test(source, "length", len(entries), f"no longer has {len(entries)} items")
-        elif kind is DICTS or isinstance(kind, Registered) or (kind is INSTANCES and not slots_of(type(obj))):
+        elif (
+            kind is DICTS
+            or isinstance(kind, Registered | Computed)
+            or (kind is INSTANCES and not _has_only_full_slots(obj, entries))
+        ):
             step = "lookup"
             if type(obj) is not dict:
-                source = guards.apply(place, vars if kind is INSTANCES and hasattr(obj, "__dict__") else kind.entries)
+                is_plain = kind is INSTANCES and type(obj).__dictoffset__ and not slots_of(type(obj))
+                source = guards.apply(place, vars if is_plain else kind.entries)
             guards.test(source, "keys", tuple(entries), f"has other {'attributes' if kind is INSTANCES else 'keys'}")
         for n, (key, entry) in enumerate(entries.items()):
             yield key, guards.step(source, step, n if step == "item" else key, entry, place.path + kind.label(key))
@@ -291,91 +319,41 @@ class Captures(Walk[Reached]):
             self.link(closure, n, self.visit(Reached(cell_place, Role.CAPTURED, name)))
         return closure
 
-    def _namespace(self, table: dict[str, object]) -> Reached:
-        """The node for a module's globals, which its functions share."""
-        if id(table) not in self.reached:
-            place = self.guards.root(table, "")
-            self.reached[id(table)] = Reached(place, Role.CAPTURED, "", NAMESPACES, contents=dict(table))
-        return self.reached[id(table)]
-
-    def _look_up(self, scope: Reached, table: Place, names: Iterable[str]) -> None:
-        """Visit some entries of a module or a class, whose dict is at `table`."""
+    def look_up(self, scope: Reached, table: Place, name: str) -> Reached | None:
+        """Visit an entry of a module or a class, whose dict is at `table`. One that is absent must stay so."""
         assert scope.kind is not None
-        for name in names:
-            if name in scope.entries:
-                continue
-            obj = scope.contents.get(name, name)  # the guard too gives the name if there is no entry
-            scope.entries[name] = Reached(table, Role.CAPTURED, name)  # for a function that names itself
-            place = self.guards.step(table, "lookup", name, obj, table.path + scope.kind.label(name))
-            node = self.visit(Reached(place, Role.CAPTURED, name))
-            if name == "id" and name not in scope.contents and scope.kind is NAMESPACES:
-                node.replace_by(self._id)
-            elif scope.kind is NAMESPACES and name in self.reads and not node.is_replaced and has_rule(obj):
-                self._numpy_functions.append(node)
-            self.link(scope, name, node)
-
-    def _id(self, obj: object) -> int:
-        """Stands in for `id`, and gives that of the caller's object, since tables are often keyed by it."""
-        if node := self.reached.get(id(obj)):
-            self.guards.test(node.place, "is", node.place.obj, "is another object, and tracing needs its id")
-        return id(self.original(obj))
+        path = table.path + scope.kind.label(name)
+        obj = (scope.contents if scope.kind is CLASSES else table.obj).get(name, ABSENT)
+        if obj is ABSENT:
+            self.guards.test(table._replace(path=path), "lacks", name, "is now defined")
+            return None
+        place = self.guards.step(table, "lookup", name, obj, path)
+        scope.entries[name] = Reached(table, Role.CAPTURED, name)  # for a function that names itself
+        self.link(scope, name, node := self.visit(Reached(place, Role.CAPTURED, name)))
+        return node
 
     # Finishing
 
-    def _search_scopes(self) -> None:
-        """Visit the named attributes of modules and classes, to a fixed point: a method may name further ones."""
-        while True:
-            before = self._progress()
-            if self.skipping.is_allowed:
-                self._visit_named_after_all()
-            for scope, table in list(self._scopes):
-                # An inherited name is looked up too, so that a guard notices if the subclass comes to override it.
-                inherited = [vars(base) for base in scope.place.obj.__mro__[1:-1]] if scope.kind is CLASSES else []
-                named = [name for names in (table.obj, *inherited) for name in names if self._is_named(name)]
-                self._look_up(scope, table, named)
-            if self._progress() == before:
-                return
+    def _search_classes(self) -> None:
+        """Visit the named attributes of classes, to a fixed point: a method may name further ones."""
+        while self._searched != self._progress():
+            self._searched = self._progress()
+            for scope, table in list(self._classes):
+                for name in [name for name in scope.contents if name not in scope.entries and self._is_named(name)]:
+                    self.look_up(scope, table, name)
 
     def _progress(self) -> tuple[int, ...]:
-        return len(self.attributes), len(self._scopes), len(self.reads), len(self.reached)
+        return len(self.attributes), len(self._classes), len(self.reads)
 
     def _is_named(self, attribute: str) -> bool:
-        """Whether the code may read this attribute of a class or a module."""
+        """Whether the code may read this attribute of a class."""
         if attribute in self.attributes:
             return True
         if attribute in _CONSTRUCTORS:  # as by `type(self)(...)` or `dataclasses.replace(self)`
             return bool(self.reads & {"type", "__class__", "replace"})
-        return bool(self.reads & {"getattr", "vars"}) and not attribute.startswith("__")
-
-    def _visit_named_after_all(self) -> None:
-        """Visit the skipped attributes that are named by code that the walk met later."""
-        evades_watch = "__getattribute__" in self.attributes  # as in `object.__getattribute__(self, name)`
-        for instance, skipped in list(self.skipping.skipped.items()):
-            for name in sorted(skipped if evades_watch else skipped & self.attributes):
-                skipped.remove(name)
-                unvisited = instance.entries[name]
-                self.link(instance, name, self.visit(Reached(unvisited.place, unvisited.role, name)))
-
-    def _replace_numpy_functions(self) -> None:
-        """NumPy would not dispatch `norm([x[0], x[1]])`. A function that is more than called keeps its identity."""
-        while self._numpy_functions:
-            node = self._numpy_functions.pop()
-            if node.name not in self._uncalled:
-                node.replace_by(stand_in(node.place.obj, only_traced=True))
-                for holder in node.holders:
-                    holder.require_copy()
-
-    def _guard_attributes(self, place: Place, guarded: set[str]) -> None:
-        """What is not looked into cannot be replaced, so a change to the data that the code names retraces."""
-        with contextlib.suppress(TypeError):  # it may have no `__dict__`
-            for name, value in vars(place.obj).items():
-                is_new = name in self.attributes and name not in guarded
-                if is_new and (type(value) in ATOMS or isinstance(value, KEYED)):
-                    guarded.add(name)
-                    attribute = self.guards.step(place, "attribute", name, value, f"{place.path}.{name}")
-                    self.guards.same_value(attribute, "changed")
+        return bool(self.reads & {"getattr", "vars", "attrgetter", "__dict__"}) and not attribute.startswith("__")
 
 
-def _is_generator(obj: object) -> bool:
-    is_numpys = type(obj).__module__.startswith("numpy.random") and hasattr(obj, "random")
-    return is_numpys or isinstance(obj, random.Random)
+def _has_only_full_slots(obj: object, entries: Entries) -> bool:
+    """Whether `obj` can gain no attribute, so that no guard needs to list them."""
+    return not type(obj).__dictoffset__ and len(entries) == len(slots_of(type(obj)))

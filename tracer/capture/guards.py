@@ -9,12 +9,13 @@ object, or tests a register. For `f(x, {"n": 3})`, some of the rows are:
     ("equal", 10, 3)        which is still 3
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple, cast
 
 from fusetrace.tracer.trees.statics import static_key
 
 _PASSING = ("object", 0, None)  # a row that tests nothing
+_BETWEEN_REGISTERS = ("same", "differs", "matches")  # the kinds whose argument is a register too
 
 
 class Place(NamedTuple):
@@ -70,10 +71,34 @@ class Guards:
         place = source if type(source.obj) in (int, float, str, bytes) else self.apply(source, static_key)
         self.test(place, "equal", place.obj, failure)
 
-    def is_dropped(self, rows: range) -> bool:
+    def is_dropped(self, rows: Iterable[int]) -> bool:
         """Whether `drop` has been given these rows."""
         return all(self.rows[n] is _PASSING for n in rows)
 
-    def drop(self, rows: range) -> None:
+    def drop(self, rows: Iterable[int]) -> None:
         """Make some rows, which no others read, always pass."""
-        self.rows[rows.start : rows.stop] = [_PASSING] * len(rows)
+        for n in rows:
+            self.rows[n] = _PASSING
+
+    def forget(self, rows: Collection[int], needed: Iterable[int]) -> None:
+        """Drop `rows` and all that go on from them, but for the ways to `needed` registers and to those compared."""
+        kept = {0, 1}
+        for n in (*needed, *[argument for kind, _, argument in self.rows if kind in _BETWEEN_REGISTERS]):
+            while isinstance(n, int) and n not in kept:
+                kept.add(n)
+                n = self.rows[n][1]
+        gone = set(rows) - kept
+        for n in range(min(gone, default=len(self.rows)), len(self.rows)):
+            if self.rows[n][1] in gone:
+                gone.add(n)
+        self.drop(gone)
+
+    def compact(self) -> dict[int, int]:
+        """Take out the rows that were dropped. Returns the new register of each other."""
+        moved = {old: new for new, old in enumerate(n for n, row in enumerate(self.rows) if row is not _PASSING)}
+        self.objects, self.reasons = [self.objects[n] for n in moved], [self.reasons[n] for n in moved]
+        self.rows = [
+            (kind, moved[source], moved[cast(int, argument)] if kind in _BETWEEN_REGISTERS else argument)
+            for kind, source, argument in map(self.rows.__getitem__, moved)
+        ]
+        return moved

@@ -1,7 +1,7 @@
 """Finds the traced arrays and the containers that a function can reach, without changing or guarding any.
 
 A transform uses this in the middle of a trace, where the function's arrays are traced already. Comparing the
-snapshots before and after a call shows what the function has assigned.
+records before and after a call shows what the function has assigned.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.bytecode.names import Names
 from fusetrace.tracer.capture.callables import CLASSES, NAMESPACES, SETS, any_kind_of
+from fusetrace.tracer.capture.namespaces import present
 from fusetrace.tracer.capture.walk import ATOMS, Walk
 from fusetrace.tracer.trees.containers import INSTANCES, Entries, Kind
 
 
-class Snapshot(NamedTuple):
+class Record(NamedTuple):
     """Some entries of a mutable container, as they were."""
 
     obj: Any
@@ -38,9 +39,9 @@ class Snapshot(NamedTuple):
 
 
 @contextmanager
-def as_they_were(snapshots: Iterable[Snapshot]) -> Iterator[None]:
+def as_they_were(records: Iterable[Record]) -> Iterator[None]:
     """Put back, for a while, the entries that were rebound since."""
-    changes = [(snapshot, key, value) for snapshot in snapshots for key, value in snapshot.rebound().items()]
+    changes = [(record, key, value) for record in records for key, value in record.rebound().items()]
     for (obj, kind, entries), key, _ in changes:
         kind.put(obj, key, entries[key])
     try:
@@ -50,11 +51,11 @@ def as_they_were(snapshots: Iterable[Snapshot]) -> Iterator[None]:
             kind.put(obj, key, value)
 
 
-def reach(roots: Iterable[object]) -> tuple[list[Tracer], list[Snapshot]]:
+def reach(roots: Iterable[object]) -> tuple[list[Tracer], list[Record]]:
     """What can be reached from `roots` through containers, closures and the names in the user's code."""
     walk = Reach(roots)
     walk.run()
-    return walk.tracers, walk.snapshots
+    return walk.tracers, walk.records
 
 
 class Reach(Walk[object]):
@@ -64,7 +65,7 @@ class Reach(Walk[object]):
         super().__init__()
         self.pending = list(roots)
         self.tracers: list[Tracer] = []
-        self.snapshots: list[Snapshot] = []
+        self.records: list[Record] = []
         self.seen: dict[int, object] = {}  # it keeps each object alive, so that no other gets its id
 
     def run(self) -> None:
@@ -91,7 +92,7 @@ class Reach(Walk[object]):
     def entries(self, node: object, kind: Kind) -> Iterable[tuple[Hashable, object]]:
         entries = kind.peek(node)
         if kind.is_mutable:
-            self.snapshots.append(Snapshot(node, kind, entries))
+            self.records.append(Record(node, kind, entries))
         return entries.items()
 
     def link(self, holder: object, key: Hashable, entry: object) -> None:
@@ -105,12 +106,12 @@ class Reach(Walk[object]):
         if kind is CLASSES:  # all of them, which costs no guards here
             self.pending += kind.peek(node).values()
         else:
-            self.pending += [value for name, value in vars(node).items() if name in self.attributes]
+            self.pending += map(vars(node).get, present(vars(node), self.attributes))
 
     def follow_globals(self, node: object, function: FunctionType, names: Names) -> None:
         entries = {name: function.__globals__.get(name) for name in names.globals}
         self.pending += entries.values()
-        self.snapshots.append(Snapshot(function.__globals__, NAMESPACES, entries))
+        self.records.append(Record(function.__globals__, NAMESPACES, entries))
 
     def follow_class(self, cls: type) -> None:
         self.pending.append(cls)

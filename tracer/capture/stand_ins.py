@@ -2,10 +2,10 @@
 
 NumPy never dispatches `W[traced]` for a real `W`, so each array that a function can reach must be replaced by a traced
 one. The user's objects cannot change, since other threads may be using them. So whatever leads to an array is copied,
-and nothing else is:
+as is each function of the user's, for the sake of its globals. Nothing else is:
 
     f -> its globals -> PARAMS -> "w" -> ndarray      f, its globals and PARAMS get stand-ins
-                     -> NAMES  -> 0   -> str          the copy of the globals has the same NAMES
+                     -> NAMES  -> 0   -> str          the function finds NAMES itself
 
 A class cannot be copied, since its instances are of that class. Its attribute is overridden for this thread instead.
 """
@@ -19,8 +19,9 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, TypeGuard
 
+from fusetrace.ir.errors import Source
 from fusetrace.tracer.bytecode.instructions import bytecode_of
-from fusetrace.tracer.capture.callables import CLASSES, NAMESPACES
+from fusetrace.tracer.capture.callables import CLASSES
 from fusetrace.tracer.capture.guards import Place
 from fusetrace.tracer.capture.walk import is_users_function
 from fusetrace.tracer.process import Override
@@ -47,6 +48,7 @@ class Reached:
     role: Role
     name: str  # the nearest variable or attribute that leads to it
     kind: Kind | None = None
+    is_attribute: bool = False  # of an instance
     entries: dict[Hashable, Reached] = field(default_factory=dict)
     keys: dict[Hashable, Reached] = field(default_factory=dict)  # those that are objects, and may get stand-ins
     contents: Entries = field(default_factory=dict)  # what the traced function finds in it
@@ -54,6 +56,7 @@ class Reached:
     rows: range = range(0)  # the guards on it and on all that it holds
     is_replaced: bool = False  # whether it has a stand-in, or is to get one
     stand_in: object = _NOT_MADE
+    region: Source | None = None  # the traced loop or branch that came upon it, without having foreseen that
 
     @property
     def seen(self) -> Any:
@@ -98,9 +101,8 @@ class StandIns:
             node.stand_in = kind.empty(type(obj), kind.extra(obj))
         entries: Entries = {}
         for key, entry in node.entries.items():
-            if entry.is_replaced or kind is not NAMESPACES:  # a copy of globals starts with all the old ones
-                own_key = self.of(node.keys[key]) if key in node.keys else key
-                entries[own_key] = self.of(entry)
+            own_key = self.of(node.keys[key]) if key in node.keys else key
+            entries[own_key] = self.of(entry)
         if kind.is_mutable:
             kind.fill(node.stand_in, entries)
         elif node.stand_in is _NOT_MADE:  # or else it is in a cycle, and was made on the way round
@@ -112,26 +114,14 @@ class StandIns:
         self.reached[id(node.stand_in)] = node
         return node.stand_in
 
-    def update_scopes(self) -> None:
-        """Put the entries that are newly replaced into the classes, and into the copies of globals made earlier."""
-        for node in list(self.reached.values()):
-            if node.kind is CLASSES or (node.kind is NAMESPACES and node.stand_in is not _NOT_MADE):
-                self._update(node)
-            if node.kind is CLASSES:
-                self._convert_methods(node)
-
-    def _update(self, scope: Reached) -> None:
+    def update_class(self, scope: Reached) -> None:
+        """Override the attributes of a class that are newly replaced."""
         for name, entry in scope.entries.items():
-            if (
-                entry.is_replaced
-                and entry not in self._converted
-                and scope.contents.get(name) is not (stand_in := self.of(entry))
-            ):
+            is_new = entry.is_replaced and entry not in self._converted
+            if is_new and scope.contents.get(name) is not (stand_in := self.of(entry)):
                 scope.contents[name] = stand_in
-                if scope.kind is CLASSES:
-                    self.overrides.append(Override.install(scope.place.obj, str(name), stand_in))
-                else:
-                    scope.seen[name] = stand_in
+                self.overrides.append(Override.install(scope.place.obj, str(name), stand_in))
+        self._convert_methods(scope)
 
     def _convert_methods(self, scope: Reached) -> None:
         """The front end sees no call of a special method or a property, so it gets those of a class beforehand."""

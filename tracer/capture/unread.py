@@ -1,92 +1,97 @@
-"""Keeps a large attribute that a function never reads from costing anything.
+"""Takes back the guards on the attributes that a function has not read.
 
-The capture walk guards every entry of all that it visits, on every call. A method whose `self` also holds a vocabulary
-would pay for each word. So the walk skips a large attribute that no code names:
+The walk must replace an instance's arrays before the function runs, and so visits all of its attributes:
 
     class Model:
         def __init__(self):
-            self.w, self.words = np.ones(3), {word: n for n, word in enumerate(dictionary)}
+            self.w, self.losses = np.ones(3), []
 
         @ft.jit
-        def scale(self, x):  # `w` is guarded, and `words` is skipped
+        def scale(self, x):  # `losses` may grow between calls, at no cost and with no new trace
             return x * self.w
 
-Names prove nothing, as `vars(self)` shows. So the instance is watched while the function runs, and a read of what was
-skipped stops the trace, which then starts again and skips nothing.
+That no code names an attribute proves nothing, as `vars(self)` shows. So its instance is watched while the function
+runs. One that is named keeps its guards, since the watch sees neither other threads nor assignments.
 """
+
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from fusetrace.tracer.capture.callables import MOST_ENTRIES
 from fusetrace.tracer.capture.stand_ins import Reached
 from fusetrace.tracer.process import Override
 from fusetrace.tracer.sources import is_library
+from fusetrace.tracer.trace import active
 from fusetrace.tracer.trees.containers import kind_of
 
-_MOST_ENTRIES = 256  # guarding so many takes about 0.1 ms
 _READS_EVERYTHING = frozenset(["__dict__", "__getstate__", "__reduce__", "__reduce_ex__"])
 
 
-class SkippedAttributeRead(BaseException):
-    """Stops a trace. It is no `Exception`, so that it passes through the function's own handlers."""
+class Unread:
+    """The attributes of one call's instances that have not been read so far."""
 
+    def __init__(self) -> None:
+        self._rows: dict[Reached, dict[str, int]] = {}  # the row that steps to each
+        self._unwatched: list[Reached] = []
+        self._watched: set[type] = set()
 
-class Skipping:
-    """The attributes that one walk has skipped."""
-
-    def __init__(self, reached: dict[int, Reached]) -> None:
-        self.is_allowed = False
-        self.was_wrong = False  # whether the function has read one of them
-        self.skipped: dict[Reached, set[str]] = {}
-        self._reached = reached
-
-    def skip(self, instance: Reached, attribute: str, value: object) -> bool:
-        """Skip an attribute that no code names, if it is large and can be watched. Returns whether it did."""
+    def add(self, instance: Reached, attribute: str, row: int) -> None:
+        """Begin with an attribute, if its class can be watched."""
         cls = type(instance.place.obj)
-        if is_library(cls.__module__) or "__getattribute__" in vars(cls) or not _is_large(value):
-            return False
-        self.skipped.setdefault(instance, set()).add(attribute)
-        return True
+        if not (is_library(cls.__module__) or "__getattribute__" in vars(cls)):
+            if instance not in self._rows:
+                self._unwatched.append(instance)
+            self._rows.setdefault(instance, {})[attribute] = row
 
-    def watch(self) -> None:
-        """From now on skip nothing more, and stop the trace if it reads what was skipped."""
-        self.is_allowed = False
-        for cls in {type(instance.place.obj) for instance, names in self.skipped.items() if names}:
-            self._watch_class(cls)
+    def watch(self, named: Collection[str]) -> None:
+        """Until the scope ends, tell the trace of each read from the instances whose attributes are not all `named`."""
+        while self._unwatched:
+            instance = self._unwatched.pop()
+            cls = type(instance.place.obj)
+            if cls not in self._watched and any(name not in named for name in self._rows[instance]):
+                self._watched.add(cls)
+                _watch_class(cls)
 
-    def note_read(self, instance: object, attribute: str) -> None:
-        """Stop the trace if this attribute of an instance, or of its stand-in, was skipped."""
-        node = self._reached.get(id(instance))
-        skipped = self.skipped.get(node) if node else None
-        if skipped and (attribute in skipped or attribute in _READS_EVERYTHING):
-            self.was_wrong = True
-            raise SkippedAttributeRead
+    def note_read(self, instance: Reached, attribute: str) -> None:
+        """Strike out an attribute."""
+        if rows := self._rows.get(instance):
+            rows.clear() if attribute in _READS_EVERYTHING else rows.pop(attribute, None)
 
-    def _watch_class(self, cls: type) -> None:
-        """Until the scope ends, note each attribute that this thread reads from an instance of `cls`."""
-
-        def __getattribute__(instance: object, name: str) -> object:
-            self.note_read(instance, name)
-            return super(cls, instance).__getattribute__(name)  # type: ignore[arg-type]
-
-        Override.install(cls, "__getattribute__", __getattribute__)
+    def rows(self, named: Collection[str]) -> Iterator[int]:
+        """The rows that lead to the attributes that are neither read nor `named`."""
+        if "__getattribute__" not in named:  # `object.__getattribute__(self, name)` gets past the watch
+            yield from (row for rows in self._rows.values() for name, row in rows.items() if name not in named)
 
 
-def _is_large(obj: object) -> bool:
-    """Whether `obj` holds many entries, at any depth. The search ends at an array, which makes it a model's part."""
+def _watch_class(cls: type) -> None:
+    def __getattribute__(instance: object, name: str) -> object:
+        if trace := active():
+            trace.root.note_read(instance, name)
+        return super(cls, instance).__getattribute__(name)  # type: ignore[arg-type]
+
+    Override.install(cls, "__getattribute__", __getattribute__)
+
+
+def is_large(obj: object, known: Collection[int]) -> bool:
+    """Whether `obj` holds many entries, at any depth. The search ends at an array, which makes it a model's part.
+
+    It does not enter the objects whose ids are in `known`, which the walk has met already.
+    """
     seen, stack, count = set[int](), [obj], 0
     while stack:
         obj = stack.pop()
         if isinstance(obj, np.ndarray):
             return False
-        if id(obj) in seen:
+        if id(obj) in seen or id(obj) in known:
             continue
         seen.add(id(obj))
-        if isinstance(obj, dict | list | tuple | set | frozenset) and len(obj) > _MOST_ENTRIES:
+        if isinstance(obj, dict | list | tuple | set | frozenset) and len(obj) > MOST_ENTRIES:
             return True
         if kind := kind_of(obj):
             entries = kind.peek(obj)
-            count += len(entries)
-            if count > _MOST_ENTRIES:
-                return True
             stack += entries.values()
+            count += len(entries)
+            if count > MOST_ENTRIES:
+                return True
     return False

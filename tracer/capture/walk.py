@@ -1,9 +1,9 @@
 """The walk over Python objects: all that some code can reach, short of running it.
 
 - A container or an instance leads to its entries, and then to its class.
-- A function leads to its closure and defaults and, if it is the user's, to the globals that its code names.
-- A class of the user's leads to its attributes, and then to its bases.
-- A module of the user's leads to the attributes that some code names.
+- A function leads to its closure and defaults and, if it is the user's, to its globals.
+- A class of the user's leads to its attributes, and then to its bases and its metaclass.
+- A module of the user's leads to its globals.
 
 What happens at each object is up to a subclass: `Captures` guards it and may replace it, and `reach` only looks.
 """
@@ -33,7 +33,7 @@ class Walk(ABC, Generic[Node]):
         if kind is CLASSES or kind is MODULES:
             self.follow_attributes(node, kind)
             if isinstance(obj, type):
-                for base in obj.__bases__:
+                for base in (*obj.__bases__, type(obj)):
                     self.follow_class(base)
             return
         # The loop is here and not in a subclass, so that a level of nesting takes only two of Python's frames.
@@ -69,7 +69,7 @@ class Walk(ABC, Generic[Node]):
 
     @abstractmethod
     def follow_globals(self, node: Node, function: FunctionType, names: Names) -> None:
-        """Visit the globals that a function of the user's names."""
+        """Visit the globals of a function of the user's, now or later, and at least those that it names."""
 
     @abstractmethod
     def follow_class(self, cls: type) -> None:

@@ -4,6 +4,7 @@
 |---|---|
 | the user's own, also as a method, a `partial` or under `numba.njit` | its converted version |
 | a built-in that must return a real number, such as `float` | ours, from `tracer/python/` |
+| a library's, whose result may be different in a later call | one that guards it, or notes the snapshot |
 | any other, once there are runs or `OneOf`s | one that first takes those out of the arguments |
 """
 
@@ -15,7 +16,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fusetrace.tracer.array import Tracer, as_number
-from fusetrace.tracer.capture.call_trace import captured
+from fusetrace.tracer.capture.call_trace import captured, current_captures
 from fusetrace.tracer.capture.walk import is_users_function
 from fusetrace.tracer.control_flow import sequences
 from fusetrace.tracer.control_flow.branches import truth
@@ -32,6 +33,7 @@ from fusetrace.tracer.sources import package_of, user_frame
 from fusetrace.tracer.trace import active
 from fusetrace.tracer.trees.containers import is_users
 from fusetrace.tracer.trees.structure import flatten
+from fusetrace.tracer.trees.unopened import Unopened
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -57,6 +59,9 @@ class Converter:
 
     def callee(self, function: Any, has_proxies: bool = False) -> Any:
         """What to call for `function`."""
+        return current_captures().library_calls.watched(function, self._replacement(function, has_proxies))
+
+    def _replacement(self, function: Any, has_proxies: bool) -> Any:
         kind = type(function)
         if kind is FunctionType:
             chosen = self.converted(function) if is_users_function(function) else function
@@ -67,7 +72,7 @@ class Converter:
         elif kind is MethodType:
             if isinstance(function.__self__, Collector):
                 return function
-            inner = self.callee(function.__func__)
+            inner = self._replacement(function.__func__, False)
             chosen = function if inner is function.__func__ else MethodType(inner, function.__self__)
         elif kind is functools.partial:
             return functools.partial(self.callee(function.func, has_proxies), *function.args, **function.keywords)
@@ -83,12 +88,14 @@ class Converter:
     def converted(self, function: F) -> F:
         """The converted version of a Python function, which has its globals, closure and defaults."""
         assert isinstance(function, FunctionType)
-        if (unit := unit_of(function)) is None:
+        # It may have come from where no walk could go, such as a library's registry.
+        own: FunctionType = captured(function) if active() and is_users_function(function) else function
+        if (unit := unit_of(own)) is None:
             if active():
-                context().unconverted.add(function)
-            return function
-        twin = self.of_unit(unit, cells_of(function), function.__globals__)
-        twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+                context().unconverted.add(own)
+            return cast(F, own)
+        twin = self.of_unit(unit, cells_of(own), own.__globals__)
+        twin.__defaults__, twin.__kwdefaults__ = own.__defaults__, own.__kwdefaults__
         return cast(F, twin)
 
     def of_unit(self, unit: Unit, cells: Mapping[str, CellType], module: dict[str, object]) -> FunctionType:
@@ -157,7 +164,7 @@ def _type(*args: Any, **kwargs: Any) -> object:
     if len(args) == 3 and (frame := user_frame()):  # a class takes the name of its module from the caller
         return type(args[0], args[1], {"__module__": frame.f_globals.get("__name__"), **args[2]}, **kwargs)
     is_number = len(args) == 1 and isinstance(args[0], Tracer) and args[0].form == "python"
-    return args[0].__class__ if is_number else type(*args, **kwargs)
+    return args[0].__class__ if is_number or (len(args) == 1 and type(args[0]) is Unopened) else type(*args, **kwargs)
 
 
 def _is_numbas(x: object, name: str) -> bool:

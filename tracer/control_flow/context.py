@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 
 from fusetrace.ir.errors import Source
-from fusetrace.tracer.trace import current
+from fusetrace.tracer.trace import active, current
 
 
 @dataclass
@@ -31,3 +31,10 @@ def context() -> Context:
     if not isinstance(findings.front_end, Context):
         findings.front_end = Context(has_proxies=current().settings.expects_proxies)
     return findings.front_end
+
+
+def open_region() -> Source | None:
+    """The line of the outermost branch or loop that is being traced, if there is one."""
+    trace = active()
+    front_end = trace and trace.findings.front_end
+    return next(iter(front_end.open_regions), None) if isinstance(front_end, Context) else None

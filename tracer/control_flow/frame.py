@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.capture.call_trace import current_captures
 from fusetrace.tracer.control_flow import comparisons, sequences
 from fusetrace.tracer.control_flow.branches import Truth, branch, decide, negate, select, truth
 from fusetrace.tracer.control_flow.calls import Converter
@@ -36,6 +37,7 @@ from fusetrace.tracer.control_flow.syntax.units import Unit, cells_of, function_
 from fusetrace.tracer.python import raising
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
+from fusetrace.tracer.trees.unopened import Unopened, need
 
 F = TypeVar("F", bound=Callable[..., object])
 S = TypeVar("S")
@@ -51,6 +53,7 @@ class Operators:
 
     def __init__(self) -> None:
         self.context = context() if active() else Context()
+        self.opaque = current_captures().opaques.by_id if active() else {}
 
     def call(self, function: object) -> object:
         """What to call for `function`."""
@@ -68,7 +71,11 @@ class Operators:
     def indexed(self, x: object) -> object:
         """What to subscript for `x`."""
         is_stiff = type(x) in (list, tuple, np.ndarray) or (self.context.has_proxies and isinstance(x, Tracer))
-        return sequences.Subscripted(x) if is_stiff and active() else x
+        return sequences.Subscripted(x) if is_stiff and active() else self.owner(x)
+
+    def owner(self, x: object) -> object:
+        """What to take an attribute, an entry or the length from for `x`."""
+        return current_captures().opaques.reader(x) if id(x) in self.opaque and active() else x
 
     def compared(self, x: object) -> object:
         """What to put on the left of `==` or `<` for `x`."""
@@ -111,6 +118,8 @@ class Operators:
         """The subject of a `match` that Python runs. Its patterns would look at a proxy or a traced bool itself."""
         if type(subject) is OneOf:
             OneOf.refuse(subject, "`match`")
+        if type(subject) is Unopened:
+            need(subject)
         if isinstance(subject, Tracer) and (subject.form, subject.dtype.kind) == ("python", "b"):
             return bool(subject)
         if type(subject) in (list, tuple) and active():

@@ -28,7 +28,7 @@ _MOST_NESTED = 32  # regions of one line within each other
 
 
 def horizon_of(roots: Iterable[object], cells: Mapping[str, CellType]) -> Horizon:
-    """Take the snapshot for a region whose code is `roots`, and whose variables are `cells`, as errors name them."""
+    """Take the record for a region whose code is `roots`, and whose variables are `cells`, as errors name them."""
     names = {id(cell): name for name, cell in cells.items()}
     state = State([*roots, *cells.values()], names)
     state.refuse_iterators()

@@ -9,6 +9,7 @@ import traceback
 from fusetrace.ir.errors import Error, Source, TracingError
 from fusetrace.ir.graph import Graph, Operand
 from fusetrace.tracer.capture.inputs import Inputs
+from fusetrace.tracer.capture.rebinding import UnforeseenChangeError
 from fusetrace.tracer.control_flow.context import Context
 from fusetrace.tracer.control_flow.overflow import overflowing
 from fusetrace.tracer.control_flow.syntax.units import why_unconverted
@@ -22,6 +23,8 @@ def after_error(trace: Trace, error: BaseException) -> dict[Source, str]:
     """The loops to unroll, each with the reason, given that tracing has ended in `error`."""
     if isinstance(error, TooLargeError) or not isinstance(error, Error | TypeError | AttributeError):
         return {}
+    if isinstance(error, UnforeseenChangeError) and error.region not in trace.settings.unrolls:
+        return {error.region: error.message.partition(". ")[0]}
     message = error.message if isinstance(error, Error) else str(error)
     most = MOST_OPERATIONS if isinstance(error, MergeError) else _WORTH_A_GUESS
     return dict.fromkeys(_speculated(trace, most), f"what comes after it fails otherwise: {message.partition('. ')[0]}")

@@ -7,7 +7,6 @@ stand-ins for functions. Replacing the attributes instead would affect every thr
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
@@ -22,16 +21,12 @@ from fusetrace.tracer.numpy.functions.arrays.grids import INDEXERS
 from fusetrace.tracer.numpy.ufuncs.calls import METHODS, ufunc_rule
 from fusetrace.tracer.process import Override, class_switch
 from fusetrace.tracer.refusals.log import watch_library_call
-from fusetrace.tracer.sources import is_library, is_machinery, is_model_code, package_of
-from fusetrace.tracer.trace import Trace, active
+from fusetrace.tracer.sources import is_library, is_machinery, is_model_code, package_of, user_source
+from fusetrace.tracer.trace import Snapshot, Trace, active
 
 # These are replaced even where they are not called at once. All others keep their identity there.
 _MAKERS = "array asarray asanyarray ascontiguousarray zeros ones empty full eye identity arange linspace"
 MAKERS = {id(getattr(np, name)) for name in _MAKERS.split()} | INDEXERS.keys()
-FROZEN_RANDOM = (
-    "np.random runs only while the function is traced, so every call, step or lane would reuse the same numbers. "
-    "Use ft.random, which draws anew on each call."
-)
 
 
 class _Indexed:
@@ -116,7 +111,7 @@ def _seen_from(frame: FrameType, trace: Trace, owner: ModuleType, name: str, val
     module = frame.f_globals.get("__name__")
     in_library = package_of(module) not in trace.settings.packages and is_library(module) and not is_model_code(module)
     if name == "random" and trace.findings.is_repeated and not in_library:
-        warnings.warn(FROZEN_RANDOM, stacklevel=3)
+        trace.findings.snapshots[Snapshot(user_source(), "np.random", "random")] = None
     if id(value) in INDEXERS:
         return stand_in(value, in_library)
     if not callable(value) or (isinstance(value, type) and value not in RULES):

@@ -21,7 +21,7 @@ from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.graph import Graph, Operand, Operands
 from fusetrace.ir.types import ArrayType
 from fusetrace.tracer.array import Form, Tracer, new
-from fusetrace.tracer.capture.reach import Snapshot, reach
+from fusetrace.tracer.capture.reach import Record, reach
 from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.control_flow.sequences import expand_all
 from fusetrace.tracer.numpy.base import is_python_number, lift
@@ -153,12 +153,12 @@ class Call(Body):
         pack: Callable[[object], T],
     ) -> T:
         """Trace the call, and return `pack` of its result."""
-        _, snapshots = reach([function, *args, *kwargs.values()])
+        _, records = reach([function, *args, *kwargs.values()])
         with self.opened():
             result = converted(function)(*args, **kwargs)
             expand_all(result)
             packed = pack(result)
-            self.effects = [*self._writes(), *self._assignments(snapshots)]
+            self.effects = [*self._writes(), *self._assignments(records)]
         return packed
 
     def whole(self, results: Operands, more: Sequence[Storage] = ()) -> tuple[Graph, list[Operand]]:
@@ -190,12 +190,12 @@ class Call(Body):
         for storage in self.written():
             yield Effect([self.outer[storage][1]], partial(_write_storage, storage), None, storage.is_counter)
 
-    def _assignments(self, snapshots: Sequence[Snapshot]) -> Iterator[Effect]:
+    def _assignments(self, records: Sequence[Record]) -> Iterator[Effect]:
         """An effect for each entry of a reachable container that the function assigned to."""
         positions = {id(x): n for n, (_, x) in enumerate(self.inputs)}
-        for snapshot in snapshots:
-            obj, kind, before = snapshot
-            now = snapshot.now()
+        for record in records:
+            obj, kind, before = record
+            now = record.now()
             original = self._originals.get(id(obj), obj)
             if original is not obj and now.keys() != before.keys():
                 raise TracingError(

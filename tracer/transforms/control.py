@@ -87,26 +87,26 @@ def _write_back(storages: Sequence[Storage], values: Operands) -> None:
 @contextmanager
 def _no_rebinding(*functions: object) -> Iterator[None]:
     """A body is traced once, however often it runs, so an assignment to an outer name would be wrong."""
-    root, (_, snapshots) = current().root, reach(functions)
+    root, (_, records) = current().root, reach(functions)
     assert isinstance(root, CallTrace)
     root.findings.is_repeated = True
     try:
         yield
     except _NeverRunsError:
-        for snapshot in snapshots:
-            for key in snapshot.rebound():
-                snapshot.kind.put(snapshot.obj, key, snapshot.entries[key])
+        for record in records:
+            for key in record.rebound():
+                record.kind.put(record.obj, key, record.entries[key])
         raise
-    for snapshot in snapshots:
-        for key, value in snapshot.rebound().items():
+    for record in records:
+        for key, value in record.rebound().items():
             name = (
-                root.captures.reached[id(snapshot.obj)].name
-                if key == "cell_contents" and id(snapshot.obj) in root.captures.reached
+                root.captures.reached[id(record.obj)].name
+                if key == "cell_contents" and id(record.obj) in root.captures.reached
                 else key
             )
-            if type(value) is type(snapshot.entries[key]) is int and name not in root.captures.reads:
+            if type(value) is type(record.entries[key]) is int and root.is_unread(name):
                 continue  # a count of traces
-            snapshot.kind.put(snapshot.obj, key, snapshot.entries[key])
+            record.kind.put(record.obj, key, record.entries[key])
             what = "a nonlocal name" if name == "cell_contents" else f"the outer entry {name!r}"
             advice = "Put the value in the carry or the result, or write into an array: `a[...] = value`."
             raise TracingError(f"the body of a loop or branch assigns to {what}. {advice}", user_source())

@@ -19,7 +19,7 @@ from fusetrace.ir.rule_builders import Batching
 from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import ArrayType
 from fusetrace.tracer.array import Tracer, VaryingSize
-from fusetrace.tracer.capture.reach import Snapshot, as_they_were, reach
+from fusetrace.tracer.capture.reach import Record, as_they_were, reach
 from fusetrace.tracer.region_trace import Body
 from fusetrace.tracer.sizes import resolve, resolve_graph, same_shape
 from fusetrace.tracer.sources import user_source
@@ -53,18 +53,18 @@ def call_custom(
         )
 
     # A rule is traced later, with its names as they are now; all that it may read must be an operand.
-    tracers, snapshots = reach([*rules.values(), *kwargs.values()] if rules else [])
+    tracers, records = reach([*rules.values(), *kwargs.values()] if rules else [])
     seen = [x.storage for x in tracers]
     body, operands = call.whole(outputs.values, [s for s in seen if s.trace.is_open and not s.why_unknown])
     inputs = Packed(structure, leaves, [None if x is None else x.form for x in arrays], operands[: len(call.sources)])
-    tracer = _RuleTracer(call, rules, inputs, outputs, kwargs, snapshots)
+    tracer = _RuleTracer(call, rules, inputs, outputs, kwargs, records)
     table = Rules(
         len(inputs.values),
         len(outputs.values),
         functools.cache(tracer.jvp) if "jvp" in rules else None,
         functools.cache(tracer.vjp) if "vjp" in rules else None,
         tracer.vmap if "vmap" in rules else None,
-        _origin(rules, [*pick(leaves, is_data, False), *kwargs.values()], snapshots) if rules else None,
+        _origin(rules, [*pick(leaves, is_data, False), *kwargs.values()], records) if rules else None,
     )
     results, effects = cut(
         current().apply(custom_call, operands, CustomParams(body=body, name=name, rules=table)), table.results
@@ -88,9 +88,9 @@ def _with_plain_floats(args: tuple[object, ...]) -> tuple[object, ...]:
     return plain
 
 
-def _origin(rules: dict[str, UserFunction], statics: Sequence[object], snapshots: Sequence[Snapshot]) -> Hashable:
+def _origin(rules: dict[str, UserFunction], statics: Sequence[object], records: Sequence[Record]) -> Hashable:
     """The code of some rules, and the plain values that they can reach."""
-    values = [*statics, *[value for snapshot in snapshots for value in snapshot.entries.values()]]
+    values = [*statics, *[value for record in records for value in record.entries.values()]]
     codes = [getattr(x, "__code__", None) for x in (*rules.values(), *values) if not isinstance(x, Tracer)]
     return *filter(None, codes), *[repr(x) for x in values if type(x) in (bool, int, float, complex, str)]
 
@@ -117,14 +117,14 @@ class _RuleTracer:
     inputs: Packed
     outputs: Packed
     kwargs: dict[str, object]
-    snapshots: list[Snapshot]
+    records: list[Record]
     _vmaps: list[tuple[Size, Flags, Graph, Flags]] = field(default_factory=list)
 
     def trace(self, kind: str, run: Callable[[Body, str], Operands], state: Sequence[Storage] = ()) -> Graph:
         """The graph of a rule. The captured arrays come right after the arguments, as they do in the call."""
         body, what = Body(f"{self.call.name}.{kind}"), f"the {kind} rule of {self.call.name}"
         captured, _ = body.ends(list(self.call.outer))
-        with body.opened(), as_they_were(self.snapshots):
+        with body.opened(), as_they_were(self.records):
             outputs = [*run(body, what), *body.ends(state)[1]]
         if set(body.written()) - set(state) or any(x.storage.value is not param for param, x in body.inputs):
             raise TracingError(f"{what} writes to its inputs or to outer state, or draws random numbers", user_source())

@@ -13,6 +13,7 @@ import numpy as np
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.tracer.sources import is_library, is_standard, package_of
 from fusetrace.tracer.trace import active
+from fusetrace.tracer.trees.unopened import Unopened, need
 
 Entries: TypeAlias = dict[Any, Any]  # what the keys and values are depends on the kind
 
@@ -199,6 +200,8 @@ def kind_of(obj: object) -> Kind | None:
     cls = type(obj)
     if cls in _ATOMS or cls in KINDS:
         return KINDS.get(cls)
+    if type(obj) is Unopened:
+        need(obj)
     for base in (tuple, list, dict):
         if issubclass(cls, base) and not hasattr(cls, "n_fields"):  # as `sys.version_info` has
             if _attributes(obj) and _attributes(obj) is not obj:
@@ -218,7 +221,7 @@ def is_users(module: object) -> bool:
 def _is_transparent(obj: object) -> bool:
     """Whether `obj` counts as a container: all of its state is in its attributes, and they are the user's data."""
     cls = type(obj)
-    if issubclass(cls, enum.Enum) or not _is_pure_python(cls):
+    if issubclass(cls, enum.Enum) or not is_pure_python(cls):
         return False
     if is_users(cls.__module__) or (cls.__module__, cls.__name__) in _PLAIN_STANDARD_CLASSES:
         return True
@@ -227,7 +230,7 @@ def _is_transparent(obj: object) -> bool:
     return dataclasses.is_dataclass(cls) or any(isinstance(x, np.ndarray) for x in _attributes(obj).values())
 
 
-def _is_pure_python(cls: type) -> bool:
+def is_pure_python(cls: type) -> bool:
     """Whether no base class is written in C, and so has state of its own."""
     bases = [base for base in cls.__mro__ if base not in (object, SimpleNamespace, typing.Generic)]
     return bool(bases) and not any(map(_is_written_in_c, bases))

@@ -1,4 +1,4 @@
-"""A snapshot of all that a block of code can reach, to see what it changes and to take that back.
+"""A record of all that a block of code can reach, to see what it changes and to take that back.
 
 Writes to traced arrays are not part of it: a nested trace records those itself. What is left is assignment, to a
 *slot*: a variable, an attribute, an entry of a dict, or the whole of a list. Other changes cannot be merged, and are
@@ -19,11 +19,13 @@ import numpy as np
 from fusetrace.tracer.bytecode.names import Names
 from fusetrace.tracer.capture.call_trace import current_captures
 from fusetrace.tracer.capture.callables import CELLS, CLASSES, NAMESPACES, SETS
+from fusetrace.tracer.capture.namespaces import present
 from fusetrace.tracer.capture.reach import Reach
 from fusetrace.tracer.sources import package_of, user_source
 from fusetrace.tracer.trace import MergeError, current
 from fusetrace.tracer.trees.containers import INSTANCES, LISTS, Entries, Kind
 from fusetrace.tracer.trees.statics import static_key
+from fusetrace.tracer.trees.unopened import Unopened
 
 
 class _Mark:
@@ -47,7 +49,7 @@ class Items(tuple[object, ...]):
 
 @dataclass(eq=False)
 class Holder:
-    """A mutable container, and its `entries` at the time of the snapshot."""
+    """A mutable container, and its `entries` at the time of the record."""
 
     obj: Any
     kind: Kind
@@ -69,7 +71,7 @@ class Slot(NamedTuple):
 
     @property
     def before(self) -> object:
-        """Its value at the time of the snapshot."""
+        """Its value at the time of the record."""
         entries = self.holder.entries
         return Items(entries.values()) if self.key is ITEMS else entries.get(self.key, UNBOUND)
 
@@ -122,7 +124,7 @@ class State(Reach):
         self._invalidated = len(self.findings.invalidated)
 
     def is_old(self, obj: object) -> bool:
-        """Whether `obj` was there at the time of the snapshot."""
+        """Whether `obj` was there at the time of the record."""
         return id(obj) in self.seen
 
     def is_callers(self, obj: object) -> bool:
@@ -155,7 +157,7 @@ class State(Reach):
 
     @contextlib.contextmanager
     def before_writes(self) -> Iterator[None]:
-        """Around code that reads arrays as they were at the snapshot, even those that a write has made unknown."""
+        """Around code that reads arrays as they were at the record, even those that a write has made unknown."""
         reasons = {storage: storage.why_unknown for storage in self.findings.invalidated}
         self.revalidate()
         yield
@@ -165,7 +167,7 @@ class State(Reach):
                 self.findings.invalidated.append(storage)
 
     def revalidate(self) -> None:
-        """Take back the writes since the snapshot, as far as they have made other arrays unknown."""
+        """Take back the writes since the record, as far as they have made other arrays unknown."""
         while len(self.findings.invalidated) > self._invalidated:
             self.findings.invalidated.pop().why_unknown = None
 
@@ -184,8 +186,8 @@ class State(Reach):
         return current().root.is_log(name) and type(holder.entries.get(key, 0)) in (int, float)
 
     def _add_holders(self, names: dict[int, str]) -> None:
-        held = {id(x): names[id(s.obj)] for s in self.snapshots if id(s.obj) in names for x in s.entries.values()}
-        for obj, kind, entries in self.snapshots:
+        held = {id(x): names[id(s.obj)] for s in self.records if id(s.obj) in names for x in s.entries.values()}
+        for obj, kind, entries in self.records:
             node = self.captures.reached.get(id(obj))
             if node and kind in (LISTS, SETS) and current().root.is_log(node.name) and not node.is_replaced:
                 continue
@@ -194,7 +196,7 @@ class State(Reach):
             else:
                 self.holders.append(Holder(obj, kind, entries, names.get(id(obj)) or held.get(id(obj), "")))
         for table, named in self._namespaces.values():
-            keys = self.attributes.intersection(table) if named is None else named
+            keys = present(table, self.attributes) if named is None else named
             self.holders.append(Holder(table, NAMESPACES, {key: table.get(key, UNBOUND) for key in keys}, ""))
 
     def follow_globals(self, node: object, function: FunctionType, names: Names) -> None:
@@ -211,6 +213,8 @@ class State(Reach):
             self._namespaces.setdefault(id(vars(node)), (vars(node), None))
 
     def meet_opaque(self, obj: object) -> None:
+        if type(obj) is Unopened:  # a change to what it holds is refused when the trace ends
+            return
         package = package_of(type(obj).__module__)
         if isinstance(obj, np.ndarray):
             if obj.flags.writeable:

@@ -4,6 +4,7 @@
 |---|---|
 | `f(x)` | `frame.call(f)(x)` |
 | `a[i]` | `frame.indexed(a)[i]` |
+| `a.b`, `len(a)` | `frame.owner(a).b`, `frame.call(len)(frame.owner(a))` |
 | `a == b` | `frame.compared(a) == b` |
 | `a and b` | `frame.both(a, lambda: b)` |
 | `a if c else b` | `frame.choose(c, lambda: a, lambda: b)` |
@@ -32,6 +33,7 @@ from fusetrace.tracer.control_flow.syntax.variables import (
 
 # The parameters of a comprehension's function: what it iterates over, and what takes its items.
 _ITERABLE, _COLLECTOR, _TOTAL = "<iterable>", "<collector>", "<total>"
+_ACCESSORS = ("getattr", "hasattr", "setattr", "len")  # these read from their first argument, as `a.b` does
 THUNK = "<thunk>"  # a parameter that takes nothing, and tells our lambdas from the user's
 
 
@@ -103,6 +105,10 @@ class Expressions(ast.NodeTransformer):
         node.value, node.slice = hook("indexed", node, self.of(node.value)), self.of(node.slice)
         return node
 
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        node.value = hook("owner", node, self.of(node.value))
+        return node
+
     def visit_Starred(self, node: ast.Starred) -> ast.expr:
         value = self.of(node.value)
         node.value = hook("expanded", node, value) if isinstance(node.ctx, ast.Load) else value
@@ -118,8 +124,11 @@ class Expressions(ast.NodeTransformer):
             others = [self.of(x) for x in node.args[1:]]
             consuming = hook("consuming", node, self.of(node.func), *self._as_function(first), as_generator)
             return ast.copy_location(ast.Call(consuming, others, [self.visit(x) for x in node.keywords]), node)
-        is_print = isinstance(node.func, ast.Name) and node.func.id == "print"
-        return self._call(node, list(map(self.message if is_print else self.of, node.args)))
+        name = node.func.id if isinstance(node.func, ast.Name) else ""
+        arguments = list(map(self.message if name == "print" else self.of, node.args))
+        if name in _ACCESSORS and first and not isinstance(first, ast.Starred):
+            arguments[0] = hook("owner", node, arguments[0])
+        return self._call(node, arguments)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if suspends([node]):
@@ -186,6 +195,7 @@ class Expressions(ast.NodeTransformer):
 
 def _comparison(at: ast.Compare, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
     if isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
+        right = hook("owner", at, right) if isinstance(op, ast.In | ast.NotIn) else right
         return hook("compare", at, left, ast.Constant(type(op).__name__), right)
     if not any(isinstance(x, ast.Constant) for x in (left, right)):
         left = hook("compared", at, left)

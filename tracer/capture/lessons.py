@@ -1,0 +1,20 @@
+"""What the traces of one function pass on to its later ones."""
+
+from dataclasses import dataclass, field
+
+from fusetrace.tracer.capture.numbers import History
+from fusetrace.tracer.trace import Snapshot
+
+
+@dataclass
+class Lessons:
+    """Objects go by their paths from the arguments or the globals, such as `model.layers[0]`."""
+
+    is_for_calls: bool = False  # whether the traces are run by `jit`, behind their guards
+    numbers: History = field(default_factory=History)
+    # The globals that led to numbers, with their modules. Reading them first shows whether a number has changed.
+    numbered: dict[tuple[int, str], dict[str, object]] = field(default_factory=dict)
+    opened: set[str] = field(default_factory=set)  # how the paths of large containers begin, if those are needed whole
+    copied: set[str] = field(default_factory=set)  # the containers that changed during a trace, by whichever thread
+    no_logs: set[str] = field(default_factory=set)  # names that seemed only added to, until later code read them
+    warned: set[Snapshot] = field(default_factory=set)

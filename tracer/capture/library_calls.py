@@ -1,0 +1,160 @@
+"""Watches the calls that the traced code makes into libraries, for results that may be different in a later call.
+
+| The call | Is |
+|---|---|
+| a lookup, such as `os.getenv(name)` or a mapping's `get` | made again by each call's guards |
+| a method of an opaque object, or a function that reads the outside world | a mutable snapshot |
+| another library's function that takes no arguments, or gives out an object that it keeps | the same |
+| any other of another library's, on values that are not traced | a constant snapshot |
+| any other of Python's, NumPy's or SciPy's | taken to depend on its arguments alone |
+"""
+
+import contextvars
+import functools
+import importlib
+import inspect
+import operator
+import os
+import sys
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Literal, TypeAlias, TypeVar
+
+from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.bytecode.instructions import running
+from fusetrace.tracer.capture.opaque import STATELESS, Opaque, Opaques, is_third_party
+from fusetrace.tracer.capture.originals import as_key, has_stand_ins
+from fusetrace.tracer.capture.snapshots import Generators, is_generator, is_output, package_and_name, role_of
+from fusetrace.tracer.capture.walk import ATOMS, is_users_function
+from fusetrace.tracer.numpy import creation
+from fusetrace.tracer.sources import package_of, user_frame, user_source
+from fusetrace.tracer.trace import Snapshot
+from fusetrace.tracer.trees.containers import is_users
+
+T = TypeVar("T")
+Function: TypeAlias = Callable[..., object]
+
+_METHODS = (MethodType, BuiltinFunctionType, MethodWrapperType)
+
+
+def with_sharing(make: Callable[[], T]) -> tuple[T, bool]:
+    """What `make` gives, and whether something else refers to it, which a new object would not."""
+    result, new = make(), object()
+    is_shared = sys.getrefcount(result) > sys.getrefcount(new)
+    return result, is_shared
+
+
+class LibraryCalls:
+    """Those of one traced call."""
+
+    def __init__(self, opaques: Opaques, generators: Generators, import_module: Function) -> None:
+        self.opaques, self.generators, self.import_module = opaques, generators, import_module
+        self.captures = opaques.captures
+
+    def watched(self, function: T, runs: Function | None = None) -> T | Function:
+        """What to call for `function`, whose work is done by `runs`. Most need no watching, and stay as they are."""
+        chosen = function if runs is None else runs
+        return functools.partial(watch, chosen) if (watch := self._watch_for(function)) else chosen
+
+    def is_watched(self, function: object) -> bool:
+        """Whether `watched` would give something else."""
+        return self._watch_for(function) is not None
+
+    def _watch_for(self, function: object) -> Function | None:
+        kind = type(function)
+        if opaque := self.opaques.by_id.get(id(function)):
+            is_object = callable(function) and not (isinstance(function, type) or _is_users(kind.__call__))
+            return functools.partial(self._of_opaque, opaque, "") if is_object else None
+        if not (kind in (FunctionType, type, *_METHODS) or inspect.isroutine(function)):
+            return None
+        owner = getattr(function, "__self__", None) if issubclass(kind, _METHODS) else None
+        if isinstance(owner, Tracer) or (isinstance(function, MethodType) and _is_users(function.__func__)):
+            return None
+        package, name = package_and_name(function)
+        if getattr(function, "__module__", None) == creation.__name__:
+            package = "numpy"
+        if name == "rvs" or is_generator(owner):
+            return self._draw
+        if function is os.getenv or function is importlib.import_module:
+            return self._getenv if function is os.getenv else lambda _, *args, **kw: self.import_module(*args, **kw)
+        if role := role_of(package, name):
+            return functools.partial(self._of_reader if role == "reader" else self._of_seeded, f"{package}.{name}()")
+        if (opaque := self.opaques.by_id.get(id(owner))) and not isinstance(owner, ModuleType | type):
+            is_stateless = package_of(type(owner).__module__) in STATELESS
+            return None if is_stateless else functools.partial(self._of_opaque, opaque, name)
+        is_free = kind is not type and (owner is None or isinstance(owner, ModuleType | type))
+        if is_free and is_third_party(package) and not is_users(package):
+            return functools.partial(self._of_function, f"{package}.{name}()")
+        return None
+
+    def _note(self, origin: str, kind: Literal["constant", "mutable", "random", "kept"]) -> None:
+        self.captures.inputs.trace.findings.snapshots[Snapshot(user_source(), origin, kind)] = None
+
+    def _draw(self, function: Function, /, *args: object, **kwargs: object) -> object:
+        self.generators.add_numpys()
+        self.generators.first_draw = self.generators.first_draw or user_source()
+        return function(*args, **kwargs)
+
+    def _getenv(self, _: Function, key: object, default: object = None) -> object:
+        return self._get(Opaque(self.captures.guards.root(os.environ, "os.environ"), {}), key, default)
+
+    def _get(self, opaque: Opaque, *args: object) -> object:
+        """`get`, whose last argument may be a default. That need not be plain, and is no part of the read."""
+        keys = 0 if isinstance(opaque.place.obj, contextvars.ContextVar) else 1
+        key = [as_key(x, self.captures) for x in args[:keys]]
+        read = operator.methodcaller("get", *key, *[_MISSING for _ in args[keys:]])
+        value = self.opaques.follow(opaque.place, read, f"{opaque.place.path}.get({', '.join(map(repr, key))})")
+        return args[-1] if value is _MISSING else value
+
+    def _of_seeded(self, origin: str, function: Function, /, *args: object, **kwargs: object) -> object:
+        if all(x is None for x in (*args, *kwargs.values())):
+            self._note(origin, "random")
+        return function(*args, **kwargs)
+
+    def _of_reader(self, origin: str, function: Function, /, *args: object, **kwargs: object) -> object:
+        result = function(*args, **kwargs)
+        if result is not None and not is_output(result) and _is_result_used():
+            self._note(origin, "mutable")
+        return result
+
+    def _of_opaque(self, opaque: Opaque, name: str, function: Function, /, *args: object, **kwargs: object) -> object:
+        obj, origin = opaque.place.obj, f"{opaque.place.path}{name and '.'}{name}()"
+        opaque.read.add(name)
+        if name == "get" and isinstance(obj, Mapping | contextvars.ContextVar) and not (kwargs or opaque.assigned):
+            return self._get(opaque, *args)
+        traced = [x for x in (*args, *kwargs.values()) if isinstance(x, Tracer)]
+        references = list(map(sys.getrefcount, traced))
+        result = function(*args, **kwargs)
+        if result is None or not _is_result_used():
+            if list(map(sys.getrefcount, traced)) > references:
+                self._note(origin, "kept")
+        elif result is not obj and not hasattr(type(result), "__enter__"):
+            self._note(origin, "mutable")
+        return result
+
+    def _of_function(self, origin: str, function: Function, /, *args: object, **kwargs: object) -> object:
+        result, is_shared = with_sharing(lambda: function(*args, **kwargs))
+        is_data = not (result is None or callable(result) or hasattr(type(result), "__enter__"))
+        if is_data and not has_stand_ins((args, kwargs, result), self.captures) and _is_result_used():
+            is_kept = (
+                is_shared and type(result) not in ATOMS and not any(result is x for x in (*args, *kwargs.values()))
+            )
+            is_mutable = is_kept and type(result).__hash__ in (None, object.__hash__)
+            self._note(origin, "mutable" if is_mutable or not (args or kwargs) else "constant")
+        return result
+
+
+_MISSING = ...  # a default that no table is likely to hold, and that a guard can compare
+
+
+def _is_users(function: object) -> bool:
+    return type(function) is FunctionType and is_users_function(function)
+
+
+def _is_result_used() -> bool:
+    """Whether the call that the user's code is making is more than a statement by itself."""
+    frame = user_frame()
+    if frame is None:
+        return True
+    bytecode, index = running(frame)
+    return [x.name for x in bytecode.instructions[index + 1 : index + 2]] != ["POP_TOP"]

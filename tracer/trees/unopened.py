@@ -1,0 +1,97 @@
+"""Stands in for a large container, so that a call pays only for the entries that it reads.
+
+The capture walk guards every entry of a container, on every call. It leaves a large one unopened instead:
+
+    WORDS = {word: n for n, word in enumerate(dictionary)}
+
+    def f(x): return x[WORDS["the"]]          guards the one entry
+    def g(x): return x[max(WORDS.values())]   stops the trace, which starts again with `WORDS` opened
+
+The stand-in is no subclass of the container, since C code would read that without telling us.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+_MOST_READS = 256  # a function that makes more is reading the whole
+_WHOLE_USES = (
+    *("iter", "reversed", "setitem", "delitem", "setattr", "delattr", "hash", "repr", "str", "format", "call"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "array", "copy", "deepcopy", "enter", "exit", "next", "float", "index"),
+    *[side + name for side in ("", "r", "i") for name in ("add", "sub", "mul", "matmul", "or", "and", "xor")],
+)
+
+
+class ContainerNeeded(BaseException):
+    """Stops a trace. It is no `Exception`, so that it passes through the function's own handlers."""
+
+
+class Access(NamedTuple):
+    """The ways to the container."""
+
+    cls: type
+    follow: Callable[[Callable[..., object], str], object]  # applies a function to it, now and in each call's guards
+    note_need: Callable[[], None]
+
+
+class Unopened:
+    """Serves `c[key]`, `c.get(key)`, `key in c` and `len(c)` for plain keys. Any other use needs the container."""
+
+    __slots__ = ("_access", "_reads")
+
+    def __init__(self, access: Access) -> None:
+        object.__setattr__(self, "_access", access)
+        object.__setattr__(self, "_reads", 0)
+
+    def __getattribute__(self, name: str) -> object:
+        if name == "__class__":
+            return _access(self).cls
+        return functools.partial(_get, self) if name == "get" and _access(self).cls is dict else need(self)
+
+    def __getitem__(self, key: object) -> object:
+        return _read(self, operator.itemgetter(key), key, "[{}]")
+
+    def __contains__(self, key: object) -> object:
+        is_hashed = _access(self).cls in (dict, set, frozenset)
+        return (
+            _read(self, operator.methodcaller("__contains__", key), key, ".__contains__({})")
+            if is_hashed
+            else need(self)
+        )
+
+    def __len__(self) -> int:
+        return operator.index(_read(self, len, None, ".__len__()"))  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(_read(self, bool, None, ".__bool__()"))
+
+
+def need(container: Unopened, *_: object, **__: object) -> NoReturn:
+    """Stop the trace, since it cannot do without the whole of the container."""
+    _access(container).note_need()
+    raise ContainerNeeded
+
+
+for _name in _WHOLE_USES:
+    setattr(Unopened, f"__{_name}__", need)
+
+
+def _access(container: Unopened) -> Access:
+    access: Access = object.__getattribute__(container, "_access")
+    return access
+
+
+def _get(container: Unopened, key: object, default: object = None, /) -> object:
+    return default if key not in container else container[key]  # noqa: SIM401  # this is `get`
+
+
+def _read(container: Unopened, read: Callable[..., object], key: object, label: str) -> object:
+    object.__setattr__(container, "_reads", count := object.__getattribute__(container, "_reads") + 1)
+    if count > _MOST_READS or _access(container).cls not in (dict, list, tuple, set, frozenset) or not _is_plain(key):
+        need(container)
+    return _access(container).follow(read, label.format(repr(key)))
+
+
+def _is_plain(key: object) -> bool:
+    return all(map(_is_plain, key)) if type(key) is tuple else type(key) in (str, int, bool, float, bytes, type(None))
