@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import traceback
 from types import FrameType
+from typing import Literal
 
 from fusetrace.ir.errors import Source
 from fusetrace.ir.forking import postponing_forks
@@ -23,7 +24,7 @@ def package_of(module: object) -> str:
 
 def is_machinery(frame: FrameType) -> bool:
     """Whether `frame` runs our code or NumPy's."""
-    return _is_machinery(str(frame.f_globals.get("__name__")))
+    return _is_machinery(str(dict.get(frame.f_globals, "__name__")))
 
 
 @functools.cache
@@ -34,8 +35,8 @@ def _is_machinery(module: str) -> bool:
 def user_frame() -> FrameType | None:
     """The innermost frame that is neither ours nor NumPy's."""
     frame = sys._getframe(1).f_back  # the caller is ours
-    # This runs for every operation, so `is_machinery` is written out.
-    while frame is not None and _is_machinery(str(frame.f_globals.get("__name__"))):
+    # This runs for every operation, so `is_machinery` is written out, and gets past the `get` of a `Namespace`.
+    while frame is not None and _is_machinery(str(dict.get(frame.f_globals, "__name__"))):
         frame = frame.f_back
     return frame
 
@@ -48,16 +49,22 @@ def user_source() -> Source | None:
 
 def is_standard(module: object) -> bool:
     """Whether the module with this name is part of Python itself."""
-    file = getattr(sys.modules.get(str(module)), "__file__", None)
-    named_so = package_of(module) in sys.stdlib_module_names and module != "__main__"
-    return named_so and (file is None or file.startswith(_library_folders()))
+    return _origin_of(str(module), getattr(sys.modules.get(str(module)), "__file__", None)) == "standard"
 
 
 def is_library(module: object) -> bool:
     """Whether the module with this name is installed code, as opposed to the user's own."""
-    file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-    installed = module != "__main__" and file.startswith(_library_folders())
-    return installed or package_of(module) in _MACHINERY or is_standard(module)
+    return _origin_of(str(module), getattr(sys.modules.get(str(module)), "__file__", None)) != "user"
+
+
+@functools.lru_cache(maxsize=4096)
+def _origin_of(module: str, file: str | None) -> Literal["standard", "installed", "user"]:
+    if module == "__main__":
+        return "user"
+    is_installed = bool(file and file.startswith(_library_folders()))
+    if package_of(module) in sys.stdlib_module_names and (file is None or is_installed):
+        return "standard"
+    return "installed" if is_installed or package_of(module) in _MACHINERY else "user"
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import gc
 import reprlib
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import TypeVar
 
 import numpy as np
@@ -79,6 +79,7 @@ class Captures(Walk[Reached]):
         self.tallies: set[str] = set()
         self._classes: list[tuple[Reached, Place]] = []  # with their dicts
         self._searched: Hashable = None
+        self.bare_functions: list[int] = []  # the rows that lead to the attributes of functions that have none
         self.unneeded: list[int] = []  # rows that the function has turned out not to depend on
         self.are_assignments_undone = False
         self.left_as_is: list[Callable[[], None]] = []  # each undoes a change that may be another thread's
@@ -203,7 +204,8 @@ class Captures(Walk[Reached]):
             guards.test(place, "is", obj, "is another class")
             self.attributes.update(_CONSTRUCTORS)  # the code names the class, and so may call it
             return
-        guards.same_type(place)
+        if not (kind is FUNCTIONS and guards.is_root(place)):
+            guards.same_type(place)
         if kind is MODULES:
             guards.test(place, "is", obj, "is another module")
         elif kind is FUNCTIONS:
@@ -215,7 +217,8 @@ class Captures(Walk[Reached]):
     def _keep_static(self, node: Reached) -> None:
         """Guard on a value that the walk does not look into."""
         place, obj = node.place, node.place.obj
-        failure = f"is no longer {reprlib.repr(obj) if type(obj) in ATOMS else 'the same ' + type(obj).__name__}"
+        what = "module" if issubclass(type(obj), ModuleType) else type(obj).__name__
+        failure = f"is no longer {reprlib.repr(obj) if type(obj) in ATOMS else 'the same ' + what}"
         if type(obj) in (int, float, str, bytes) or isinstance(obj, KEYED):
             self.guards.same_value(place, failure)
         elif isinstance(obj, Hashable):
@@ -294,9 +297,10 @@ class Captures(Walk[Reached]):
             or (kind is INSTANCES and not _has_only_full_slots(obj, entries))
         ):
             step = "lookup"
-            if type(obj) is not dict:
-                is_plain = kind is INSTANCES and type(obj).__dictoffset__ and not slots_of(type(obj))
-                source = guards.apply(place, vars if is_plain else kind.entries)
+            if kind is INSTANCES and type(obj).__dictoffset__ and not slots_of(type(obj)):
+                source = guards.step(place, "attribute", "__dict__", vars(obj))
+            elif type(obj) is not dict:
+                source = guards.apply(place, kind.entries)
             guards.test(source, "keys", tuple(entries), f"has other {'attributes' if kind is INSTANCES else 'keys'}")
         for n, (key, entry) in enumerate(entries.items()):
             yield key, guards.step(source, step, n if step == "item" else key, entry, place.path + kind.label(key))
@@ -309,7 +313,10 @@ class Captures(Walk[Reached]):
                 self.link(node, key, self._closure(self.guards.step(place, "attribute", key, part), function))
             elif is_users_function(function):
                 path = f"{function.__name__}.{key}"
-                yield key, Reached(self.guards.step(place, "attribute", key, part, path), Role.CAPTURED, node.name)
+                entry = Reached(self.guards.step(place, "attribute", key, part, path), Role.CAPTURED, node.name)
+                if key == "__dict__" and not part:
+                    self.bare_functions.append(entry.place.register)
+                yield key, entry
 
     def _closure(self, place: Place, function: FunctionType) -> Reached:
         """The tuple of cells, each of which goes by the name of its variable."""

@@ -81,7 +81,10 @@ class Guards:
             self.rows[n] = _PASSING
 
     def forget(self, rows: Collection[int], needed: Iterable[int]) -> None:
-        """Drop `rows` and all that go on from them, but for the ways to `needed` registers and to those compared."""
+        """Drop `rows` and all that go on from them, but for the ways to `needed` registers and to those compared.
+
+        A root that nothing goes on from is dropped too.
+        """
         kept = {0, 1}
         for n in (*needed, *[argument for kind, _, argument in self.rows if kind in _BETWEEN_REGISTERS]):
             while isinstance(n, int) and n not in kept:
@@ -92,6 +95,8 @@ class Guards:
             if self.rows[n][1] in gone:
                 gone.add(n)
         self.drop(gone)
+        sources = kept.union(source for _, source, _ in self.rows)
+        self.drop(n for n, (kind, _, _) in enumerate(self.rows) if kind == "object" and n not in sources)
 
     def compact(self) -> dict[int, int]:
         """Take out the rows that were dropped. Returns the new register of each other."""

@@ -91,7 +91,7 @@ class LibraryCalls:
         self.captures.inputs.trace.findings.snapshots[Snapshot(user_source(), origin, kind)] = None
 
     def _draw(self, function: Function, /, *args: object, **kwargs: object) -> object:
-        self.generators.add_numpys()
+        self.generators.add_global()
         self.generators.first_draw = self.generators.first_draw or user_source()
         return function(*args, **kwargs)
 

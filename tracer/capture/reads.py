@@ -41,6 +41,8 @@ from fusetrace.tracer.trees.unopened import Access, Unopened
 
 T = TypeVar("T")
 
+# Code that has none of these names does not get far if it reads an attribute that is absent.
+_ASK_FOR_ATTRIBUTES = {"getattr", "hasattr", "vars", "dir", "__dict__", "AttributeError", "Exception"}
 _CACHED_FUNCTION = type(functools.cache(id))
 
 
@@ -88,6 +90,10 @@ class Reads(Captures):
                 return cast(T, node.seen)
         (found,) = self.walk(lambda: [node or self.visit(Reached(self.guards.root(obj, path), Role.CAPTURED, path))])
         return cast(T, found)  # a stand-in passes for its original
+
+    def visit(self, node: Reached) -> Reached:
+        self.generators.meet(node.place.obj)
+        return super().visit(node)
 
     def close(self) -> None:
         """Cut the functions that outlive the trace loose from it."""
@@ -269,7 +275,8 @@ class Reads(Captures):
     def forget_unread(self, needed: Iterable[int]) -> None:
         """Take back the guards on what was never read, but for the ways to the `needed` registers."""
         self.opaques.guard_unseen_reads()
-        self.guards.forget([*self.unread.rows(self.attributes), *self.unneeded], [*needed, *self.pinned])
+        absent = [] if self.reads & _ASK_FOR_ATTRIBUTES else self.bare_functions
+        self.guards.forget([*self.unread.rows(self.attributes), *self.unneeded, *absent], [*needed, *self.pinned])
 
     def note_snapshots(self) -> None:
         """Add those to the findings that show only once the function has run."""

@@ -12,17 +12,18 @@ Reading a clock or an iterator again would change it, or give another answer eac
 
 import functools
 import io
+import pickle
 import random
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
 from typing import Literal
 
 from fusetrace.ir.errors import Source
-from fusetrace.tracer.sources import package_of
+from fusetrace.tracer.sources import is_library, package_of
 from fusetrace.tracer.trace import Findings, Snapshot
-from fusetrace.tracer.trees.statics import static_key
 
 # By package and name, the functions of Python and of the array libraries that read the world outside the program.
 _READERS = re.compile(
@@ -32,6 +33,8 @@ _READERS = re.compile(
     r"|numpy\.(load|loadtxt|genfromtxt|fromfile|memmap)|scipy\.(loadmat|mmread|load_npz)|pandas\.read_\w+"
 )
 _SEEDED = re.compile(r"numpy\.(default_rng|RandomState|SeedSequence|PCG64\w*|MT19937|Philox|SFC64)|random\.\w*Random")
+_PLAIN = frozenset([int, float, str, tuple, list, dict])
+_NEVER_DRAW = ("builtins", "math", "functools", "numpy", "fusetrace")  # `np.random` is seen when it is read
 _WARNINGS = {
     "mutable": "{} is read only while the function is traced, so later calls reuse what it gave then. "
     "Read it outside the compiled function, and pass the value as an argument.",
@@ -71,16 +74,26 @@ class Generators:
     def __init__(self) -> None:
         self.first_draw: Source | None = None  # of those that the front end has seen
         self._states: dict[int, tuple[str, Callable[[], object], object]] = {}
-        self.add(random.random.__self__, "random")  # type: ignore[attr-defined]
-        self.add_numpys()
+        self.is_watching = False
+
+    def meet(self, obj: object) -> None:
+        """Take the global generators' states, which is slow, once the trace has come upon a library that may draw."""
+        if self.is_watching or type(obj) in _PLAIN:
+            return
+        is_named = type(obj) is FunctionType or issubclass(type(obj), ModuleType | type)
+        module = obj.__name__ if isinstance(obj, ModuleType) else (obj if is_named else type(obj)).__module__
+        if is_library(module) and (package_of(module) not in _NEVER_DRAW or "random" in str(module)):
+            self.add_global()
 
     def add(self, generator: object, path: str) -> None:
         """Note the state that one has now."""
         if id(generator) not in self._states:
             self._states[id(generator)] = path, (state := _state_of(generator)), state()
 
-    def add_numpys(self) -> None:
-        """The one behind `np.random.rand` and SciPy's `rvs`. NumPy makes it when `np.random` is first used."""
+    def add_global(self) -> None:
+        """Those behind `random.random`, `np.random.rand` and SciPy's `rvs`."""
+        self.is_watching = True
+        self.add(random.random.__self__, "random")  # type: ignore[attr-defined]
         if generator := getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None):
             self.add(generator, "np.random")
 
@@ -95,7 +108,7 @@ def _state_of(generator: object) -> Callable[[], object]:
     if isinstance(generator, random.Random):
         return generator.getstate
     bits = getattr(generator, "bit_generator", None)
-    return lambda: static_key(bits.state if bits else generator.get_state(legacy=False))  # type: ignore[attr-defined]
+    return lambda: pickle.dumps(bits.state if bits else generator.get_state(legacy=False))  # type: ignore[attr-defined]
 
 
 def due_warnings(findings: Findings, is_for_calls: bool) -> Iterable[Snapshot]:
