@@ -144,7 +144,7 @@ def _report_snapshots(traced: Traced, trace: CallTrace) -> None:
     """List them for `summary()`, and warn once of each that may go stale."""
     lessons = trace.captures.lessons
     trace.captures.note_snapshots()
-    traced.snapshots = list(trace.findings.snapshots)
+    traced.snapshots = sorted(trace.findings.snapshots, key=lambda x: x.source or ("", 0))
     for snapshot in snapshots.due_warnings(trace.findings, lessons.is_for_calls):
         if snapshot not in lessons.warned:
             snapshots.warn_of(snapshot)
@@ -199,6 +199,7 @@ def _call(
     captures.is_walking = False
     assert callable(stand_in)
     result = run_watched(trace, converted(stand_in), values[: len(args)], dict(zip(kwargs, values[len(args) :])))
+    captures.guard_threads_reads()
     if captures.failure:
         raise captures.failure
     speculation.check_copies(trace)

@@ -35,10 +35,10 @@ class Guesses:
     def revise_after_success(self, trace: CallTrace, graph: Graph) -> bool:
         """Give up a guess that `trace` shows to be wrong, and return whether there was one."""
         return (
-            self._open(trace.captures.needed)  # a bare `except` may have caught the signal
+            self._open(trace.captures.wanted_whole)  # a bare `except` may have caught the signal
             or self._read_logs(trace)
             or self._expect_proxies(trace)
-            or self._keep_constant(speculation.constants_after_success(trace.inputs, graph))
+            or self._keep_constant(speculation.constants_after_success(trace.inputs, graph) - self._spared(trace))
             or self._unroll(speculation.after_success(trace, graph))
             or self._commit(trace, graph)
         )
@@ -46,7 +46,7 @@ class Guesses:
     def revise_after_error(self, trace: CallTrace, error: BaseException) -> bool:
         """The same, for a guess that may be the cause of `error`."""
         return (
-            self._open(trace.captures.needed)
+            self._open(trace.captures.wanted_whole)
             or self._open(trace.captures.unopened if isinstance(error, TypeError) else [])  # C code may have balked
             or self._expect_proxies(trace)
             or self._keep_constant(speculation.constants_after_error(trace.inputs))
@@ -56,7 +56,7 @@ class Guesses:
 
     def _open(self, paths: Sequence[str]) -> bool:
         opened = self.lessons.opened
-        if paths:  # the empty path begins every other, and spares a function with many such containers a trace for each
+        if paths:  # opening all spares a function with many such containers a trace for each
             opened.update(paths if len(opened) < _MOST_OPENINGS else [""])
         return bool(paths)
 
@@ -69,6 +69,14 @@ class Guesses:
         if has_met := speculation.has_met_proxies(trace):
             self.settings = self.settings._replace(expects_proxies=True)
         return has_met
+
+    def _spared(self, trace: CallTrace) -> set[str]:
+        """The numbers that only later traces take as constants. This one has guards on their values."""
+        if not trace.captures.library_calls.has_given_numbers:
+            return set()
+        paths = {x.place.path for x in trace.inputs.changing if x.is_revealed}
+        self.lessons.numbers.needed |= paths
+        return paths
 
     def _keep_constant(self, paths: set[str]) -> bool:
         self.settings = self.settings._replace(changing=self.settings.changing - paths)

@@ -18,7 +18,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType, ModuleType, TracebackType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from fusetrace.ir.forking import after_fork, hold_across_fork
 
@@ -187,6 +187,10 @@ class Override:
     def chosen(self) -> object:
         """The attribute, as this thread sees it."""
         return self.by_thread.get(_viewer(), self.original)
+
+    def __call__(self, *args: object) -> object:
+        """Python calls the `__get__` of a class without binding it first."""
+        return cast(Callable[..., object], self.chosen())(*args)
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         value = self.chosen()

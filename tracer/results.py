@@ -99,7 +99,7 @@ def forget_unread(traced: Traced, trace: CallTrace) -> None:
     # Checks name the arguments that they write by position, and varying sizes are taken from the parameters' shapes.
     keeps_all = bool(trace.settings.committed or trace.sizes)
     needed = [x for n, x in enumerate(inputs) if keeps_all or graph.params[n] in used or x.is_written or x.is_revealed]
-    trace.captures.forget_unread([*traced.exposed, *[x.place.register for x in needed]])
+    trace.captures.drop_unread_guards([*traced.exposed, *[x.place.register for x in needed]])
     kept = [n for n, x in enumerate(inputs) if not traced.guards.is_dropped([x.place.register])]
     if len(kept) < len(inputs):
         traced.graph = replace(graph, params=tuple(graph.params[n] for n in kept))

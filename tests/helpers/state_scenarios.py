@@ -391,6 +391,18 @@ SCENARIOS = {
     "a counter in a library's object": s(
         "b = lib.Box(1);;def f(x):;; b.value += 1;; return x * b.value;;state = lambda: b.value"
     ),
+    "the length of a library's object": warns(
+        "import weakref;;R = weakref.WeakSet();;f = lambda x: x * len(R)", "R.add(f)", needs_source=True
+    ),
+    "a library's table, by a traced index": warns(
+        "c = lib.Chain();;c.steps = range(9);;c.__class__.__getitem__ = staticmethod(abs);;f = lambda x: c[x]",
+        needs_source=True,
+    ),
+    "a library's function that changes a global in a loop": s(
+        "T = 0.0;;def g(x):;; global T;; T += 1;; return x + T;;lib.register('g', g);;"
+        "def f(x):;; x = x + T;; for _ in range(300): x = lib.find('g')(x);; return x;;state = lambda: T",
+        needs_source=True,
+    ),
     "a library's getter": warns("b = lib.Box(1);;f = lambda x: x * b.get()", "b.value += 1"),
     "a library's object as a number": warns("b = lib.Box(1);;f = lambda x: x * float(b)", "b.value += 1"),
     "a library's function of nothing": warns("f = lambda x: x * lib.setting()", "lib.SETTING += 1"),
@@ -446,6 +458,67 @@ SCENARIOS = {
         "def f(x):;; log.debug('%s', x.shape);; print(end='', file=sys.stderr);;"
         " with lock: return x * len(p.findall('aa'))",
         traces=1,
+    ),
+    "a polynomial": s("p = np.poly1d([1.0, 2]);;f = lambda x: x * p(2.0)", "p[0] += 1"),
+    "a spline": s(
+        "from scipy.interpolate import CubicSpline;;c = CubicSpline([0, 1, 2], [0, 1, 4.0]);;f = lambda x: x * c(0.5)",
+        "c.c *= 2",
+    ),
+    "a library's counter in a loop": s(
+        "b = lib.Box(0);;def f(x):;; for _ in range(200):;;  b.value += 1;;  x = x + b.value;; return x"
+    ),
+    "a library's object that is set in a branch": s(
+        "b = lib.Box(0);;def f(x):;; if x[0] > 2: b.value = 5;; return x * b.value", outcome="refused"
+    ),
+    "a changing number that a library keeps": s(
+        "b, N = lib.Box(0), 1;;def f(x):;; b.keep((N,));; return x;;state = lambda: b.value", "N += 1"
+    ),
+    "a number that goes through a library's object": s(
+        "b = lib.Box(1.0);;def f(x):;; b.keep(b.value + 1);; return x * b.value;;state = lambda: b.value"
+    ),
+    "a context variable that the function sets": s(
+        "import contextvars;;v = contextvars.ContextVar('v');;def f(x):;; t = v.set(x * 2);; y = v.get();;"
+        " v.reset(t);; return y",
+        traces=1,
+    ),
+    "a large list that a library keeps": s(
+        "b, L = lib.Box(0), list(range(300));;def f(x):;; b.keep(L);; return x;;state = lambda: sum(b.value)"
+    ),
+    # What a copy of a function or of its globals could get wrong
+    "a global that another thread reads": s(
+        "from concurrent.futures import ThreadPoolExecutor;;K, W = 1, np.ones(2);;g = lambda n: n * K * W;;"
+        "def f(x):;; with ThreadPoolExecutor(1) as p: return x * sum(p.map(g, [1, 2]))",
+        "W += 1",
+    ),
+    "annotations": s("K = 1;;def g(a: int): return K;;f = lambda x: x * len(g.__annotations__)"),
+    "a function in an enum": s(
+        "import enum;;g = lambda x: np.abs(x);;class E(enum.Enum): A = (g, 2);;"
+        "f = lambda x: x * E((g, 2)).value[1] * (E.A.value[0] is g)"
+    ),
+    "a default of a class that is met twice": s(
+        "K = 1;;g = lambda: K;;class C:;; def __init__(s, a=g): s.k = a();;c = C();;f = lambda x: x * c.k * C().k",
+        "K += 1",
+    ),
+    "a descriptor": s(
+        "K = 1;;class D:;; def __get__(s, o, t): return K;;class C: k = D();;c = C();;f = lambda x: x * c.k", "K += 1"
+    ),
+    "globals().setdefault": s("K = 2;;f = lambda x: x * globals().setdefault('K', 5);;state = lambda: K"),
+    "a cache that reads an assigned global": s(
+        "K = 1;;g = functools.cache(lambda: K);;def f(x):;; global K;; K = 5;; return x * g();;state = lambda: K"
+    ),
+    "a cache that sets a global": s(
+        "W = None;;@functools.cache;;def init():;; global W;; W = np.ones(2);;def f(x):;; if W is None: init();;"
+        " return x * W",
+        traces=2,
+    ),
+    "a cached method of a new object": s(
+        "class C:;; def __init__(s, x): s.x = x;; @functools.cache;; def g(s): return s.x * 2;;f = lambda x: C(x).g()"
+    ),
+    "a clock in a dict": s("S = {'t': 0.0};;def f(x):;; S['t'] += 0.5;; return x;;state = lambda: S", traces=2),
+    "a dict of histories": s(
+        "H = {'a': [], 'b': []};;def f(x):;; H['a'].append(x.sum());; H['b'].append('text');; return x;;"
+        "state = lambda: H",
+        traces=2,
     ),
     # Random numbers
     "from numpy import random": warns("from numpy import random;;f = lambda x: x + random.rand(2)"),

@@ -5,6 +5,7 @@ import gc
 import importlib
 import linecache
 import os
+import queue
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.sparse.linalg
 from oracle import assert_same
 from state_scenarios import CONFIG, LIBRARY, SCENARIOS
 
@@ -165,6 +167,20 @@ def test_another_threads_write_is_kept_and_never_replayed(source, place, load):
         assert eval(place, vars(module)) is first
 
 
+def test_another_threads_write_to_a_global_during_a_loop(load):
+    source = "LR = 1.0\nclass C:\n  def rate(s): return LR\nc = C()\ndef f(x):\n  for _ in range(300):\n"
+    module = load(source + "    x = x + LR * bool(c)\n    go.put(1)\n    with gate: pass\n  return x")
+    module.go, module.gate = queue.SimpleQueue(), threading.Lock()
+    module.gate.acquire()
+    thread = threading.Thread(target=lambda: (module.go.get(), setattr(module, "LR", 5.0), module.gate.release()))
+    thread.start()
+    f = ft.jit(module.f)
+    assert_same(f(X), X + 300)
+    assert module.LR == 5
+    module.LR = 1.0
+    assert_same((f(X), module.LR), (X + 300, 1.0))
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -179,3 +195,9 @@ def test_the_guards_of_a_call_do_not_grow_with_what_it_does_not_read(source, loa
         (f := ft.jit(load(source.format(n=n)).f))(X)
         counts.append(len(f._plans._traces[0][0].mapping.guards))
     assert counts[0] == counts[1] < 30
+
+
+def test_c_code_that_rejects_a_traced_array_is_still_named_when_its_call_is_watched():
+    factors = scipy.sparse.linalg.splu(scipy.sparse.csc_array(np.eye(2)))
+    with pytest.raises(ft.TracingError, match="solve cannot be traced"):
+        ft.jit(lambda x: factors.solve(x))(X)

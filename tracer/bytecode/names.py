@@ -22,6 +22,7 @@ class Names(NamedTuple):
     reads: frozenset[str]  # the variables and attributes that it loads for their value
     tallies: frozenset[str]  # those that it loads only to count in or append to
     deleted: frozenset[str]  # the globals in its `del` statements
+    only_reads: bool  # whether it neither assigns to a global nor imports
 
 
 @functools.lru_cache(maxsize=4096)
@@ -29,6 +30,7 @@ def names_in(code: CodeType) -> Names:
     """What `code` may reach by name."""
     bytecode = bytecode_of(code)
     named: list[str] = []
+    only_reads = not any(x.name in ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME") for x in bytecode.instructions)
     attributes, reads, tallies, deleted = (set[str]() for _ in range(4))
     for index, (kind, name, *_) in enumerate(bytecode.instructions):
         if not isinstance(name, str):
@@ -50,14 +52,16 @@ def names_in(code: CodeType) -> Names:
             reads |= inner.reads
             tallies |= inner.tallies
             deleted |= inner.deleted
+            only_reads &= inner.only_reads
         else:
             parts = constant if isinstance(constant, tuple | frozenset) else [constant]
             attributes.update(part for part in parts if isinstance(part, str))
-    return Names(tuple(dict.fromkeys(named)), *map(frozenset, (attributes, reads, tallies, deleted)))
+    groups = frozenset(attributes), frozenset(reads), frozenset(tallies), frozenset(deleted)
+    return Names(tuple(dict.fromkeys(named)), *groups, only_reads)
 
 
 def _only_adds(bytecode: Bytecode, load: int) -> bool:
-    """Whether a load is that of `n` in `n += ...`, `n.append(...)` or `n[constant] += ...`."""
+    """Whether a load is that of `n` in `n += ...`, `n.append(...)`, `n[key].append(...)` or `n[constant] += ...`."""
     after = bytecode.instructions[load + 1 : load + 4]
     if after[0].name in ("LOAD_ATTR", "LOAD_METHOD"):
         return after[0].argument in ("append", "add")
@@ -65,5 +69,7 @@ def _only_adds(bytecode: Bytecode, load: int) -> bool:
         return True
     if (use := bytecode.use_of(load)) is None:
         return False
-    user = bytecode.instructions[use.at]
+    user, following = bytecode.instructions[use.at], bytecode.instructions[use.at + 1 : use.at + 2]
+    if use.operand == 0 and (user.name == "BINARY_SUBSCR" or (user.name, user.argument) == ("BINARY_OP", "[]")):
+        return any(x.name in ("LOAD_ATTR", "LOAD_METHOD") and x.argument == "append" for x in following)
     return user.name == "BINARY_OP" and str(user.argument).endswith("=") and use.operand == 0

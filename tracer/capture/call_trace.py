@@ -1,13 +1,15 @@
 """The outermost trace, and the way into its walk for functions that are met in the middle of it."""
 
 import functools
+from types import FunctionType
 from typing import TypeVar
 
 from fusetrace.tracer.capture.guards import Guards
 from fusetrace.tracer.capture.inputs import Inputs
 from fusetrace.tracer.capture.lessons import Lessons
 from fusetrace.tracer.capture.reads import Reads
-from fusetrace.tracer.trace import Settings, Storage, Trace, current
+from fusetrace.tracer.capture.walk import is_users_function
+from fusetrace.tracer.trace import Settings, Storage, Trace, active, current
 
 T = TypeVar("T")
 
@@ -53,6 +55,12 @@ def current_captures() -> Reads:
 def captured(obj: T) -> T:
     """What the current trace should use in place of `obj`, whose arrays become hidden arguments."""
     return current_captures().capture(obj, name_of(obj))
+
+
+def adopted(function: T) -> T:
+    """`captured`, for a function of the user's, which may have come from where no walk goes: a library, say."""
+    found: object = function
+    return captured(function) if type(found) is FunctionType and is_users_function(found) and active() else function
 
 
 def name_of(function: object) -> str:

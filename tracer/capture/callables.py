@@ -89,6 +89,9 @@ class Functions(Attributes):
         for name, value in parts.items():
             setattr(copy, name, value)
         copy.__qualname__, copy.__module__, copy.__doc__ = extra.__qualname__, extra.__module__, extra.__doc__
+        for name in ("__annotate__" if hasattr(extra, "__annotate__") else "__annotations__", "__type_params__"):
+            if getattr(extra, name, None):
+                setattr(copy, name, getattr(extra, name))
         return copy
 
 
@@ -259,5 +262,5 @@ def _is_model(obj: object) -> bool:
 
 
 def _is_third_partys(cls: type) -> bool:
-    is_excluded = is_standard(cls.__module__) or package_of(cls.__module__) in ("numpy", "fusetrace")
+    is_excluded = is_standard(cls.__module__) or package_of(cls.__module__) in ("numpy", "scipy", "fusetrace")
     return not (is_excluded or hasattr(cls, "__array__")) and is_pure_python(cls)

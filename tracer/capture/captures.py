@@ -36,7 +36,7 @@ from fusetrace.tracer.capture.callables import (
 from fusetrace.tracer.capture.guards import Place
 from fusetrace.tracer.capture.inputs import Inputs, import_array, is_foreign_array, is_table, why_untraceable
 from fusetrace.tracer.capture.lessons import Lessons
-from fusetrace.tracer.capture.namespaces import Namespace
+from fusetrace.tracer.capture.namespaces import Namespace, needs_namespace
 from fusetrace.tracer.capture.numbers import Sighting
 from fusetrace.tracer.capture.stand_ins import Reached, Role, StandIns
 from fusetrace.tracer.capture.unread import Unread, is_large
@@ -83,7 +83,7 @@ class Captures(Walk[Reached]):
         self.unneeded: list[int] = []  # rows that the function has turned out not to depend on
         self.are_assignments_undone = False
         self.left_as_is: list[Callable[[], None]] = []  # each undoes a change that may be another thread's
-        self.deleted: list[tuple[Reached, str]] = []  # the globals in `del` statements, which tell of no read
+        self.to_fetch: list[tuple[Reached, str]] = []  # the globals whose reads no `Namespace` will see
 
     @abstractmethod
     def namespace(self, table: dict[str, object]) -> Reached:
@@ -125,6 +125,8 @@ class Captures(Walk[Reached]):
         """Guard on an object and on all that it reaches."""
         place, obj, guards = node.place, node.place.obj, self.guards
         if known := self.reached.get(id(obj)):
+            if known.kind is CLASSES:
+                self.attributes.update(_CONSTRUCTORS)  # it was met as the class of an instance, and is now named
             if obj is known.place.obj:
                 guards.test(place, "same", known.place.register, f"is no longer the same object as {known.place.path}")
             return known
@@ -167,7 +169,7 @@ class Captures(Walk[Reached]):
             return False
         is_long = type(obj) in (dict, list, tuple, set, frozenset) and len(obj) > MOST_ENTRIES
         is_skipped = is_long or (node.is_attribute and node.name not in self.attributes and is_large(obj, self.reached))
-        return is_skipped and not node.place.path.startswith(tuple(self.lessons.opened))
+        return is_skipped and not self.lessons.is_opened(node.place.path)
 
     def _as_input(self, place: Place, role: Role) -> Tracer | None:
         """The traced array for the object at `place`, if it is to be a parameter of the graph."""
@@ -262,8 +264,12 @@ class Captures(Walk[Reached]):
     def follow_globals(self, node: Reached, function: FunctionType, names: Names) -> None:
         self.reads |= names.reads
         self.tallies |= names.tallies
-        self.link(node, "__globals__", namespace := self.namespace(function.__globals__))
-        self.deleted += [(namespace, name) for name in names.deleted]
+        namespace = self.namespace(function.__globals__)
+        self.to_fetch += [(namespace, name) for name in names.deleted]
+        if type(function.__globals__) is Namespace or needs_namespace(function):
+            self.link(node, "__globals__", namespace)
+        else:
+            self.to_fetch += [(namespace, name) for name in names.globals]
 
     def follow_class(self, cls: type) -> None:
         if id(cls) not in self.reached and any_kind_of(cls):

@@ -62,6 +62,10 @@ class Guards:
         self.objects.append(None)
         self.reasons.append(f"{source.path} {failure}")
 
+    def fail(self, source: Place, failure: str) -> None:
+        """Let no later call pass, as no object differs from itself."""
+        self.test(source, "differs", source.register, failure)
+
     def same_type(self, source: Place) -> None:
         """Require the type that `source` has now."""
         self.test(source, "type", type(source.obj), f"is no longer of type {type(source.obj).__name__}")

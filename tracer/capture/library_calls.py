@@ -4,12 +4,13 @@
 |---|---|
 | a lookup, such as `os.getenv(name)` or a mapping's `get` | made again by each call's guards |
 | a method of an opaque object, or a function that reads the outside world | a mutable snapshot |
-| another library's function that takes no arguments, or gives out an object that it keeps | the same |
+| another library's function that takes no arguments, is a getter, or returns what it keeps | the same |
 | any other of another library's, on values that are not traced | a constant snapshot |
 | any other of Python's, NumPy's or SciPy's | taken to depend on its arguments alone |
 """
 
 import contextvars
+import enum
 import functools
 import importlib
 import inspect
@@ -21,19 +22,20 @@ from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperTy
 from typing import Literal, TypeAlias, TypeVar
 
 from fusetrace.tracer.array import Tracer
-from fusetrace.tracer.bytecode.instructions import running
+from fusetrace.tracer.bytecode.instructions import bytecode_of
 from fusetrace.tracer.capture.opaque import STATELESS, Opaque, Opaques, is_third_party
-from fusetrace.tracer.capture.originals import as_key, has_stand_ins
-from fusetrace.tracer.capture.snapshots import Generators, is_generator, is_output, package_and_name, role_of
+from fusetrace.tracer.capture.originals import as_key, has_stand_ins, key_text, stand_ins_in, with_plain_numbers
+from fusetrace.tracer.capture.snapshots import Generators, is_generator, is_output, package_and_name, source_of
 from fusetrace.tracer.capture.walk import ATOMS, is_users_function
 from fusetrace.tracer.numpy import creation
 from fusetrace.tracer.sources import package_of, user_frame, user_source
 from fusetrace.tracer.trace import Snapshot
-from fusetrace.tracer.trees.containers import is_users
+from fusetrace.tracer.trees.containers import DICTS, is_users
 
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., object]
 
+ONLY_PASSES_CALLS_ON = True  # which `refusals/libraries.py` looks for
 _METHODS = (MethodType, BuiltinFunctionType, MethodWrapperType)
 
 
@@ -50,6 +52,7 @@ class LibraryCalls:
     def __init__(self, opaques: Opaques, generators: Generators, import_module: Function) -> None:
         self.opaques, self.generators, self.import_module = opaques, generators, import_module
         self.captures = opaques.captures
+        self.has_given_numbers = False  # to an object that may have acted on them, which is not to happen twice
 
     def watched(self, function: T, runs: Function | None = None) -> T | Function:
         """What to call for `function`, whose work is done by `runs`. Most need no watching, and stay as they are."""
@@ -77,8 +80,8 @@ class LibraryCalls:
             return self._draw
         if function is os.getenv or function is importlib.import_module:
             return self._getenv if function is os.getenv else lambda _, *args, **kw: self.import_module(*args, **kw)
-        if role := role_of(package, name):
-            return functools.partial(self._of_reader if role == "reader" else self._of_seeded, f"{package}.{name}()")
+        if source := source_of(package, name):
+            return functools.partial(self._of_world if source == "world" else self._of_seeded, f"{package}.{name}()")
         if (opaque := self.opaques.by_id.get(id(owner))) and not isinstance(owner, ModuleType | type):
             is_stateless = package_of(type(owner).__module__) in STATELESS
             return None if is_stateless else functools.partial(self._of_opaque, opaque, name)
@@ -96,22 +99,26 @@ class LibraryCalls:
         return function(*args, **kwargs)
 
     def _getenv(self, _: Function, key: object, default: object = None) -> object:
-        return self._get(Opaque(self.captures.guards.root(os.environ, "os.environ"), {}), key, default)
+        self.opaques.add(self.captures.guards.root(os.environ, "os.environ"))
+        return self._get(self.opaques.by_id[id(os.environ)], key, default)
 
     def _get(self, opaque: Opaque, *args: object) -> object:
         """`get`, whose last argument may be a default. That need not be plain, and is no part of the read."""
         keys = 0 if isinstance(opaque.place.obj, contextvars.ContextVar) else 1
         key = [as_key(x, self.captures) for x in args[:keys]]
-        read = operator.methodcaller("get", *key, *[_MISSING for _ in args[keys:]])
-        value = self.opaques.follow(opaque.place, read, f"{opaque.place.path}.get({', '.join(map(repr, key))})")
-        return args[-1] if value is _MISSING else value
+        opaque.read.add("get")
+        if key and (DICTS, key[0]) in opaque.assigned:
+            return opaque.assigned[DICTS, key[0]]
+        read = operator.methodcaller("get", *key, *[_Default.MISSING for _ in args[keys:]])
+        value = self.opaques.follow(opaque.place, read, f"{opaque.place.path}.get{key_text(tuple(key))}")
+        return args[-1] if value is _Default.MISSING else value
 
     def _of_seeded(self, origin: str, function: Function, /, *args: object, **kwargs: object) -> object:
         if all(x is None for x in (*args, *kwargs.values())):
             self._note(origin, "random")
         return function(*args, **kwargs)
 
-    def _of_reader(self, origin: str, function: Function, /, *args: object, **kwargs: object) -> object:
+    def _of_world(self, origin: str, function: Function, /, *args: object, **kwargs: object) -> object:
         result = function(*args, **kwargs)
         if result is not None and not is_output(result) and _is_result_used():
             self._note(origin, "mutable")
@@ -120,12 +127,20 @@ class LibraryCalls:
     def _of_opaque(self, opaque: Opaque, name: str, function: Function, /, *args: object, **kwargs: object) -> object:
         obj, origin = opaque.place.obj, f"{opaque.place.path}{name and '.'}{name}()"
         opaque.read.add(name)
-        if name == "get" and isinstance(obj, Mapping | contextvars.ContextVar) and not (kwargs or opaque.assigned):
+        if isinstance(obj, contextvars.ContextVar) and (name != "get" or opaque.settings):
+            opaque.settings += {"set": 1, "reset": -1}.get(name, 0)  # meanwhile, `get` gives the function's own value
+            return function(*args, **kwargs)
+        if name == "get" and isinstance(obj, Mapping | contextvars.ContextVar) and not kwargs:
             return self._get(opaque, *args)
-        traced = [x for x in (*args, *kwargs.values()) if isinstance(x, Tracer)]
+        is_used = _is_result_used()
+        if self.captures.inputs.trace.settings.changing and not is_used:  # a progress bar, say, must get real numbers
+            self.has_given_numbers = True
+            args, kwargs = tuple(map(with_plain_numbers, args)), {n: with_plain_numbers(x) for n, x in kwargs.items()}
+        given = (*args, *kwargs.values())
+        traced = [x for x in given if any(isinstance(y, Tracer) for y in stand_ins_in(x, self.captures))]
         references = list(map(sys.getrefcount, traced))
         result = function(*args, **kwargs)
-        if result is None or not _is_result_used():
+        if result is None or not is_used:
             if list(map(sys.getrefcount, traced)) > references:
                 self._note(origin, "kept")
         elif result is not obj and not hasattr(type(result), "__enter__"):
@@ -140,11 +155,15 @@ class LibraryCalls:
                 is_shared and type(result) not in ATOMS and not any(result is x for x in (*args, *kwargs.values()))
             )
             is_mutable = is_kept and type(result).__hash__ in (None, object.__hash__)
-            self._note(origin, "mutable" if is_mutable or not (args or kwargs) else "constant")
+            has_state = ".get" in origin or any(
+                id(x) in self.opaques.by_id and not callable(x) for x in (*args, *kwargs.values())
+            )
+            self._note(origin, "mutable" if is_mutable or has_state or not (args or kwargs) else "constant")
         return result
 
 
-_MISSING = ...  # a default that no table is likely to hold, and that a guard can compare
+class _Default(enum.Enum):
+    MISSING = enum.auto()  # which no table holds, and which a guard can compare
 
 
 def _is_users(function: object) -> bool:
@@ -156,5 +175,5 @@ def _is_result_used() -> bool:
     frame = user_frame()
     if frame is None:
         return True
-    bytecode, index = running(frame)
+    index = (bytecode := bytecode_of(frame.f_code)).index_at(frame.f_lasti)
     return [x.name for x in bytecode.instructions[index + 1 : index + 2]] != ["POP_TOP"]

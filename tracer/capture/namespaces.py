@@ -9,10 +9,15 @@ those that other threads make meanwhile. No source is needed for that, and no gu
 
 import builtins
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Protocol
 
+from fusetrace.tracer.bytecode.names import names_in
 from fusetrace.tracer.process import ABSENT
+from fusetrace.tracer.trees.containers import is_users
+
+_SEE_GLOBALS = ("globals", "eval", "exec", "id", "__import__")  # the built-ins that read globals, or that we replace
+_DEEPEST_CALLS = 2  # that are searched, which keeps the search short
 
 # Python reads and writes these without asking the subclass. They say which module this is, and are no state.
 PYTHONS_OWN = frozenset(
@@ -46,7 +51,7 @@ class Namespace(dict[str, object]):
         self.fetcher = None
         self._builtins.update(self._real_builtins)
         for name in self.held():
-            self.pop(name, None)
+            super().pop(name, None)
 
     def held(self) -> dict[str, object]:
         """What has been read or assigned so far."""
@@ -65,6 +70,22 @@ class Namespace(dict[str, object]):
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self.get(name, ABSENT) is not ABSENT
+
+    def setdefault(self, name: str, default: object = None) -> object:
+        return self[name] if name in self else super().setdefault(name, default)
+
+    def pop(self, name: str, *default: object) -> object:
+        value = self.get(name, ABSENT)
+        return super().pop(name, *(default if value is ABSENT else [value]))
+
+    def __delitem__(self, name: str) -> None:
+        self.pop(name)
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def __bool__(self) -> bool:
+        return True
 
     def copy(self) -> dict[str, object]:
         """All of the module's globals, which thereby count as read."""
@@ -108,6 +129,9 @@ class ModuleStandIn:
             return fallback(name)
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
+    def __dir__(self) -> Iterable[str]:
+        return list(vars(self))
+
 
 def module_of(table: dict[str, object]) -> dict[str, object]:
     """The real globals behind a function's."""
@@ -117,3 +141,25 @@ def module_of(table: dict[str, object]) -> dict[str, object]:
 def present(table: dict[str, object], names: Iterable[str]) -> list[str]:
     """Those of `names` that some globals have. None counts as read for that."""
     return sorted(name for name in names if name in module_of(table) or dict.__contains__(table, name))
+
+
+def needs_namespace(function: FunctionType, enclosing: frozenset[FunctionType] = frozenset()) -> bool:
+    """Whether a function's globals may hold state. Many name only NumPy, and need no copy that `is` could tell."""
+    names = names_in(function.__code__)
+
+    def is_fixed(name: str) -> bool:
+        obj = function.__globals__.get(name, ABSENT)
+        if type(obj) is FunctionType and is_users(obj.__globals__.get("__name__")):
+            return obj in enclosing or not (
+                obj.__closure__ or _has_parts(obj) or needs_namespace(obj, enclosing | {obj})
+            )
+        if issubclass(type(obj), ModuleType):
+            return getattr(obj, "__name__", None) in ("numpy", "math", "fusetrace")
+        return name not in _SEE_GLOBALS if obj is ABSENT else issubclass(type(obj), type)
+
+    return len(enclosing) > _DEEPEST_CALLS or not (names.only_reads and all(map(is_fixed, names.globals)))
+
+
+def _has_parts(function: FunctionType) -> bool:
+    """Whether a function may hold arrays itself, and so be copied."""
+    return bool(function.__defaults__ or function.__kwdefaults__ or vars(function))

@@ -24,18 +24,19 @@ from fusetrace.ir.errors import Source, TracingError
 from fusetrace.tracer.capture.captures import Captures
 from fusetrace.tracer.capture.guards import Place
 from fusetrace.tracer.capture.inputs import is_foreign_array
-from fusetrace.tracer.capture.originals import as_key, has_stand_ins
+from fusetrace.tracer.capture.originals import as_key, has_stand_ins, key_text
 from fusetrace.tracer.capture.rebinding import SETTER, Rebinding
 from fusetrace.tracer.capture.snapshots import is_output
 from fusetrace.tracer.capture.walk import ATOMS
 from fusetrace.tracer.numpy.creation import MAKERS, stand_in
+from fusetrace.tracer.numpy.dispatch import has_tracers
 from fusetrace.tracer.process import ABSENT, on_exit
 from fusetrace.tracer.sources import is_standard, package_of, user_source
-from fusetrace.tracer.trace import Snapshot, current
-from fusetrace.tracer.trees.containers import DICTS, Kind
+from fusetrace.tracer.trace import MergeError, Snapshot, current
+from fusetrace.tracer.trees.containers import DICTS, INSTANCES, Kind, is_pure_python
 from fusetrace.tracer.trees.statics import KEYED
 
-# The modules, classes and callables of these hold no settings worth a guard. Of Python's own, a few modules do.
+# The modules, classes and methods of these hold no settings worth a snapshot. Of Python's own, a few modules do.
 STATELESS = frozenset(["numpy", "scipy", "numba", "jax", "jaxlib", "fusetrace", "logging"])
 _STATE_OF_MODULES = {"os": ("environ",), "sys": ("argv", "modules"), "time": (), "numpy.random": ()}
 _IMMUTABLE = ("jax", "jaxlib", "fusetrace")  # the packages whose opaque holders of data never change
@@ -55,7 +56,8 @@ class Opaque:
 
     place: Place  # where guards find it, whichever way it was reached
     attributes: dict[str, object]  # as they were at first
-    read: set[Hashable] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)  # the names of its attributes, and "[]" for any entry
+    settings: int = 0  # of a context variable: how many more times it has been set than reset
     assigned: dict[tuple[Kind, Hashable], object] = field(default_factory=dict)
 
 
@@ -63,7 +65,9 @@ def is_value(obj: object) -> bool:
     """Whether `obj` is hashed by what it holds, which thus never changes, as with a path or a date."""
     cls = type(obj)
     is_compared = cls.__eq__ is not object.__eq__ or issubclass(cls, enum.Enum)
-    return is_compared and cls.__hash__ is not None and not is_foreign_array(obj)
+    with contextlib.suppress(TypeError):  # it cannot be hashed
+        return is_compared and not is_foreign_array(obj) and hash(obj) != id(obj)
+    return False
 
 
 def is_third_party(module: object) -> bool:
@@ -74,10 +78,12 @@ def is_third_party(module: object) -> bool:
 class Opaques:
     """The opaque objects that one call has come upon."""
 
-    def __init__(self, captures: Captures, follow: Follow, watched: Callable[[object], object]) -> None:
-        self.captures, self.guards, self.follow, self.watched = captures, captures.guards, follow, watched
+    def __init__(self, captures: Captures, follow: Follow, as_loaded: Callable[[object], object]) -> None:
+        self.captures, self.guards, self.follow, self.as_loaded = captures, captures.guards, follow, as_loaded
         self.by_id: dict[int, Opaque] = {}
-        self._ways: list[tuple[Place, Source | None, dict[str, object]]] = []  # each path to one, and its attributes
+        self._arrivals: list[
+            tuple[Place, Source | None, dict[str, object]]
+        ] = []  # each path to one, and its attributes
 
     def add(self, place: Place, is_fresh: bool = False) -> None:
         """Take in an object. One that `is_fresh` is made anew by each read, so its identity is not guarded."""
@@ -90,10 +96,23 @@ class Opaques:
             is_stateless = callable(obj) and (package in (*STATELESS, "builtins", "operator") or inspect.isroutine(obj))
             has_state = not (is_stateless or is_value(obj) or is_output(obj) or is_foreign_array(obj))
             attributes = dict(object.__getattribute__(obj, "__dict__")) if type(obj).__dictoffset__ else {}
-            if not (is_stateless or self._guard_buffer(place)):
-                self._ways.append((place, user_source(), attributes))
+            if package in ("numpy", "scipy") and is_pure_python(type(obj)):
+                self._guard_parameters(place)
+            elif not (is_stateless or self._guard_buffer(place)):
+                self._arrivals.append((place, user_source(), attributes))
         if has_state and id(obj) not in self.by_id:
             self.by_id[id(obj)] = Opaque(place if is_fresh else self.guards.root(obj, place.path), attributes)
+
+    def _guard_parameters(self, place: Place) -> None:
+        """The methods of a spline or a distribution depend on its attributes alone, so they need no snapshot."""
+        table = self.guards.apply(place, INSTANCES.peek)
+        for name, value in table.obj.items():
+            if not name.startswith("__") and (type(value) in (*ATOMS, tuple, dict) or isinstance(value, KEYED)):
+                entry = self.guards.step(table, "lookup", name, value, f"{place.path}.{name}")
+                if getattr(value, "nbytes", 0) <= _MOST_BYTES:
+                    self.guards.same_value(entry, "changed")
+                else:
+                    self.guards.test(entry, "is", value, "changed")
 
     def _guard_buffer(self, place: Place) -> bool:
         """Compare the bytes of an `array.array`, say, which NumPy may read without the front end seeing it."""
@@ -121,29 +140,35 @@ class Opaques:
                 getattr(obj if type(obj) is type else type(obj), name, None)
             )
         value = self.follow(opaque.place, operator.attrgetter(name), path) if is_state else getattr(obj, name)
-        return stand_in(value) if id(value) in MAKERS else self.watched(value)
+        return stand_in(value) if id(value) in MAKERS else self.as_loaded(value)
 
     def entry(self, opaque: Opaque, key: object) -> object:
         """`obj[key]`."""
-        key = as_key(key, self.captures)
-        opaque.read.add(DICTS)
+        opaque.read.add("[]")
+        if has_tracers(key := as_key(key, self.captures)):
+            current().findings.snapshots[Snapshot(user_source(), f"{opaque.place.path}[...]", "mutable")] = None
+            return opaque.place.obj[key]
         if isinstance(key, Hashable) and type(key) is not slice and (DICTS, key) in opaque.assigned:
             return opaque.assigned[DICTS, key]
-        return self.follow(opaque.place, operator.itemgetter(key), f"{opaque.place.path}[{key!r}]")
+        return self.follow(opaque.place, operator.itemgetter(key), f"{opaque.place.path}[{key_text(key)}]")
 
     def assign(self, opaque: Opaque, kind: Kind, key: Hashable, value: object) -> None:
         """Set an attribute or an entry, which every call then does. The object itself never gets a stand-in."""
         obj, is_outermost = opaque.place.obj, current() is self.captures.inputs.trace
+        if self.captures.open_region():
+            message = f"it assigns to `{opaque.place.path}`, which is a library's {type(obj).__name__}"
+            raise MergeError(f"{message}. Assign to a variable, and store that afterwards.", user_source())
         if has_stand_ins(value, self.captures):
             if not is_outermost:
-                message = f"a loop, a branch or a transform assigns a traced value to `{opaque.place.path}`"
+                message = f"a transform assigns a traced value to `{opaque.place.path}`"
                 raise TracingError(f"{message}, which is a {type(obj).__name__}. Return it instead.", user_source())
         elif is_outermost and self.captures.lessons.is_for_calls and type(key) in (str, int):
             on_exit(functools.partial(_put_back, obj, kind, key, _peek(obj, kind, key)))
             kind.put(obj, key, value)  # for the object's own methods to see
         else:
             kind.put(obj, key, value)
-            opaque.assigned.pop((kind, key), None) if type(key) in (str, int) else None
+            if type(key) in (str, int):
+                opaque.assigned.pop((kind, key), None)
             return
         opaque.assigned[kind, key] = value
 
@@ -154,7 +179,7 @@ class Opaques:
 
     def guard_unseen_reads(self) -> None:
         """Code that the front end did not convert may have read the plain attributes that it names."""
-        for place, _, attributes in self._ways:
+        for place, _, attributes in self._arrivals:
             seen = self.by_id[id(place.obj)].read if id(place.obj) in self.by_id else set()
             for name in sorted(self.captures.attributes.intersection(attributes) - seen):
                 if type(value := attributes[name]) in ATOMS or isinstance(value, KEYED):
@@ -163,7 +188,7 @@ class Opaques:
 
     def snapshots(self) -> Iterator[Snapshot]:
         """The holders of data that were used as a whole, such as an iterator in a `for` or a table in arithmetic."""
-        for place, source, _ in self._ways:
+        for place, source, _ in self._arrivals:
             obj, opaque = place.obj, self.by_id.get(id(place.obj))
             is_data = any(hasattr(type(obj), name) for name in _DATA_METHODS) and not callable(obj)
             is_fixed = is_value(obj) or is_output(obj) or package_of(type(obj).__module__) in _IMMUTABLE
@@ -224,9 +249,9 @@ class Reader:
         opaques, opaque = _parts(self)
         if not hasattr(type(opaque.place.obj), "__contains__"):  # Python would iterate
             return key in opaque.place.obj
-        opaque.read.add(DICTS)
+        opaque.read.add("[]")
         read = operator.methodcaller("__contains__", key := as_key(key, opaques.captures))
-        return opaques.follow(opaque.place, read, f"{key!r} in {opaque.place.path}")
+        return opaques.follow(opaque.place, read, f"{key_text(key)} in {opaque.place.path}")
 
     def __len__(self) -> int:
         opaques, opaque = _parts(self)

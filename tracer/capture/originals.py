@@ -4,11 +4,16 @@ from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
+from fusetrace.ir.errors import TracingError
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.capture.callables import CELLS, CLASSES, MODULES, any_kind_of
 from fusetrace.tracer.capture.captures import Captures
+from fusetrace.tracer.capture.walk import ATOMS
+from fusetrace.tracer.refusals.log import forgive
 
 T = TypeVar("T")
+
+OBJECT_KEY = "<object>"
 
 
 def with_originals(function: T, captures: Captures) -> T:
@@ -19,7 +24,9 @@ def with_originals(function: T, captures: Captures) -> T:
         if isinstance(obj, Tracer) or id(obj) in enclosing:
             return obj
         if node := captures.reached.get(id(obj)):
-            captures.guards.test(node.place, "is", node.place.obj, "is another object, and a callback holds it")
+            captures.guards.test(
+                node.place, "is", node.place.obj, "is another object, and a callback or a cache holds it"
+            )
             return node.place.obj
         if (kind := any_kind_of(obj)) is None or (kind.is_mutable and kind is not CELLS):
             return obj
@@ -58,7 +65,27 @@ def has_stand_ins(value: object, captures: Captures) -> bool:
 
 def as_key(obj: object, captures: Captures) -> object:
     """`obj` as the plain function would have it, for a table that outlives the trace. That then holds for it alone."""
-    if isinstance(obj, Tracer) and obj.form != "array":
-        value = obj.value("a key", is_discrete=True, as_int=True)
-        return value.item() if obj.form == "python" else value[()]
-    return tuple(as_key(x, captures) for x in obj) if type(obj) is tuple else with_originals(obj, captures)
+    return with_originals(with_plain_numbers(obj), captures)
+
+
+def key_text(key: object) -> str:
+    """How a path shows a key. The user's own `__repr__` is not run."""
+    if type(key) is tuple:
+        return f"({', '.join(map(key_text, key))})"
+    return repr(key) if type(key) in ATOMS else OBJECT_KEY
+
+
+def with_plain_numbers(obj: object) -> object:
+    """`obj`, or a tuple or slice like it, with the values of its traced numbers as far as tracing can have them."""
+    if type(obj) is slice:
+        return slice(*map(with_plain_numbers, (obj.start, obj.stop, obj.step)))
+    if type(obj) is tuple:
+        return tuple(map(with_plain_numbers, obj))
+    if not isinstance(obj, Tracer) or obj.form == "array":
+        return obj
+    try:
+        value = obj.value("a library", as_int=True)
+    except TracingError as error:
+        forgive(error)
+        return obj
+    return value.item() if obj.form == "python" else value[()]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.bytecode.names import Names
 from fusetrace.tracer.capture.callables import CLASSES, NAMESPACES, SETS, any_kind_of
-from fusetrace.tracer.capture.namespaces import present
+from fusetrace.tracer.capture.namespaces import Namespace, present
 from fusetrace.tracer.capture.walk import ATOMS, Walk
 from fusetrace.tracer.trees.containers import INSTANCES, Entries, Kind
 
@@ -109,9 +109,16 @@ class Reach(Walk[object]):
             self.pending += map(vars(node).get, present(vars(node), self.attributes))
 
     def follow_globals(self, node: object, function: FunctionType, names: Names) -> None:
+        if type(function.__globals__) is not Namespace:
+            self.follow_code(function, names)
+            return
         entries = {name: function.__globals__.get(name) for name in names.globals}
         self.pending += entries.values()
         self.records.append(Record(function.__globals__, NAMESPACES, entries))
+
+    def follow_code(self, function: FunctionType, names: Names) -> None:
+        """A function that runs in a trace with its real globals uses only code from them, and no data."""
+        self.pending += [x for x in map(function.__globals__.get, names.globals) if isinstance(x, FunctionType | type)]
 
     def follow_class(self, cls: type) -> None:
         self.pending.append(cls)

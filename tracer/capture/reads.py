@@ -8,12 +8,14 @@ So a trace rests on the globals that were really read, absent ones included, and
 """
 
 import builtins
+import contextlib
 import functools
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from types import MethodType, ModuleType
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import FunctionType, MethodType, ModuleType
 from typing import TypeVar, cast
 
 import numpy as np
@@ -28,7 +30,8 @@ from fusetrace.tracer.capture.lessons import Lessons
 from fusetrace.tracer.capture.library_calls import LibraryCalls, with_sharing
 from fusetrace.tracer.capture.namespaces import Namespace, module_of
 from fusetrace.tracer.capture.opaque import Opaque, Opaques, Reader, is_value
-from fusetrace.tracer.capture.originals import as_key
+from fusetrace.tracer.capture.originals import OBJECT_KEY, as_key, has_stand_ins, key_text
+from fusetrace.tracer.capture.reach import reach
 from fusetrace.tracer.capture.snapshots import Generators, is_generator
 from fusetrace.tracer.capture.stand_ins import Reached, Role
 from fusetrace.tracer.capture.walk import ATOMS
@@ -55,10 +58,13 @@ class Reads(Captures):
         self.failure: Exception | None = None  # of the walk, which the function's own `except` must not hide
         self.pinned: set[int] = set()  # the registers of objects that were found by their identity, and not by a path
         self.unopened: list[str] = []  # the paths of the large containers that have stand-ins
-        self.needed: list[str] = []  # and of those among them that the function turned out to need
+        self.wanted_whole: list[str] = []  # and of those among them that the function turned out to need
         self.generators = Generators()
         self.opaques = Opaques(self, self.follow, self._as_loaded)
         self.library_calls = LibraryCalls(self.opaques, self.generators, self._import_module)
+        self._thread = threading.get_ident()
+        self._read_by_threads: list[tuple[Namespace, str]] = []  # those that the function has handed work to
+        self._own_caches: dict[object, Callable[..., object]] = {}
         self._namespaces: list[Namespace] = []
         self._absent: set[tuple[Reached, str]] = set()
         self._followed: dict[Hashable, Reached] = {}  # the latest result of each read, which a loop may repeat
@@ -68,8 +74,8 @@ class Reads(Captures):
         was_walking, self.is_walking = self.is_walking, True
         try:
             stand_ins = self.replace(visit())
-            while self.deleted:
-                self._fetch(*self.deleted.pop())
+            while self.to_fetch:
+                self._fetch(*self.to_fetch.pop())
             return stand_ins
         except RecursionError:
             self.failure = too_deep(f"the objects along `{max(self.guards.reasons, key=len)[:60]}...`")
@@ -89,6 +95,8 @@ class Reads(Captures):
             if node.seen is not node.place.obj or not node.is_replaced:  # nothing is left to make
                 return cast(T, node.seen)
         (found,) = self.walk(lambda: [node or self.visit(Reached(self.guards.root(obj, path), Role.CAPTURED, path))])
+        if not node and type(found) is FunctionType and id(found.__globals__) in self.reached:
+            self._note_region(self.reached[id(found.__globals__)])
         return cast(T, found)  # a stand-in passes for its original
 
     def visit(self, node: Reached) -> Reached:
@@ -121,12 +129,19 @@ class Reads(Captures):
 
     def fetch(self, namespace: Namespace, name: str) -> object:
         if not self._is_own_read():
+            if threading.get_ident() != self._thread:
+                self._read_by_threads.append((namespace, name))
             return namespace.module.get(name, ABSENT)
         scope = self.reached[id(namespace)]
         if name in scope.contents:  # the function has deleted it
             return ABSENT
         value = self._fetch(scope, name)
         return value if name in scope.contents or value is ABSENT else self._as_loaded(value, name)
+
+    def guard_threads_reads(self) -> None:
+        """Another thread has had these globals themselves, so the trace rests on the contents of their arrays too."""
+        for array in reach([namespace.get(name) for namespace, name in self._read_by_threads])[0]:
+            array.value("another thread's read")
 
     def fetch_names(self, namespace: Namespace) -> Iterable[str]:
         names = tuple(namespace.module)
@@ -215,7 +230,7 @@ class Reads(Captures):
             failing = self.guards.step(source, "apply", functools.partial(_error_of, read), type(error), path)
             self.guards.test(failing, "is", type(error), "is no longer missing")
             raise
-        key = id(source.obj), path
+        key = id(source.obj), path, read if OBJECT_KEY in path else None
         if key not in self._followed or self._followed[key].place.obj is not obj:
             place = self.guards.step(source, "apply", read, obj, path)
             if not (is_shared or _is_looked_into(obj)):
@@ -246,7 +261,9 @@ class Reads(Captures):
             return self.follow(place, read, place.path + label, node.role)
 
         self.unopened.append(place.path)
-        node.replace_by(Unopened(Access(type(place.obj), follow, lambda: self.needed.append(place.path))))
+        node.replace_by(
+            Unopened(Access(place.obj, follow, lambda: self.wanted_whole.append(place.path), self._is_own_read))
+        )
         self.reached[id(node.stand_in)] = node
         if type(place.obj) is not tuple:
             self.reached[id(place.obj)] = node
@@ -266,13 +283,44 @@ class Reads(Captures):
         if not self._is_own_read():
             return cached(*args, **kwargs)
         keys, keywords = [as_key(x, self) for x in args], {name: as_key(x, self) for name, x in kwargs.items()}
-        shown = ", ".join([*map(repr, keys), *[f"{name}={x!r}" for name, x in keywords.items()]])
+        if has_stand_ins([keys, keywords], self):  # no other call can have such a key
+            own = self._own_caches.setdefault(cached, functools.cache(self.capture(vars(cached)["__wrapped__"], path)))
+            return own(*args, **kwargs)
         read = operator.methodcaller("__call__", *keys, **keywords)
-        return self.follow(self.guards.root(cached, path), read, f"{path}({shown})")
+        with self._assignments_shown():
+            return self.follow(self.guards.root(cached, path), read, path + key_text((*keys, *keywords.items())))
+
+    @contextlib.contextmanager
+    def _assignments_shown(self) -> Iterator[None]:
+        """Around code that runs on the real globals. It sees the plain values assigned so far, and may assign."""
+        before = [(x, dict(x.module)) for x in self._namespaces]
+        for namespace, _ in before:
+            fetched = self.reached[id(namespace)].contents
+            assigned = {name: x for name, x in namespace.held().items() if fetched.get(name, ABSENT) is not x}
+            namespace.module.update({name: x for name, x in assigned.items() if not has_stand_ins(x, self)})
+        shown = [dict(namespace.module) for namespace, _ in before]
+        try:
+            yield
+        finally:
+            for (namespace, old), given in zip(before, shown):
+                for name, value in list(namespace.module.items()):
+                    if value is not given.get(name, ABSENT):
+                        self._fetch_anew(namespace, name)
+                    elif name not in old:
+                        del namespace.module[name]
+                    elif value is not old[name]:
+                        namespace.module[name] = old[name]
+
+    def _fetch_anew(self, namespace: Namespace, name: str) -> None:
+        """The guard on the old value stays, so the trace serves this call alone."""
+        scope = self.reached[id(namespace)]
+        self._absent.discard((scope, name))
+        for table in (namespace, scope.contents, scope.entries):
+            dict.pop(table, name, None)
 
     # Finishing
 
-    def forget_unread(self, needed: Iterable[int]) -> None:
+    def drop_unread_guards(self, needed: Iterable[int]) -> None:
         """Take back the guards on what was never read, but for the ways to the `needed` registers."""
         self.opaques.guard_unseen_reads()
         absent = [] if self.reads & _ASK_FOR_ATTRIBUTES else self.bare_functions

@@ -22,7 +22,7 @@ from fusetrace.tracer.capture.stand_ins import Reached, Role
 from fusetrace.tracer.process import ABSENT
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import MergeError, Snapshot
-from fusetrace.tracer.trees.containers import DICTS, INSTANCES, LISTS, TUPLES, Entries, Kind
+from fusetrace.tracer.trees.containers import DICTS, LISTS, TUPLES, Entries, Kind
 
 
 class Rebinding(NamedTuple):
@@ -39,7 +39,7 @@ class UnforeseenChangeError(MergeError):
 
     def __init__(self, what: str, region: Source) -> None:
         advice = "Put that in a variable before the loop or the branch."
-        super().__init__(f"it changes {what}, which it comes upon only as it runs. {advice}", region)
+        super().__init__(f"a loop or a branch changes {what}, which it comes upon only as it runs. {advice}", region)
         self.region = region
 
 
@@ -161,8 +161,7 @@ class _Changes:
         old, is_own = node.entries.get(captures.original(key)), has_stand_ins(value, captures)
         if self.kind is CLASSES and not is_own and key not in captures.attributes:
             return  # no traced code names it
-        is_number = self.kind is INSTANCES and type(value) in (int, float, complex)  # as in `self.t += dt`
-        if old and not (is_number or is_own or value is ABSENT) and _is_bookkeeping(captures, old):
+        if old and node.may_tally(value) and not (is_own or value is ABSENT) and _is_bookkeeping(captures, old):
             captures.guards.drop(old.rows)
             self.kind.put(self.obj, captures.original(key), value)
             return
@@ -171,7 +170,7 @@ class _Changes:
             previous = old.place.obj if old else self.before.get(key, ABSENT)
             undo = functools.partial(_assign, self.kind, self.obj, key, previous)
             if not is_own and captures.lessons.is_for_calls:
-                self._leave(undo)
+                self._leave_as_is(undo)
                 return
             undo()
         if value is ABSENT:
@@ -182,32 +181,32 @@ class _Changes:
     def _undo_restructuring(self) -> Iterator[Rebinding]:
         captures, node = self.captures, self.node
         is_own = has_stand_ins([*self.changed, *self.changed.values()], captures)
-        if not is_own and _is_bookkeeping(captures, node):
+        if not (is_own or node.is_item) and _is_bookkeeping(captures, node):
             captures.guards.drop(node.rows)
             return
         if not node.is_replaced:
             undo = functools.partial(_Refill(self.kind).put, self.obj, *_difference(self.kind, self.now, self.before))
             if not is_own and (captures.lessons.is_for_calls or node.role is Role.CAPTURED):
                 self.is_state = True
-                self._leave(undo)
+                self._leave_as_is(undo)
                 return
             undo()
         keys, values = _difference(self.kind, self.before, self.now)
         if self.kind is LISTS and not keys.removed and _is_log(captures, node):
             captures.unneeded += [n for n in node.rows[1:] if captures.guards.rows[n][1] == node.place.register]
-            values = self._lasting(values)
+            values = self._with_values(values)
         else:
             self.is_state = True
         yield Rebinding(node.place, _Refill(self.kind), keys, values)
 
-    def _lasting(self, items: list[object]) -> list[object]:
+    def _with_values(self, items: list[object]) -> list[object]:
         """The items for a log, without those whose values ended with a branch or a loop."""
-        trace, lasting = self.captures.inputs.trace, []
+        trace, kept = self.captures.inputs.trace, []
         for item in items:
             arrays = [x for x in stand_ins_in(item, self.captures) if isinstance(x, Tracer) and not x.is_concrete]
             ended = [x.storage.trace for x in arrays if x.storage.trace is not trace]
             if not ended:
-                lasting.append(item)
+                kept.append(item)
             elif any(inner.in_rolled_loop for inner in ended):
                 message = f"a loop appends traced values to `{self.node.place.path}`, which is the caller's list"
                 self.error = MergeError(f"{message}. Return a list that the function makes.", user_source())
@@ -215,13 +214,13 @@ class _Changes:
                 trace.findings.snapshots[Snapshot(getattr(ended[0], "source", None), self.node.place.path, "kept")] = (
                     None
                 )
-        return lasting
+        return kept
 
-    def _leave(self, undo: Callable[[], None]) -> None:
+    def _leave_as_is(self, undo: Callable[[], None]) -> None:
         place, captures = self.node.place, self.captures
         captures.left_as_is.append(undo)
         captures.lessons.copied.add(place.path)
-        captures.guards.test(place, "differs", place.register, "changed while the function was traced")
+        captures.guards.fail(place, "changed while the function was traced")
 
 
 def _assign(kind: Kind, obj: object, key: Hashable, value: object) -> None:

@@ -26,9 +26,9 @@ from fusetrace.tracer.sources import is_library, package_of
 from fusetrace.tracer.trace import Findings, Snapshot
 
 # By package and name, the functions of Python and of the array libraries that read the world outside the program.
-_READERS = re.compile(
+_WORLD = re.compile(
     r"(time|os|posix|genericpath|glob|uuid|secrets|socket|subprocess|getpass|urllib|shelve|_?sqlite3)\.(?!fspath)\w+"
-    r"|_?io\.open|builtins\.input|datetime\.(now|utcnow|today)|_?decimal\.getcontext"
+    r"|_?io\.open|builtins\.input|posixpath\.(expand\w+|abspath)|datetime\.(now|utcnow|today)|_?decimal\.getcontext"
     r"|pathlib\.(read_\w+|open|exists|is_file|is_dir|stat|iterdir|r?glob|cwd)"
     r"|numpy\.(load|loadtxt|genfromtxt|fromfile|memmap)|scipy\.(loadmat|mmread|load_npz)|pandas\.read_\w+"
 )
@@ -46,11 +46,11 @@ _shown: dict[str | tuple[str, type[Warning], int], int] = {}  # for Python's rul
 
 
 @functools.cache
-def role_of(package: str, name: str) -> Literal["reader", "seeded"] | None:
+def source_of(package: str, name: str) -> Literal["world", "seeded"] | None:
     """Whether a function reads the outside world, or makes a generator that does so unless it is given a seed."""
     return (
-        "reader"
-        if _READERS.fullmatch(f"{package}.{name}")
+        "world"
+        if _WORLD.fullmatch(f"{package}.{name}")
         else "seeded"
         if _SEEDED.fullmatch(f"{package}.{name}")
         else None

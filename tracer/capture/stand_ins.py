@@ -2,7 +2,7 @@
 
 NumPy never dispatches `W[traced]` for a real `W`, so each array that a function can reach must be replaced by a traced
 one. The user's objects cannot change, since other threads may be using them. So whatever leads to an array is copied,
-as is each function of the user's, for the sake of its globals. Nothing else is:
+as is each function whose globals may hold state, to get a `Namespace`. Nothing else is:
 
     f -> its globals -> PARAMS -> "w" -> ndarray      f, its globals and PARAMS get stand-ins
                      -> NAMES  -> 0   -> str          the function finds NAMES itself
@@ -21,11 +21,11 @@ from typing import Any, TypeGuard
 
 from fusetrace.ir.errors import Source
 from fusetrace.tracer.bytecode.instructions import bytecode_of
-from fusetrace.tracer.capture.callables import CLASSES
+from fusetrace.tracer.capture.callables import CELLS, CLASSES, NAMESPACES
 from fusetrace.tracer.capture.guards import Place
 from fusetrace.tracer.capture.walk import is_users_function
 from fusetrace.tracer.process import Override
-from fusetrace.tracer.trees.containers import INSTANCES, Entries, Kind
+from fusetrace.tracer.trees.containers import DICTS, INSTANCES, LISTS, Entries, Kind
 
 _NOT_MADE = object()
 # Converting a function may itself lead to these, or they are no plain methods.
@@ -62,6 +62,17 @@ class Reached:
     def seen(self) -> Any:
         """What the traced function has in its place."""
         return self.place.obj if self.stand_in is _NOT_MADE else self.stand_in
+
+    @property
+    def is_item(self) -> bool:
+        """Whether a dict or a list holds it, and not a variable or an attribute."""
+        return any(holder.kind in (DICTS, LISTS) for holder in self.holders)
+
+    def may_tally(self, value: object) -> bool:
+        """Whether an entry with this value may be a mere count. An instance's number is state, as is a dict's clock."""
+        if type(value) not in (int, float, complex) or self.kind in (NAMESPACES, CELLS):
+            return True
+        return self.kind is not INSTANCES and type(value) is int and not self.is_replaced
 
     def replace_by(self, stand_in: object) -> None:
         """Give it a stand-in that is no copy, such as a traced array."""

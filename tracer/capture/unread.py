@@ -55,8 +55,9 @@ class Unread:
 
     def note_read(self, instance: Reached, attribute: str) -> None:
         """Strike out an attribute."""
-        if rows := self._rows.get(instance):
-            rows.clear() if attribute in _READS_EVERYTHING else rows.pop(attribute, None)
+        if attribute in _READS_EVERYTHING and instance in self._rows:
+            self._rows[instance].clear()
+        self._rows.get(instance, {}).pop(attribute, None)
 
     def rows(self, named: Collection[str]) -> Iterator[int]:
         """The rows that lead to the attributes that are neither read nor `named`."""

@@ -16,7 +16,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fusetrace.tracer.array import Tracer, as_number
-from fusetrace.tracer.capture.call_trace import captured, current_captures
+from fusetrace.tracer.capture.call_trace import adopted, captured, current_captures
+from fusetrace.tracer.capture.namespaces import ModuleStandIn
 from fusetrace.tracer.capture.walk import is_users_function
 from fusetrace.tracer.control_flow import sequences
 from fusetrace.tracer.control_flow.branches import truth
@@ -88,8 +89,7 @@ class Converter:
     def converted(self, function: F) -> F:
         """The converted version of a Python function, which has its globals, closure and defaults."""
         assert isinstance(function, FunctionType)
-        # It may have come from where no walk could go, such as a library's registry.
-        own: FunctionType = captured(function) if active() and is_users_function(function) else function
+        own: FunctionType = adopted(function)
         if (unit := unit_of(own)) is None:
             if active():
                 context().unconverted.add(own)
@@ -163,8 +163,9 @@ def _len(x: Any, /) -> object:
 def _type(*args: Any, **kwargs: Any) -> object:
     if len(args) == 3 and (frame := user_frame()):  # a class takes the name of its module from the caller
         return type(args[0], args[1], {"__module__": frame.f_globals.get("__name__"), **args[2]}, **kwargs)
-    is_number = len(args) == 1 and isinstance(args[0], Tracer) and args[0].form == "python"
-    return args[0].__class__ if is_number or (len(args) == 1 and type(args[0]) is Unopened) else type(*args, **kwargs)
+    x = args[0] if len(args) == 1 else None
+    is_stand_in = type(x) in (Unopened, ModuleStandIn) or (isinstance(x, Tracer) and x.form == "python")
+    return x.__class__ if is_stand_in else type(*args, **kwargs)
 
 
 def _is_numbas(x: object, name: str) -> bool:

@@ -3,11 +3,13 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partialmethod
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from fusetrace.tracer.array import Tracer, as_number, new
+from fusetrace.tracer.capture.call_trace import current_captures
 from fusetrace.tracer.control_flow.branches import Truth, negate, truth
 from fusetrace.tracer.control_flow.merging.one_of import OneOf, for_each
 from fusetrace.tracer.control_flow.merging.runs import has_run, length_of
@@ -71,6 +73,8 @@ def _is(left: object, right: object) -> Truth:
             if alias.same is None or left.views or right.views:
                 raise alias.error()
             return new(current().read(alias.same), form="python")
+    if type(left) is type(right) is FunctionType and active():  # a library may hold the original of a copy
+        return current_captures().original(left) is current_captures().original(right)
     return left is right
 
 

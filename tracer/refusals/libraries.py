@@ -86,7 +86,8 @@ def frames_of(trail: TracebackType) -> list[Step]:
     while link is not None:
         steps.insert(0, Step(link.tb_frame, link.tb_lasti, link.tb_lineno))
         link = link.tb_next
-    return steps
+    # C code has no frame, so what it raises under a wrapper of ours would seem to be the wrapper's own error.
+    return [step for step in steps if not dict.get(step.frame.f_globals, "ONLY_PASSES_CALLS_ON")]
 
 
 class LibraryCall(NamedTuple):

@@ -21,6 +21,7 @@ from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.graph import Graph, Operand, Operands
 from fusetrace.ir.types import ArrayType
 from fusetrace.tracer.array import Form, Tracer, new
+from fusetrace.tracer.capture.call_trace import adopted
 from fusetrace.tracer.capture.reach import Record, reach
 from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.control_flow.sequences import expand_all
@@ -153,6 +154,7 @@ class Call(Body):
         pack: Callable[[object], T],
     ) -> T:
         """Trace the call, and return `pack` of its result."""
+        function = adopted(function)
         _, records = reach([function, *args, *kwargs.values()])
         with self.opened():
             result = converted(function)(*args, **kwargs)

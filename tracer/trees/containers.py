@@ -201,7 +201,7 @@ def kind_of(obj: object) -> Kind | None:
     if cls in _ATOMS or cls in KINDS:
         return KINDS.get(cls)
     if type(obj) is Unopened:
-        need(obj)
+        return kind_of(need(obj))
     for base in (tuple, list, dict):
         if issubclass(cls, base) and not hasattr(cls, "n_fields"):  # as `sys.version_info` has
             if _attributes(obj) and _attributes(obj) is not obj:

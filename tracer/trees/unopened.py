@@ -12,13 +12,13 @@ The stand-in is no subclass of the container, since C code would read that witho
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Collection
+from typing import NamedTuple, cast
 
 _MOST_READS = 256  # a function that makes more is reading the whole
 _WHOLE_USES = (
     *("iter", "reversed", "setitem", "delitem", "setattr", "delattr", "hash", "repr", "str", "format", "call"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "array", "copy", "deepcopy", "enter", "exit", "next", "float", "index"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "enter", "exit", "next", "float", "index"),
     *[side + name for side in ("", "r", "i") for name in ("add", "sub", "mul", "matmul", "or", "and", "xor")],
 )
 
@@ -30,9 +30,10 @@ class ContainerNeeded(BaseException):
 class Access(NamedTuple):
     """The ways to the container."""
 
-    cls: type
+    container: object
     follow: Callable[[Callable[..., object], str], object]  # applies a function to it, now and in each call's guards
     note_need: Callable[[], None]
+    is_traced: Callable[[], bool]  # not so in another thread, or once the trace has ended
 
 
 class Unopened:
@@ -46,18 +47,19 @@ class Unopened:
 
     def __getattribute__(self, name: str) -> object:
         if name == "__class__":
-            return _access(self).cls
-        return functools.partial(_get, self) if name == "get" and _access(self).cls is dict else need(self)
+            return type(_access(self).container)
+        is_get = name == "get" and type(_access(self).container) is dict
+        return functools.partial(_get, self) if is_get else getattr(need(self), name)
 
     def __getitem__(self, key: object) -> object:
         return _read(self, operator.itemgetter(key), key, "[{}]")
 
     def __contains__(self, key: object) -> object:
-        is_hashed = _access(self).cls in (dict, set, frozenset)
+        is_hashed = type(_access(self).container) in (dict, set, frozenset)
         return (
             _read(self, operator.methodcaller("__contains__", key), key, ".__contains__({})")
             if is_hashed
-            else need(self)
+            else key in need(self)
         )
 
     def __len__(self) -> int:
@@ -67,14 +69,21 @@ class Unopened:
         return bool(_read(self, bool, None, ".__bool__()"))
 
 
-def need(container: Unopened, *_: object, **__: object) -> NoReturn:
-    """Stop the trace, since it cannot do without the whole of the container."""
-    _access(container).note_need()
-    raise ContainerNeeded
+def need(container: Unopened) -> Collection[object]:
+    """Stop the trace, since it cannot do without the whole of the container. Code outside the trace gets that."""
+    access = _access(container)
+    access.note_need()
+    if access.is_traced():
+        raise ContainerNeeded
+    return cast(Collection[object], access.container)
+
+
+def _whole_use(name: str) -> Callable[..., object]:
+    return lambda self, *args: getattr(need(self), name)(*args)
 
 
 for _name in _WHOLE_USES:
-    setattr(Unopened, f"__{_name}__", need)
+    setattr(Unopened, f"__{_name}__", _whole_use(f"__{_name}__"))
 
 
 def _access(container: Unopened) -> Access:
@@ -88,9 +97,11 @@ def _get(container: Unopened, key: object, default: object = None, /) -> object:
 
 def _read(container: Unopened, read: Callable[..., object], key: object, label: str) -> object:
     object.__setattr__(container, "_reads", count := object.__getattribute__(container, "_reads") + 1)
-    if count > _MOST_READS or _access(container).cls not in (dict, list, tuple, set, frozenset) or not _is_plain(key):
-        need(container)
-    return _access(container).follow(read, label.format(repr(key)))
+    access = _access(container)
+    is_keyed = type(access.container) in (dict, list, tuple, set, frozenset) and _is_plain(key)
+    if count > _MOST_READS or not (is_keyed and access.is_traced()):
+        return read(need(container))
+    return access.follow(read, label.format(repr(key)))
 
 
 def _is_plain(key: object) -> bool:

@@ -19,7 +19,7 @@ import numpy as np
 from fusetrace.tracer.bytecode.names import Names
 from fusetrace.tracer.capture.call_trace import current_captures
 from fusetrace.tracer.capture.callables import CELLS, CLASSES, NAMESPACES, SETS
-from fusetrace.tracer.capture.namespaces import present
+from fusetrace.tracer.capture.namespaces import Namespace, present
 from fusetrace.tracer.capture.reach import Reach
 from fusetrace.tracer.sources import package_of, user_source
 from fusetrace.tracer.trace import MergeError, current
@@ -183,13 +183,19 @@ class State(Reach):
         """A global or nonlocal that is only added to counts traces, and is left to do so."""
         node = self.captures.reached.get(id(holder.obj))
         name = str(key) if holder.kind is NAMESPACES else node.name if node and holder.kind is not INSTANCES else ""
-        return current().root.is_log(name) and type(holder.entries.get(key, 0)) in (int, float)
+        value = holder.entries.get(key, 0)
+        return type(value) in (int, float) and (not node or node.may_tally(value)) and current().root.is_log(name)
 
     def _add_holders(self, names: dict[int, str]) -> None:
         held = {id(x): names[id(s.obj)] for s in self.records if id(s.obj) in names for x in s.entries.values()}
         for obj, kind, entries in self.records:
             node = self.captures.reached.get(id(obj))
-            if node and kind in (LISTS, SETS) and current().root.is_log(node.name) and not node.is_replaced:
+            if (
+                node
+                and kind in (LISTS, SETS)
+                and not (node.is_replaced or node.is_item)
+                and current().root.is_log(node.name)
+            ):
                 continue
             if kind is SETS:
                 self._outside.append(_Outside("a set", obj.copy, _refilling(obj)))
@@ -200,7 +206,9 @@ class State(Reach):
             self.holders.append(Holder(table, NAMESPACES, {key: table.get(key, UNBOUND) for key in keys}, ""))
 
     def follow_globals(self, node: object, function: FunctionType, names: Names) -> None:
-        table = function.__globals__
+        if type(table := function.__globals__) is not Namespace:
+            self.follow_code(function, names)
+            return
         if (named := self._namespaces.setdefault(id(table), (table, set()))[1]) is not None:
             named.update(names.globals)
         self.pending += [table[name] for name in names.globals if name in table]

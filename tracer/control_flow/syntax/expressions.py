@@ -33,7 +33,7 @@ from fusetrace.tracer.control_flow.syntax.variables import (
 
 # The parameters of a comprehension's function: what it iterates over, and what takes its items.
 _ITERABLE, _COLLECTOR, _TOTAL = "<iterable>", "<collector>", "<total>"
-_ACCESSORS = ("getattr", "hasattr", "setattr", "len")  # these read from their first argument, as `a.b` does
+_ACCESSORS = ("getattr", "hasattr", "setattr", "vars", "len")  # these read from their first argument, like `a.b`
 THUNK = "<thunk>"  # a parameter that takes nothing, and tells our lambdas from the user's
 
 
