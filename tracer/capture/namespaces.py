@@ -9,7 +9,7 @@ those that other threads make meanwhile. No source is needed for that, and no gu
 
 import builtins
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Protocol
 
 from fusetrace.tracer.bytecode.names import names_in
@@ -17,6 +17,7 @@ from fusetrace.tracer.process import ABSENT
 from fusetrace.tracer.trees.containers import is_users
 
 _SEE_GLOBALS = ("globals", "eval", "exec", "id", "__import__")  # the built-ins that read globals, or that we replace
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _DEEPEST_CALLS = 2  # that are searched, which keeps the search short
 
 # Python reads and writes these without asking the subclass. They say which module this is, and are no state.
@@ -157,7 +158,15 @@ def needs_namespace(function: FunctionType, enclosing: frozenset[FunctionType] =
             return getattr(obj, "__name__", None) in ("numpy", "math", "fusetrace")
         return name not in _SEE_GLOBALS if obj is ABSENT else issubclass(type(obj), type)
 
-    return len(enclosing) > _DEEPEST_CALLS or not (names.only_reads and all(map(is_fixed, names.globals)))
+    if len(enclosing) > _DEEPEST_CALLS or _makes_closures(function.__code__):
+        return True
+    return not (names.only_reads and all(map(is_fixed, names.globals)))
+
+
+def _makes_closures(code: CodeType) -> bool:
+    """Only its globals tell that a closure was made while tracing, and that its cells are not the caller's."""
+    inner = [x for x in code.co_consts if isinstance(x, CodeType)]
+    return any((x.co_freevars and x.co_name not in _COMPREHENSIONS) or _makes_closures(x) for x in inner)
 
 
 def _has_parts(function: FunctionType) -> bool:
