@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Sequence
@@ -27,7 +28,12 @@ from fusetrace.tracer.trace import OUTSIDE, Storage, current
 
 def supported(dtype: DTypeLike | None) -> DType:
     """`dtype` in native byte order, if it can be traced."""
-    result: DType = np.dtype(dtype).newbyteorder("=")
+    return _supported(np.dtype(dtype))
+
+
+@functools.cache
+def _supported(dtype: DType) -> DType:
+    result = dtype.newbyteorder("=")
     if result not in DTYPE_NAMES:
         raise UnsupportedError(f"with dtype {result}")
     return np.dtype(result.str)  # one name for types that C tells apart, such as long and long long
@@ -135,6 +141,8 @@ def each(primitive: Primitive, *xs: Tracer) -> Tracer:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape that all of `shapes` stretch to. With local sizes, it is stretching that checks them."""
+    if len(distinct := set(shapes) - {()}) == 1 and Poly not in map(type, only_shape := distinct.pop()):
+        return only_shape
     result: list[Size] = []
     for axis in range(-max(map(len, shapes), default=0), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]

@@ -27,6 +27,8 @@ from fusetrace.tracer.trace import Snapshot, Trace, active
 # These are replaced even where they are not called at once. All others keep their identity there.
 _MAKERS = "array asarray asanyarray ascontiguousarray zeros ones empty full eye identity arange linspace"
 MAKERS = {id(getattr(np, name)) for name in _MAKERS.split()} | INDEXERS.keys()
+_UNSET = {id(np.empty), id(np.ndarray), id(np.empty_like)}  # these leave the elements as they find them
+_attribute_of = ModuleType.__getattribute__
 
 
 class _Indexed:
@@ -59,7 +61,7 @@ def _with_rule(function: Callable[..., object], rule: Rule | None, only_traced: 
             if all(x.is_concrete for x in tracers_in(given)) and next(array_likes_in(given), None) is None:
                 return function(*args, **kwargs)
             watch_library_call()
-        return call(_zeroed(function, args, kwargs), rule, args, kwargs)
+        return call(_zeroed(function, args, kwargs) if id(function) in _UNSET else function, rule, args, kwargs)
 
     traced.__name__ = traced.__qualname__ = function.__name__
     return traced
@@ -87,7 +89,7 @@ class _WatchedModule(ModuleType):
     """The class of `numpy` during a trace. Other threads, our own code and NumPy's get the real attributes."""
 
     def __getattribute__(self, name: str) -> object:
-        value = ModuleType.__getattribute__(self, name)
+        value = _attribute_of(self, name)
         trace = active()
         if trace is None or trace.in_numpy:
             return value

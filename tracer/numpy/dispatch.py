@@ -11,6 +11,7 @@ Our version of a function is its *rule*. `call` tries these in turn:
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -168,6 +169,7 @@ def guarded(name: str, function: Callable[..., T], args: Sequence[object], kwarg
         trace.in_numpy = outer
 
 
+@functools.lru_cache(maxsize=1024)  # every call names its function, in case it fails
 def _name(function: Callable[..., object]) -> str:
     """A function as the user would write it, such as "np.add.reduce"."""
     owner = getattr(function, "__self__", None)

@@ -49,6 +49,7 @@ _COMPARISONS = {
 _REPEATABLE = (list, tuple, str, bytes, bytearray, collections.deque, array.array)
 _OPERANDS = (Tracer, np.ndarray, np.generic, int, float, complex, list, tuple, range, str)  # that we take ourselves
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_EQUALITIES = (np.equal, np.not_equal)
 
 
 def _between_numbers(ufunc: np.ufunc, *numbers: ArrayLike) -> Tracer | tuple[Tracer, ...]:
@@ -120,7 +121,7 @@ def _evaluate(ufunc: np.ufunc, *args: ArrayLike) -> object:
     """The rule of the operator for `ufunc`, which is that ufunc but for a few cases."""
     if all(map(is_python_number, args)):
         return _between_numbers(ufunc, *args)
-    if ufunc in (np.equal, np.not_equal) and any(x is None or isinstance(x, str) for x in args):
+    if ufunc in _EQUALITIES and any(x is None or isinstance(x, str) for x in args):
         return np.full_like(next(x for x in args if isinstance(x, Tracer)), ufunc is np.not_equal, BOOL)[()]
     if ufunc is np.power and type(args[1]) is int and args[1] == 2 and lift(args[0]).form == "array":
         return tnp.square(args[0])  # as NumPy does, which shows in the dtype for bools
