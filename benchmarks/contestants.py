@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 import scipy.special
+from algebra import ALGEBRA
 from models import MODELS
 from programs import AWKWARD, HEADLINE
 
-PROGRAMS = HEADLINE | AWKWARD | MODELS
+PROGRAMS = HEADLINE | AWKWARD | MODELS | ALGEBRA
 
 
 def our_layers() -> dict[str, Any]:

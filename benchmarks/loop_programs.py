@@ -265,3 +265,20 @@ def gaussian_kernel(points: Floats) -> Floats:
                 distance += offset * offset
             similarity[a, b] = np.exp(-distance)
     return similarity
+
+
+@timed_on(
+    "128 x 128 spins, 2,000,000 flips",
+    lambda scale: (np.where(uniform(128, 128) < 0.5, -1, 1), np.random.default_rng(1), round(2e6 * scale**2)),
+    is_smooth=False,
+)
+def ising(start: Ints, rng: np.random.Generator, flips: int) -> Ints:
+    """Metropolis's walk over the states of a magnet, with NumPy's own random numbers."""
+    spins, side = start.copy(), len(start)
+    for _ in range(flips):
+        row, column = rng.integers(0, side), rng.integers(0, side)
+        vertical = spins[row - 1, column] + spins[(row + 1) % side, column]
+        rise = 2 * spins[row, column] * (vertical + spins[row, column - 1] + spins[row, (column + 1) % side])
+        if rise <= 0 or rng.random() < np.exp(rise / -2.3):
+            spins[row, column] *= -1
+    return spins

@@ -1,6 +1,7 @@
 """Python's loops under a bare `ft.jit` and a bare `numba.njit`: `loops.py [--gradients] [PROGRAM...]`."""
 
 import argparse
+import copy
 import os
 import tempfile
 import time
@@ -28,13 +29,14 @@ class Timing(NamedTuple):
 def race(functions: Sequence[Callable[..., object]], args: tuple[object, ...]) -> list[Timing]:
     """The functions take turns, and each keeps its best time. The rest of its first call is compilation."""
     results, times = [], np.empty((_ROUNDS, len(functions)))
+    own = [copy.deepcopy(args) for _ in functions]  # since a generator among them moves on
     for turn, n in np.ndindex(times.shape):
         start = time.perf_counter()
-        result = functions[n](*args)
+        result = functions[n](*own[n])
         times[turn, n] = time.perf_counter() - start
         if turn == 0:
             results.append(np.asarray(result))
-    return [Timing(result, own[1:].min(), own[0] - own[1:].min()) for result, own in zip(results, times.T)]
+    return [Timing(result, row[1:].min(), row[0] - row[1:].min()) for result, row in zip(results, times.T)]
 
 
 def run_row(program: LoopProgram) -> tuple[list[str], float, float]:

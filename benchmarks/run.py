@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+from algebra import ALGEBRA
 from models import MODELS
 from programs import AWKWARD, HEADLINE
 
@@ -99,13 +100,13 @@ def chart(ratios: dict[str, float]) -> str:
 def main() -> None:
     """Race, and report."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("programs", nargs="*", default=[*HEADLINE, *AWKWARD, *MODELS])
+    parser.add_argument("programs", nargs="*", default=[*HEADLINE, *AWKWARD, *MODELS, *ALGEBRA])
     parser.add_argument("--peers", default="torch,numpy,numba", help="besides JAX")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="write an SVG of the headline programs here")
     options = parser.parse_args()
     best = race(["fusetrace", "jax", *filter(None, options.peers.split(","))], options.programs, options.rounds)
-    for table in (HEADLINE, AWKWARD, MODELS):
+    for table in (HEADLINE, AWKWARD, MODELS, ALGEBRA):
         if chosen := [name for name in table if name in options.programs]:
             report(best, chosen)
     if options.chart:

@@ -32,9 +32,12 @@ from fusetrace.codegen.graph_passes.ranges import propagate_ranges
 from fusetrace.codegen.graph_passes.scatters import split_scatters
 from fusetrace.codegen.graph_passes.step_products import hoist_step_products
 from fusetrace.codegen.legalize.complex_values import without_complex
+from fusetrace.codegen.legalize.draws import expand_draws
+from fusetrace.codegen.legalize.fft import expand_ffts
 from fusetrace.codegen.legalize.gpu import for_gpu
+from fusetrace.codegen.legalize.linalg import expand_linalg
 from fusetrace.codegen.legalize.shapes import check_shapes
-from fusetrace.codegen.legalize.small_matrices import write_out_small_matrices
+from fusetrace.codegen.legalize.sparse import expand_sparse
 from fusetrace.codegen.llvm import machine
 from fusetrace.codegen.llvm.splitting import split
 from fusetrace.codegen.loop_ir.control import Control, controls, leaves, symbols_bound_by
@@ -66,7 +69,10 @@ from fusetrace.ir.types import INT64, ArrayType
 GraphPass = Callable[[Graph, Target], Graph]
 # Each of these returns the graph itself if it finds nothing to do. One that does is followed by `simplify`.
 GRAPH_PASSES: dict[str, GraphPass] = {
-    "small_matrices": lambda graph, target: graph if target.is_gpu else write_out_small_matrices(graph),
+    "expand_linalg": expand_linalg,  # these come first, so that the others and `simplify` work on what they make
+    "expand_ffts": expand_ffts,
+    "expand_sparse": expand_sparse,
+    "expand_draws": lambda graph, target: expand_draws(graph) if target.has_numpy else graph,
     "convert_branches": lambda graph, _: convert_branches(graph),  # which gives the next its conditions
     "propagate_ranges": lambda graph, _: propagate_ranges(graph) if _has_checks(graph) else graph,
     "convert_checked_branches": lambda graph, _: convert_branches(graph),  # those that have lost their checks

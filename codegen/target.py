@@ -30,6 +30,7 @@ class Target:
     has_fma: bool
     cache_bytes: int = _USUAL_CACHE_BYTES  # the second-level cache of one core
     tuned_for: str = ""  # a CPU whose timings count, if it is not `cpu`
+    has_numpy: bool = False  # whether the code runs in this process, and so can call NumPy's and SciPy's
 
     @property
     def is_x86(self) -> bool:
@@ -63,7 +64,8 @@ def host() -> Target:
         width, registers, has_fma = 64, 32, bool(features.get("fma"))
     else:
         width, registers, has_fma = 32 if features.get("avx2") else 16, 16, bool(features.get("fma"))
-    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), width, registers, has_fma, _cache_bytes())
+    cpu = llvm.get_host_cpu_name()
+    return Target(triple, cpu, features.flatten(), width, registers, has_fma, _cache_bytes(), has_numpy=True)
 
 
 def x86_level(level: int) -> Target:

@@ -17,38 +17,63 @@ from typing import Any
 import numpy as np
 
 from fusetrace import _migration_hints
+from fusetrace._random import rejection
+from fusetrace._random.arguments import as_array, finished, require, shape_of
+from fusetrace._random.distributions import Distributions
 from fusetrace._transforms.control import fori_loop, scan
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, TracingError
 from fusetrace.ir.forking import hold_across_fork
 from fusetrace.ir.ops.random import lanes, philox, philox_high, philox_low
-from fusetrace.ir.types import UINT64
+from fusetrace.ir.types import UINT64, Array
 from fusetrace.tracer.array import Tracer, new, wrap_concrete
 from fusetrace.tracer.capture.call_trace import captured
 from fusetrace.tracer.numpy import base
 from fusetrace.tracer.numpy.dispatch import guarded
-from fusetrace.tracer.sizes import resolve
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active, current
 
 __all__ = [
     "Generator",
+    "beta",
+    "binomial",
+    "chisquare",
     "choice",
     "default_rng",
+    "dirichlet",
+    "exponential",
+    "f",
+    "gamma",
+    "geometric",
+    "gumbel",
     "integers",
+    "laplace",
+    "logistic",
+    "lognormal",
+    "multinomial",
+    "multivariate_normal",
+    "negative_binomial",
     "normal",
+    "pareto",
     "permutation",
+    "poisson",
     "random",
+    "rayleigh",
     "seed",
+    "shuffle",
+    "standard_cauchy",
+    "standard_exponential",
+    "standard_gamma",
     "standard_normal",
+    "standard_t",
+    "triangular",
     "uniform",
+    "weibull",
 ]
 
 _lock = hold_across_fork(threading.RLock())
-_LOG_SERIES = [2 / (2 * n + 1) for n in range(11)]
-_SINE_SERIES = [(-1) ** n / math.factorial(2 * n + 1) for n in range(12)]
 
 
-class Generator:
+class Generator(Distributions):
     """A stream of random numbers. Make one with `default_rng`."""
 
     _holds_arrays = True  # so that a compiled function updates its state in place
@@ -60,66 +85,67 @@ class Generator:
 
     def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
         """Uniform floats in [0, 1)."""
-        return _finished(_fraction(self._words(size)[0], _float_dtype(dtype)), size)
+        return finished(_fraction(self._words(size)[0], _float_dtype(dtype)), size)
 
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         """Uniform floats from `low` up to `high`, which may be arrays."""
-        low, high = _array(low), _array(high)
-        return (low + (high - low) * self.random(_shape(size, low, high)))[()]
+        low, high = as_array(low), as_array(high)
+        return (low + (high - low) * self.random(shape_of(size, low, high)))[()]
 
     def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
         """Normal floats with mean 0 and standard deviation 1."""
         dtype, (first, second) = _float_dtype(dtype), (_fraction(word, np.float64) for word in self._words(size))
-        angle = (second - 0.5) * math.pi  # Box and Muller's method; half a turn has every sine
-        return _finished(
-            (np.sqrt(-2 * _log(1 - first)) * angle * _series(angle * angle, _SINE_SERIES)).astype(dtype), size
-        )
+        return finished(rejection.box_muller(first, second).astype(dtype), size)
 
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
         """Normal floats with mean `loc` and standard deviation `scale`, which may be arrays."""
-        loc, scale = _array(loc), _array(scale)
-        _require(~(scale < 0), "scale < 0")
-        return (loc + scale * self.standard_normal(_shape(size, loc, scale)))[()]
+        loc, scale = as_array(loc), as_array(scale)
+        require(~(scale < 0), "scale < 0")
+        return (loc + scale * self.standard_normal(shape_of(size, loc, scale)))[()]
 
     def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
     ) -> Any:
         """Uniform integers from `low` up to `high`, or from 0 up to `low`. With `endpoint`, `high` is included."""
         low, high = (0, low) if high is None else (low, high)
-        least, most = _array(low), _array(high if endpoint else _array(high, keep_int=True) - 1)
+        least, most = as_array(low), as_array(high if endpoint else as_array(high, keep_int=True) - 1)
         if least.dtype.kind in "fO" or most.dtype.kind in "fO" or np.dtype(dtype).kind == "f":
             raise InvalidTypeError(
                 "integers takes integer bounds that fit 64 bits, and an integer dtype", user_source()
             )
         limits = (0, 1) if np.dtype(dtype) == bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        _require(
+        require(
             (least <= most) & (least >= limits[0]) & (most <= limits[1]),
             f"low >= high, or a bound does not fit {np.dtype(dtype)}",
         )
-        shape = _shape(size, least, most)
+        shape = shape_of(size, least, most)
         start, (fine, coarse) = least.astype(UINT64), self._words(shape)
         with np.errstate(over="ignore"):
             count = most.astype(UINT64) - start + 1  # 0 stands for 2**64
             # The whole part of count times a 128-bit fraction, whose bias is below 2**-64.
             rest = coarse * count
             offset = _high_product(coarse, count) + (rest + _high_product(fine, count) < rest)
-            return _finished((start + np.where(count == 0, coarse, offset)).astype(dtype), shape or size)
+            return finished((start + np.where(count == 0, coarse, offset)).astype(dtype), shape or size)
 
     def permutation(self, x: Any, axis: int = 0) -> Any:
         """`x` shuffled along `axis`, or for an int, `np.arange(x)` shuffled."""
         x = _population(x)
         return np.take(x, self._order(x.shape[axis], x.shape[axis]), axis)
 
+    def shuffle(self, x: Array, axis: int = 0) -> None:
+        """Permute the array `x` in place."""
+        x[...] = self.permutation(x, axis)
+
     def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0) -> Any:
         """Elements of `a` along `axis`, or of `np.arange(a)`, each with the probability in `p` or else equally."""
-        a, shape = _population(a), _shape(size)
+        a, shape = _population(a), shape_of(size)
         count, wanted = a.shape[axis], math.prod(shape)
         if (wanted and not count) or (wanted > count and not replace):
             raise InvalidValueError(
                 f"cannot take {wanted} of {count} elements{'' if replace else ' without replacement'}", user_source()
             )
         if p is not None:
-            chosen = self._weighted(_array(p).astype(np.float64), count, wanted, replace)
+            chosen = self._weighted(as_array(p).astype(np.float64), count, wanted, replace)
         else:
             chosen = self.integers(max(count, 1), size=wanted) if replace else self._order(count, wanted)
         return np.take(a, chosen.reshape(shape), axis)
@@ -143,10 +169,10 @@ class Generator:
     def _weighted(self, p: Any, count: int, wanted: int, replace: bool) -> Any:
         if p.shape != (count,):
             raise InvalidValueError(f"p must have shape ({count},), not {p.shape}", user_source())
-        _require((p >= 0).all() & (abs(p.sum() - 1) < 1e-3), "probabilities must not be negative, and must sum to 1")
+        require((p >= 0).all() & (abs(p.sum() - 1) < 1e-3), "probabilities must not be negative, and must sum to 1")
         if replace:
             return _search(p, self.random(wanted))
-        _require((p > 0).sum() >= wanted, "fewer non-zero entries in p than size")
+        require((p > 0).sum() >= wanted, "fewer non-zero entries in p than size")
 
         def take_one(left: Any, fraction: Any) -> tuple[Any, Any]:
             left[position := _search(left, fraction)] = 0
@@ -175,7 +201,7 @@ class Generator:
 
     def _words(self, size: Any) -> tuple[Any, Any]:
         """Two arrays of 64 random bits for each element of the next draw."""
-        state, shape = self._own_state(), _shape(size)
+        state, shape = self._own_state(), shape_of(size)
         if active():
             return guarded("ft.random", _traced_words, (state, shape, current().maps - self._maps), {})
         with _lock:
@@ -195,37 +221,12 @@ def _traced_words(state: Any, shape: tuple[int, ...], maps: int) -> tuple[Any, A
     return base.each(philox_low, *words), base.each(philox_high, *words)
 
 
-def _array(x: Any, keep_int: bool = False) -> Any:
-    if isinstance(x, Tracer):
-        return base.as_array(x)
-    if keep_int and isinstance(x, int):
-        return x
-    return base.lift(x) if active() and isinstance(x, list | tuple) else np.asarray(x)
-
-
 def _population(x: Any) -> Any:
-    return _indexable(_array(x) if np.ndim(x) else np.arange(operator.index(x)))
+    return _indexable(as_array(x) if np.ndim(x) else np.arange(operator.index(x)))
 
 
 def _indexable(x: Any) -> Any:
     return base.lift(x) if active() else x
-
-
-def _shape(size: Any, *parameters: Any) -> Any:
-    shapes = [base.shape_argument(x.shape) for x in parameters]
-    shape: Any = base.broadcast_shapes(*shapes) if size is None else base.shape_argument(size)
-    if any(n < 0 for n in shape) or base.broadcast_shapes(shape, *shapes) != tuple(map(resolve, shape)):
-        raise InvalidValueError(
-            f"size={size} is negative, or does not fit parameters of shapes {shapes}", user_source()
-        )
-    return shape
-
-
-def _finished(x: Any, size: Any) -> Any:
-    """As in NumPy, one number is a scalar, unless `size=()` asks for an array."""
-    if size is None:
-        return x[()]
-    return np.asanyarray(x) if isinstance(x, np.generic) and not isinstance(x, Tracer) else x
 
 
 def _float_dtype(dtype: Any) -> Any:
@@ -234,32 +235,10 @@ def _float_dtype(dtype: Any) -> Any:
     return np.dtype(dtype)
 
 
-def _require(holds: Any, message: str) -> None:
-    if isinstance(holds := holds.all(), Tracer):
-        guarded("ft.random", base.check, (holds, ValueError, message), {})
-    elif not holds:
-        raise InvalidValueError(message, user_source())
-
-
 def _fraction(word: Any, dtype: Any) -> Any:
     """The high bits of a word as the mantissa of a float between 1 and 2, less 1."""
     bits = np.dtype(f"u{np.dtype(dtype).itemsize}")
     return ((word >> (64 - np.finfo(dtype).nmant)).astype(bits) | np.ones((), dtype).view(bits)).view(dtype) - 1
-
-
-def _series(z: Any, terms: list[float]) -> Any:
-    total: Any = terms[-1]
-    for term in reversed(terms[:-1]):
-        total = total * z + term
-    return total
-
-
-def _log(x: Any) -> Any:
-    """The logarithm of a positive normal float64."""
-    exponent = (x.view(np.int64) - np.float64(math.sqrt(0.5)).view(np.int64)) >> 52
-    mantissa = (x.view(np.int64) - exponent * 2**52).view(np.float64)
-    s = (mantissa - 1) / (mantissa + 1)
-    return exponent.astype(np.int32) * math.log(2) + s * _series(s * s, _LOG_SERIES)
 
 
 def _high_product(a: Any, b: Any) -> Any:
@@ -294,5 +273,18 @@ _default = Generator()
 random, uniform, integers = _default.random, _default.uniform, _default.integers
 normal, standard_normal = _default.normal, _default.standard_normal
 permutation, choice = _default.permutation, _default.choice
+beta, binomial = _default.beta, _default.binomial
+chisquare, dirichlet = _default.chisquare, _default.dirichlet
+exponential, f = _default.exponential, _default.f
+gamma, geometric = _default.gamma, _default.geometric
+gumbel, laplace = _default.gumbel, _default.laplace
+logistic, lognormal = _default.logistic, _default.lognormal
+multinomial, multivariate_normal = _default.multinomial, _default.multivariate_normal
+negative_binomial, pareto = _default.negative_binomial, _default.pareto
+poisson, rayleigh = _default.poisson, _default.rayleigh
+shuffle, standard_cauchy = _default.shuffle, _default.standard_cauchy
+standard_exponential, standard_gamma = _default.standard_exponential, _default.standard_gamma
+standard_t, triangular = _default.standard_t, _default.triangular
+weibull = _default.weibull
 
 _migration_hints.explain_missing_names(__name__)

@@ -48,7 +48,7 @@ def accesses_by(op: Op, n: int) -> list[Access]:
             if any(origins[result] != position for result in kept):
                 found.append(Access(everything, True))  # it is replaced as a whole
         return found
-    writes = n == 0 and op.primitive.writes_in_place
+    writes = n == 0 and bool(in_place_pairs(op))
     is_window = n == 0 and isinstance(op.params, SliceParams)
     return [Access(SliceParams.of(op).window if is_window else everything, writes)]
 

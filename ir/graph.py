@@ -120,6 +120,7 @@ class Primitive:
     single_result: ClassVar[bool] = True
     is_view: ClassVar[bool] = False  # each element of the result is one of the operand's, at a computed index
     writes_in_place: ClassVar[bool] = False  # the result is the first operand with a part overwritten
+    advances_state: ClassVar[bool] = False  # the first of its results can take the place of the first operand
     is_free_to_recompute: ClassVar[bool] = False  # so the backward pass repeats it, and saves no residual
     has_regions: ClassVar[bool] = False
     binds_size: ClassVar[bool] = False  # it gives a local symbol its value, for the rest of the graph

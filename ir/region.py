@@ -100,7 +100,7 @@ def either(a: Flags, b: Flags) -> list[bool]:
 def in_place_pairs(op: Op) -> Mapping[int, int]:
     """For each result of `op` that starts as an operand, in its memory or in a copy, the position of that operand."""
     if not isinstance(op.primitive, Region):
-        return {0: 0} if op.primitive.writes_in_place else {}
+        return {0: 0} if op.primitive.writes_in_place or op.primitive.advances_state else {}
     pairs = op.primitive.in_place(op)
     sources = list(pairs.values())
     return {result: operand for result, operand in pairs.items() if sources.count(operand) == 1}

@@ -13,7 +13,7 @@ from typing import NoReturn, cast
 
 import numpy as np
 
-from fusetrace.codegen.llvm.abi import FOREIGN_TABLE, PROGRAM, RUN_TABLE, Status
+from fusetrace.codegen.llvm.abi import EXTERN, FOREIGN_TABLE, PROGRAM, RUN_TABLE, Status
 from fusetrace.codegen.pipeline import Stages
 from fusetrace.ir.errors import OutOfMemoryError
 from fusetrace.ir.files.sizes import decode_size, encode_size
@@ -27,6 +27,7 @@ from fusetrace.ir.sizes import Size, substitute
 from fusetrace.ir.types import INT64, Array, ArrayType
 from fusetrace.ir.varying import Values, check_magnitudes, magnitudes, symbols_in
 from fusetrace.runtime import cache
+from fusetrace.runtime.externs import address_of
 from fusetrace.runtime.foreign import ForeignTable
 from fusetrace.runtime.loader import LoadedCode
 from fusetrace.runtime.support import num_threads, support
@@ -78,11 +79,12 @@ class Executable(Compiled):
         if entry is None:
             cache.write(name, entry := _compile(stages))
         header, _, code = entry.partition(b"\n")
-        self.spare_words, self.is_long, lengths, *sizes = json.loads(header)
+        self.spare_words, self.is_long, lengths, externs, *sizes = json.loads(header)
         self.arena_bytes, *self._scratch_needs = (decode_size(size, symbols) for size in sizes)
         self.sizes: list[Size] = [symbol.size for symbol in symbols]
         self._foreign = ForeignTable(graph)
         imports = {RUN_TABLE: support().code[RUN_TABLE], FOREIGN_TABLE: self._foreign.address}
+        imports |= {symbol: address_of(symbol) for symbol in externs}
         self._code = LoadedCode(list(map(io.BytesIO(code).read, lengths)), [PROGRAM], imports)
         self.address = self._code[PROGRAM]
 
@@ -133,5 +135,8 @@ def _compile(stages: Stages) -> bytes:
     dump_stages(stages)
     sizes = [encode_size(size, program.sizes) for size in (program.arena_bytes, *program.scratch_needs)]
     files = stages.object_files(num_threads())
-    header = json.dumps([stages.emitted.spare_words, program.run_cost > _LONG_RUN_COST, [*map(len, files)], *sizes])
+    externs = [name for name in stages.emitted.module.declarations if name.startswith(EXTERN)]
+    # SciPy's loops may take the GIL to warn, so a worker must never run one while the caller holds that.
+    is_long = program.run_cost > _LONG_RUN_COST or (bool(externs) and any(x.tasks != 1 for x in program.launches))
+    header = json.dumps([stages.emitted.spare_words, is_long, [*map(len, files)], externs, *sizes])
     return b"".join([header.encode(), b"\n", *files])

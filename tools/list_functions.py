@@ -19,14 +19,20 @@ import numpy as np
 import scipy.special
 from numpy._core import _methods
 
+from fusetrace.ir.foreign import slopes, special
+from fusetrace.tracer import routing
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.dispatch import RULES
 from fusetrace.tracer.numpy.functions.arrays.grids import INDEXERS
 from fusetrace.tracer.numpy.members.methods import OWN_RULES
 from fusetrace.tracer.numpy.ufuncs.calls import METHODS, ufunc_rule
+from fusetrace.tracer.numpy.ufuncs.formulas import FORMULAS
+from fusetrace.tracer.random import methods as draws
+from fusetrace.tracer.scipy import distributions, sparse, spatial
 
 PAGE = Path(__file__).parents[1] / "docs" / "functions.md"
 NUMPY = "NumPy " + ".".join(np.__version__.split(".")[:2])
+SCIPY = "SciPy " + ".".join(scipy.__version__.split(".")[:2])
 HOMES = {"np": np, "np.linalg": np.linalg, "np.fft": np.fft, "np.lib.stride_tricks": np.lib.stride_tricks}
 ALWAYS_REFUSED = (np.shares_memory, np.may_share_memory)  # their rule only says why
 NO_EFFECT = {
@@ -34,6 +40,10 @@ NO_EFFECT = {
     "optimize": "the compiler chooses the order of a contraction",
     "overwrite_input": "the input is left as it is",
     "assume_unique": "repeated values do no harm",
+    **dict.fromkeys(["overwrite_a", "overwrite_b", "overwrite_ab", "overwrite_x"], "the input is left as it is"),
+    "lwork": "the compiler finds the room",
+    "workers": "the program has its own threads",
+    "use_umfpack": "SuperLU is used",
 }
 CHOICES = {"order": ["C", "F", "A", "K"], "mode": ["raise", "wrap", "clip"], "copy": [None, True, False]}
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -161,9 +171,26 @@ def names_of(function: Any) -> list[str]:
 
 def functions() -> list[Entry]:
     """The functions that are not elementwise ufuncs, besides the scalar types."""
-    listed = [f for f in RULES if f not in ALWAYS_REFUSED and f not in scalar_types()]
+    listed = [f for f in RULES if f not in ALWAYS_REFUSED and f not in scalar_types() and not RULES[f].name]
     entries = [Entry(names_of(f)[0], f, RULES[f].function) for f in listed]
     return sorted(entries, key=lambda entry: (entry.name.count("."), entry.name))
+
+
+def routed_functions() -> list[Entry]:
+    """The functions and methods of SciPy and `np.polynomial`, besides those of sparse matrices."""
+    for library in routing.LIBRARIES:
+        routing.load(library)
+    entries = [Entry(rule.name, f, rule.function) for f, rule in RULES.items() if rule.name.startswith(("scipy", "np"))]
+    return sorted(entries, key=lambda entry: entry.name)
+
+
+def differentiable(ufunc: np.ufunc) -> str:
+    """The name of one of SciPy's ufuncs, with the arguments that it has derivatives by, unless that is all or none."""
+    rules = slopes.slopes_of(ufunc.__name__, 0, special._call)
+    known = [n + 1 for n, rule in enumerate(rules) if rule]
+    if ufunc.__name__ in FORMULAS or len(known) == ufunc.nin:
+        return f"`{ufunc.__name__}`"
+    return f"`{ufunc.__name__}` (by argument {', '.join(map(str, known))})" if known else ""
 
 
 def scalar_types() -> list[Any]:
@@ -205,10 +232,18 @@ def borrowed_methods() -> list[str]:
 
 
 def _table(entries: list[Entry]) -> str:
+    def is_routed(entry: Entry) -> bool:
+        return entry.original in RULES and bool(RULES[entry.original].name)
+
     def row(entry: Entry) -> str:
-        names = [entry.name] if entry.name.startswith(("ufunc", "ndarray")) else names_of(entry.original)
+        names = (
+            [entry.name]
+            if entry.name.startswith(("ufunc", "ndarray")) or is_routed(entry)
+            else names_of(entry.original)
+        )
         stars = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
-        taken = ", ".join(stars.get(p.kind, "") + p.name for p in entry.taken[entry.name.startswith("ndarray") :])
+        listed = [p for p in entry.taken[entry.name.startswith("ndarray") :] if p.name not in ("self", "cls")]
+        taken = ", ".join(stars.get(p.kind, "") + p.name for p in listed)
         return f"| {_quoted(names)} | {taken and f'`{taken}`'} | {'; '.join(entry.refusals())} |"
 
     return "\n".join(["| Name | Takes | Refuses |", "|---|---|---|", *map(row, entries)])
@@ -227,36 +262,65 @@ def page() -> str:
     callables = [name for name in array_members() if callable(getattr(np.ndarray, name)) and name not in OWN_RULES]
     borrowed = borrowed_methods()
     attributes = [name for name in array_members() if not callable(getattr(np.ndarray, name))]
+    laws = [
+        f"| `{name}` | {'yes' if law.cdf else ''} | {'yes' if law.ppf else ''} |"
+        for name, law in sorted((distributions.CONTINUOUS | distributions.DISCRETE).items())
+    ]
     blocks = [
         "# Supported functions",
         _paragraph(
-            f"`python tools/list_functions.py` writes this page from the tracer's rules and the signatures of {NUMPY}. "
+            f"`python tools/list_functions.py` writes this page from the tracer's rules and the signatures of "
+            f"{NUMPY} and {SCIPY}. "
             "What it lists can be compiled, differentiated and batched. Any other function, and any form under "
             '"Refuses", raises `ft.TracingError`, unless its arguments are known while tracing: NumPy then runs it. '
             "A size, an axis or a count must always be known while tracing. "
             "`np.linalg` and `np.fft` have [further limits](limits.md#linear-algebra-and-ffts)."
         ),
         "These parameters are accepted and cannot change a result:",
-        "\n".join(f"- `{name}`: {reason}." for name, reason in NO_EFFECT.items()),
+        "\n".join(
+            f"- {_quoted(name for name in NO_EFFECT if NO_EFFECT[name] == reason)}: {reason}."
+            for reason in dict.fromkeys(NO_EFFECT.values())
+        ),
         "## Functions",
         _table(functions()),
         _paragraph(f"The scalar types convert: {_quoted(f'np.{kind.__name__}' for kind in scalar_types())}."),
         _paragraph(f"These can be indexed: {_quoted(f'np.{index.__qualname__}' for index, _ in INDEXERS.values())}."),
         _paragraph(
-            "`np.argsort` is always stable, and `np.partition` and `np.argpartition` sort in full. Sorting, searching, "
-            "histograms and the functions of `scipy.special` take real numbers. A `minlength` fixes the length of "
+            "`np.argsort` is always stable. `np.vectorize` compiles its function into a loop. Searching and "
+            "histograms take real numbers. A `minlength` fixes the length of "
             "`np.bincount` of traced values, and a larger value raises `ValueError`. "
-            "The `bins` of a histogram are a number or edges, not the name of a method. `digamma` is listed as `psi`."
+            "The `bins` of a histogram are a number or edges, not the name of a method."
         ),
         "## Ufuncs",
         _paragraph(f"NumPy's, with their aliases and operators: {_quoted(f.__name__ for f in ufuncs(np))}."),
-        _paragraph(f"In `scipy.special`: {_quoted(f.__name__ for f in ufuncs(scipy.special))}."),
         _table(ufunc_methods()),
         "## Methods and attributes of an array",
         _table(array_methods()),
         _paragraph(f"These methods take what the function of the same name does: {_quoted(borrowed)}."),
         _paragraph(f"The other methods are {_quoted(name for name in callables if name not in borrowed)}."),
         _paragraph(f"The attributes are {_quoted(attributes)}."),
+        "## Random numbers",
+        _paragraph(f"The methods of an `np.random.Generator`: {_quoted(sorted(draws.METHODS))}."),
+        _paragraph(
+            "A `RandomState`, and so `np.random` itself, has those of them that it has in NumPy, and "
+            f"{_quoted(sorted(draws.LEGACY_METHODS.keys() - draws.METHODS.keys()))}."
+        ),
+        "## SciPy and np.polynomial",
+        _paragraph(
+            "[The guide](scipy.md) says how these run. A method of `Polynomial` is one of its five siblings too."
+        ),
+        _table(routed_functions()),
+        _paragraph(
+            f"All {len(ufuncs(scipy.special))} ufuncs of `scipy.special` have values. `digamma` is `psi`. These have "
+            f"derivatives too: {', '.join(filter(None, map(differentiable, ufuncs(scipy.special))))}."
+        ),
+        _paragraph(f"The metrics of `cdist` and `pdist`: {_quoted(spatial.METRICS)}."),
+        _paragraph(
+            f"The methods of a sparse matrix or array: {_quoted(sorted(sparse.METHODS))}. SciPy runs any other, if the "
+            "matrix is known while tracing."
+        ),
+        "Each of these distributions has its density and the logarithm of that, frozen or not:",
+        "\n".join(["| `scipy.stats` | `cdf`, `sf` and their logarithms | `ppf` and `isf` |", "|---|---|---|", *laws]),
     ]
     return "\n\n".join(blocks) + "\n"
 

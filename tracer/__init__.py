@@ -4,8 +4,18 @@
 from fusetrace.tracer.numpy import array_api, functions, indexing
 from fusetrace.tracer.numpy.members import attributes, counts, methods
 from fusetrace.tracer.numpy.ufuncs import special
-from fusetrace.tracer.transforms import applying
+from fusetrace.tracer.transforms import applying, vectorizing
 
 attributes.withhold_extras()  # last, once the classes have all their members
 
-__all__ = ["applying", "array_api", "attributes", "counts", "functions", "indexing", "methods", "special"]
+__all__ = [
+    "applying",
+    "array_api",
+    "attributes",
+    "counts",
+    "functions",
+    "indexing",
+    "methods",
+    "special",
+    "vectorizing",
+]

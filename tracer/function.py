@@ -68,6 +68,7 @@ def trace_call(
     lessons: Lessons | None = None,
     run_partly: Callable[[Traced], object] | None = None,
     commits: bool = False,
+    is_exported: bool = False,
 ) -> Traced:
     """Trace `function(*args, **kwargs)`.
 
@@ -81,6 +82,7 @@ def trace_call(
     - `lessons`: those of the function's earlier traces, to which this one's are added.
     - `run_partly`: gets the checks that the function made before it came to an exception, which may fail first.
     - `commits`: a check that fails leaves the arguments as Python would.
+    - `is_exported`: the graph is for a file or a library.
     """
 
     restore_getattr()
@@ -107,7 +109,9 @@ def trace_call(
             traced.graph = run_pass(complete, traced.graph, sizes) if complete else traced.graph
         return traced
 
-    settings = Settings(_home_packages(function), once, device_view is not None, defers_masks=not (once or sizes))
+    settings = Settings(
+        _home_packages(function), once, device_view is not None, is_exported, defers_masks=not (once or sizes)
+    )
     guesses = Guesses(settings._replace(changing=numbers.changing), lessons, commits)
     while True:
         trace = CallTrace(args, kwargs, guesses.settings, lessons, skips_unread)

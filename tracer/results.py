@@ -139,6 +139,8 @@ class Results:
                 shape = tuple(map(operator.index, node.seen.array_type.shape))
                 assignments.append((SETTER, self.expose(node.place), "shape", self.add(shape, is_assigned=True)))
         trace, count = self.trace, len(self.tracers)
+        for obj in self.statics:
+            trace.captures.generators.refuse_escape(obj)
         outputs: list[Operand] = [x.read() for x in self.tracers]
         written = trace.inputs.written()
         outputs += [trace.read(trace.inputs.all[n].tracer.storage) for n in written]

@@ -142,6 +142,7 @@ class Settings(NamedTuple):
     packages: frozenset[str] = frozenset()  # installed packages whose code counts as the user's
     is_interpreted: bool = False  # whether this is a transform without `jit`, which is never compiled
     may_run_on_gpu: bool = False
+    is_exported: bool = False  # to a file or a library, which has none of the caller's objects
     defers_masks: bool = False  # whether a mask that could be evaluated is left to the program; see `trace_call`
     unrolls: Mapping[Source, str] = MappingProxyType({})  # the loops that must not be rolled, and why; likewise
     expects_proxies: bool = False  # whether the front end watches for its proxies from the start
@@ -178,6 +179,7 @@ class Findings:
     snapshots: dict[Snapshot, None] = field(default_factory=dict)  # an ordered set
     placeholders: list[object] = field(default_factory=list)  # what the text of each unknown value stands for
     invalidated: list[Storage] = field(default_factory=list)  # those that have got a `why_unknown`, in order
+    libraries: set[str] = field(default_factory=set)  # those whose calls `routing.py` is catching
     front_end: object = None  # its own record of the call
 
 
@@ -247,6 +249,8 @@ class Trace(Builder):
     The trace of a whole call is given `settings`. Any other shares its parent's, and its findings.
     """
 
+    runs_once = False  # whether what it records runs just once, each time that what its parent records does
+
     def __init__(self, settings: Settings | None = None) -> None:
         super().__init__()
         self.parent = parent = active()
@@ -274,6 +278,10 @@ class Trace(Builder):
     def opened(self) -> _Entering:
         """Make this the thread's trace."""
         return _Entering(self)
+
+    def numpy_submodule(self, module: object) -> object:
+        """What the user's code gets for `np.random` or `np.polynomial`."""
+        return module
 
     def note_read(self, instance: object, attribute: str) -> None:
         """Be told that an attribute of one of the user's objects is being read; "__dict__" stands for all."""

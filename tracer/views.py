@@ -17,7 +17,7 @@ import numpy as np
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.forking import cached_property
 from fusetrace.ir.graph import Constant, Operand, Value
-from fusetrace.ir.ops import complex_parts, elementwise, indexing, movement
+from fusetrace.ir.ops import complex_parts, elementwise, indexing, movement, reduction
 from fusetrace.ir.ops.indexing import Span, Window
 from fusetrace.ir.ops.windows import windows
 from fusetrace.ir.sizes import Shape, Size
@@ -112,21 +112,39 @@ class Reshaped(View):
 
 @dataclass(frozen=True)
 class Reinterpreted(View):
-    """The same bits as another dtype of the same size."""
+    """The same bits as another real dtype. If its size differs, so does the length of the last axis."""
 
     dtype: DType
 
     def result(self, of: ArrayType) -> ArrayType:
-        return ArrayType(self.dtype, of.shape)
+        last = [size * of.dtype.itemsize // self.dtype.itemsize for size in of.shape[-1:]]
+        return ArrayType(self.dtype, (*of.shape[:-1], *last))
 
     def read(self, b: Builder, x: Operand) -> Operand:
-        return b.emit(elementwise.bitcast, x, dtype=self.dtype)
+        return _same_bytes(b, x, self.result(x.type))
 
     def write(self, b: Builder, type: ArrayType, old: Callable[[], Operand], new: Operand) -> Operand:
-        return b.emit(elementwise.bitcast, new, dtype=type.dtype)
+        return _same_bytes(b, new, type)
 
     def of(self, array: Array) -> Array:
         return array.view(self.dtype)
+
+
+def _same_bytes(b: Builder, x: Operand, type: ArrayType) -> Operand:
+    """A wide element is cut into narrow ones by shifts, or joined from them, with its low bytes first."""
+    source, target = (np.dtype(f"u{y.itemsize}") for y in (x.dtype, type.dtype))
+    if source != target:
+        wide, narrow = (source, target) if source.itemsize > target.itemsize else (target, source)
+        pieces = (*(x if wide == source else type).shape, wide.itemsize // narrow.itemsize)
+        shifts = movement.broadcast_to(b, Constant(8 * np.arange(0, wide.itemsize, narrow.itemsize), wide), pieces)
+        x = b.emit(elementwise.bitcast, x, dtype=source)
+        if wide == source:
+            x = b.emit(elementwise.right_shift, movement.spread(b, x, pieces), shifts)
+            x = movement.reshape_to(b, elementwise.cast(b, x, target), type.shape)
+        else:
+            x = b.emit(elementwise.left_shift, elementwise.cast(b, movement.reshape_to(b, x, pieces), wide), shifts)
+            x = b.emit(reduction.reduce, x, combine="add", axes=(len(pieces) - 1,))
+    return b.emit(elementwise.bitcast, x, dtype=type.dtype)
 
 
 @dataclass(frozen=True)

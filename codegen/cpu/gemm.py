@@ -28,7 +28,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fusetrace.codegen.cpu.microkernel import Tile
 from fusetrace.codegen.cpu.transposing import TransposingPack
 from fusetrace.codegen.loop_ir.costs import PARALLEL_COST, TASK_COST, estimate, is_unbounded
 from fusetrace.codegen.loop_ir.loops import (
@@ -51,6 +50,7 @@ from fusetrace.codegen.loop_ir.loops import (
 )
 from fusetrace.codegen.loop_ir.products import TiledProduct
 from fusetrace.codegen.loop_ir.traversal import buffers_of, substitute_body
+from fusetrace.codegen.routines.microkernel import Tile
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops.elementwise import add

@@ -35,6 +35,7 @@ from fusetrace.codegen.loop_ir.loops import (
 from fusetrace.codegen.loop_ir.traversal import map_loops, operands_of, readdress, walk
 from fusetrace.codegen.passes.shrink_buffers import uses_of
 from fusetrace.codegen.target import Target
+from fusetrace.ir.foreign.special import SpecialFunction
 from fusetrace.ir.sizes import Size, Symbol, atoms_of, stride_of, symbols_of
 from fusetrace.ir.types import ArrayType
 
@@ -147,7 +148,16 @@ class _Chooser:
             or 2 * lanes * sum(estimate(b.type.nbytes) for b in own) > _MOST_LANE_BYTES
         ):
             return False
-        return not any(isinstance(s, Call) for s, _ in walk(loop.body))
+        if any(
+            isinstance(s, Load | Store) and s.buffer.space == "register" and loop.counter in symbols_of(s.at[0])
+            for s, _ in walk(loop.body)
+        ):
+            return False  # `promote` has counted on this loop being unrolled
+        # SciPy's loops take no mask, and may be slow on what a lane that is off holds.
+        calls_scipy = any(
+            isinstance(s, Compute) and isinstance(s.primitive, SpecialFunction) for s, _ in walk(loop.body)
+        )
+        return not (calls_scipy or any(isinstance(s, Call) for s, _ in walk(loop.body)))
 
 
 def _width(loop: Loop, lanes: int, in_lanes: "_InLanes") -> int:

@@ -48,7 +48,7 @@ def emit(program: Program, target: Target) -> Emitted:
     """The LLVM IR of `program`."""
     bits = 8 * target.vector_bytes
     tuning = f' "tune-cpu"="{target.tuned_for}"' if target.tuned_for else ""
-    module = Module(f'noinline "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"{tuning}')
+    module = Module(f'noinline "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"{tuning}', target)
     kernels = program.kernels
     for kernel in kernels:
         write_kernel(module, kernel, target)
@@ -91,7 +91,7 @@ class _Entry:
         self.free_slot = self.block_slots.stop
         self.unreserved = set(program.blocks)
         self.slots |= {buffer: self.block_slots[number] for buffer, number in program.blocks.items()}
-        if any(kernel.polls for kernel in program.kernels):
+        if any(kernel.needs_context for kernel in program.kernels):
             self.frame.at(Slot.CONTEXT, I64).store(f.params[0])
         if any(kernel.fails_on_threads for kernel in program.kernels):
             self.frame.at(Slot.FAILURE, I64).store(f.constant(I64, 0))

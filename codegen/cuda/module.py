@@ -20,7 +20,7 @@ _LIBDEVICE_PREFIX = "__nv_"
 
 def emit(kernels: Sequence[Kernel], target: Target) -> Module:
     """The LLVM IR of the kernels. The host runs the control flow between them."""
-    module = Module()
+    module = Module(target=target)
     module.libm_prefix = _LIBDEVICE_PREFIX
     may_fail = any(isinstance(s, Check) for kernel in kernels for s, _ in walk(kernel.body))
     for kernel in kernels:

@@ -21,9 +21,11 @@ from fusetrace.codegen.legalize.complex_math import FORMULAS, Pair
 from fusetrace.codegen.loop_ir.costs import is_short
 from fusetrace.codegen.lower.inlining import summed_size
 from fusetrace.codegen.routines import ROUTINES
+from fusetrace.codegen.routines.calling import RoutineParams
 from fusetrace.ir.builder import Builder, build, cut
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.foreign.base import ForeignParams
+from fusetrace.ir.foreign.special import SpecialFunction
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, Params, Primitive, Value
 from fusetrace.ir.ops import checks, contraction, elementwise, indexing, movement, reduction, windows
 from fusetrace.ir.ops.contraction import ContractParams
@@ -110,6 +112,8 @@ class _Rewriter(Simplifier):
                 results = self.unchanged(op)
             elif op.primitive in ROUTINES:
                 results = self.routine(op)
+            elif isinstance(op.primitive, SpecialFunction):
+                results = self.special(op, op.primitive)
             elif op.primitive in _RULES:
                 results = _RULES[op.primitive](self, op)
             elif op.primitive.name in FORMULAS:
@@ -152,9 +156,20 @@ class _Rewriter(Simplifier):
         """A routine takes pointers, so its arrays are interleaved. Its parameters record which were complex."""
         operands = tuple(self.flat(op.operands, [1] * len(op.operands)))
         results = tuple(Value(_types(x, 1)[0]) for x in op.results)
-        params = replace_params(ForeignParams.of(op), interleaved=tuple(map(_is_complex, op.results + op.operands)))
+        params: Params
+        if isinstance(op.params, RoutineParams):
+            arrays = [_types(Value(ArrayType(*x)), 1)[0] for x in zip(op.params.dtypes, op.params.shapes)]
+            dtypes, shapes = tuple(x.dtype for x in arrays), tuple(x.shape for x in arrays)
+            params = replace_params(op.params, dtypes=dtypes, shapes=shapes)
+        else:
+            params = replace_params(ForeignParams.of(op), interleaved=tuple(map(_is_complex, op.results + op.operands)))
         self.ops.append(Op(op.primitive, operands, params, results, op.source))
         return [[x] for x in results]
+
+    def special(self, op: Op, function: SpecialFunction) -> list[Reals]:
+        """Each part of the result is a function of the operands' parts."""
+        parts = self.flat(op.operands, [1 + _is_complex(x) for x in op.operands])
+        return [[self.emit(function.on_parts(n), *parts) for n in range(1 + _is_complex(op.result))]]
 
     def check(self, op: Op) -> list[Reals]:
         """The arrays that a check commits have the form of the arguments that they go to."""

@@ -12,10 +12,10 @@ A scatter that combines, as the first one here does, needs no such help: it runs
 """
 
 from fusetrace.codegen.loop_ir.costs import estimate, is_unbounded
-from fusetrace.codegen.routines import ROUTINES
+from fusetrace.codegen.routines import sorting
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.errors import TracingError
-from fusetrace.ir.foreign.base import Foreign
+from fusetrace.ir.foreign.base import what_needs_python
 from fusetrace.ir.graph import Constant, Graph, Operand, Operands, Params, Primitive, map_regions
 from fusetrace.ir.ops import elementwise, movement
 from fusetrace.ir.ops.indexing import ScatterParams, gather, scatter
@@ -28,8 +28,7 @@ _PAIRS_PER_PLACE = 16  # comparisons that cost about as much as an entry of a ta
 def for_gpu(graph: Graph) -> Graph:
     """`graph`, with scatters whose result does not depend on the order of their writes."""
     for op in graph.walk():
-        if op.primitive in ROUTINES:
-            what = op.primitive.describe(op.params) if isinstance(op.primitive, Foreign) else "sorting"
+        if what := "sorting" if op.primitive in sorting.PLANS else what_needs_python(op):
             advice = "Do that part in a function of its own, on the CPU."
             raise TracingError(f'device="cuda" has no version of {what}. {advice}', op.source)
     return _LastWriteWins().rebuild(graph) if any(op.primitive is scatter for op in graph.walk()) else graph

@@ -16,6 +16,7 @@ from fusetrace.ir.exceptions import MOST_DETAILS
 PROGRAM = "fusetrace_program"
 RUN_TABLE = "fusetrace_run_table"  # (context, frame, kernels, table, rows) -> status
 FOREIGN_TABLE = "fusetrace_foreign"  # a word for each call of foreign code
+EXTERN = "extern."  # starts the name of a symbol that NumPy or SciPy provides
 POLL_COST = 2**29  # the work between two calls of the context's poll function
 
 
@@ -24,7 +25,7 @@ class Slot(IntEnum):
 
     ZERO = 0  # so that an argument can be a plain number
     ARENA = 1
-    CONTEXT = 2  # for a kernel that polls; the program sets it
+    CONTEXT = 2  # for a kernel that `needs_context`; the program sets it
     FAILURE = 3  # 1 + the first task that has failed, or -1 while one reports; the program sets it to 0
     DETAIL = 4  # the first of the words that a failed check reports
     FIRST_BUFFER = DETAIL + MOST_DETAILS

@@ -20,6 +20,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
+from fusetrace.codegen.target import Target
+
 
 class Type(NamedTuple):
     """A scalar type, or with several lanes, a vector of it."""
@@ -455,8 +457,8 @@ class Function:
 class Module:
     """Functions and globals. `attributes` apply to every function."""
 
-    def __init__(self, attributes: str = "") -> None:
-        self.attributes = attributes
+    def __init__(self, attributes: str = "", target: Target | None = None) -> None:
+        self.attributes, self.target = attributes, target
         self.libm_prefix = ""  # of the math library's names
         self.functions: dict[str, Function] = {}
         self.results: dict[str, Type] = {}  # what each of the functions returns
@@ -467,6 +469,10 @@ class Module:
         header = f"define {'' if exported else 'internal '}{result} @{name}"
         self.functions[name], self.results[name] = Function(self, header, params), result
         return self.functions[name]
+
+    def set_result(self, name: str, result: Type) -> None:
+        """Give a function that was started as `VOID` the type that it has turned out to return."""
+        self.functions[name].header, self.results[name] = f"define internal {result} @{name}", result
 
     def hide(self) -> None:
         """Export none of the functions so far."""

@@ -19,6 +19,7 @@ from fusetrace.codegen.llvm.builder import I1, I32, I64, PTR, VOID, Val, Variabl
 from fusetrace.codegen.llvm.carries import holdable
 from fusetrace.codegen.llvm.math.arithmetic import compute
 from fusetrace.codegen.llvm.math.conversions import register_type
+from fusetrace.codegen.llvm.ufunc_loops import call_special
 from fusetrace.codegen.loop_ir.loops import (
     Bind,
     Body,
@@ -40,6 +41,7 @@ from fusetrace.codegen.loop_ir.loops import (
 from fusetrace.codegen.loop_ir.program import Kernel
 from fusetrace.codegen.loop_ir.traversal import buffers_of, substitute_body
 from fusetrace.codegen.target import Target
+from fusetrace.ir.foreign.special import SpecialFunction
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops.reduction import identity
 from fusetrace.ir.scopes import locals_in
@@ -109,6 +111,8 @@ class Writer:
                 case Position():
                     value = self.memory.value(s.value, all_lanes=True)
                     self.temps[s.result] = value.resize(register_type(s.result.dtype))
+                case Compute(primitive=SpecialFunction() as function):
+                    self.temps[s.result] = call_special(function, [self.scalar(x) for x in s.args])
                 case Compute():
                     args = [self.scalar(x) for x in s.args]
                     dtypes = s.args[-1].dtype, s.result.dtype
@@ -229,7 +233,8 @@ class Writer:
     def call(self, s: Call) -> None:
         pointers = [self.memory.pointer(p.buffer, p.at[0]) for p in s.pointers]
         name = s.routine.define(self.f.module)
-        status = self.f.call(name, self.f.module.results[name], *pointers, *map(self.memory.value, s.sizes))
+        threads = [self.context(Context.THREADS).load(I64)] if s.takes_threads else []
+        status = self.f.call(name, self.f.module.results[name], *pointers, *map(self.memory.value, s.sizes), *threads)
         if status.type is not VOID:  # a routine that can fail
             with self.f.when(status.ne(Status.OK), rarely=True):
                 self.f.ret(status)

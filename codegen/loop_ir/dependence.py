@@ -5,16 +5,18 @@ Two accesses to one buffer, of which one writes, conflict unless their ranges ar
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 
-from fusetrace.codegen.loop_ir.loops import Buffer, Check, Counter, Index, Statement
+from fusetrace.codegen.loop_ir.loops import Buffer, Call, Check, Counter, Index, Indirect, Statement, Temp
 from fusetrace.codegen.loop_ir.traversal import accesses, walk
 from fusetrace.ir.scopes import Local, locals_in
 from fusetrace.ir.sizes import Poly, Size, Symbol, bounds_of, product, proved_negative, stride_of, substitute, terms_of
-from fusetrace.ir.types import BOOL, ArrayType
+from fusetrace.ir.types import BOOL, INT64, ArrayType
 
 # A dummy buffer that orders side effects. Checks write it and writes to arguments read it, so neither passes the other.
 STATUS = Buffer(ArrayType(BOOL, ()))
+_ANYWHERE = Indirect(Temp(INT64), frozenset(), (0, math.inf)).size
 
 
 class Footprint:
@@ -25,6 +27,8 @@ class Footprint:
         self.writes: dict[Buffer, set[Index]] = {}
         for statement, _ in walk(body):
             for buffer, at, writes in accesses(statement):
+                if isinstance(statement, Call):  # which goes on from its pointers as far as it likes
+                    at = tuple(_ANYWHERE if position == 0 else position for position in at)
                 (self.writes if writes else self.reads).setdefault(buffer, set()).add(at)
             if isinstance(statement, Check):
                 self.writes[STATUS] = {()}

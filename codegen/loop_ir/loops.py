@@ -12,7 +12,7 @@
                 | Bind(symbol, scalar value)
                 | Poll(int run_cost)
                 | Prefetch(buffer, index, is_near)
-                | Call(routine, address* pointers, size* sizes, int run_cost, int writes)
+                | Call(routine, address* pointers, size* sizes, int run_cost, int writes, bool takes_threads)
     scalar    ::= temp | constant
     address   ::= Address(buffer, index)
     index     ::= size*
@@ -235,6 +235,7 @@ class Call(NamedTuple):
     sizes: Shape
     run_cost: int
     writes: int = 1
+    takes_threads: bool = False  # whether it shares out its own work, and gets the number of threads after the sizes
 
 
 Role: TypeAlias = Literal["free", "reduce", "serial"]
@@ -319,7 +320,7 @@ FIELDS: dict[type[Statement], tuple[Field, ...]] = {
     Bind: ("symbol", "scalar"),
     Poll: ("attribute",),
     Prefetch: ("buffer", "sizes", "attribute"),
-    Call: ("attribute", "pointers", "sizes", "attribute", "attribute"),
+    Call: ("attribute", "pointers", "sizes", "attribute", "attribute", "attribute"),
 }
 
 

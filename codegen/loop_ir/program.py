@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from fusetrace.codegen.loop_ir.control import Control, leaves, symbols_bound_by
 from fusetrace.codegen.loop_ir.costs import LAUNCH_COST, estimate, is_unbounded, run_cost_by_loops
-from fusetrace.codegen.loop_ir.loops import TASK_MODES, Body, Buffer, Check, Loop, Poll, substitute_index
+from fusetrace.codegen.loop_ir.loops import TASK_MODES, Body, Buffer, Call, Check, Loop, Poll, substitute_index
 from fusetrace.codegen.loop_ir.products import TiledProduct
 from fusetrace.codegen.loop_ir.room import fixed_room, padded_bytes, whole_lines
 from fusetrace.codegen.loop_ir.traversal import bound_symbols, buffers_of, walk
@@ -59,6 +59,11 @@ class Kernel:
     def polls(self) -> bool:
         """Whether it may run so long that it looks for Ctrl-C itself."""
         return any(isinstance(s, Poll) for s, _ in walk(self.body))
+
+    @cached_property
+    def needs_context(self) -> bool:
+        """Whether it reads the caller's context."""
+        return self.polls or any(isinstance(s, Call) and s.takes_threads for s, _ in walk(self.body))
 
     @cached_property
     def fails_on_threads(self) -> bool:

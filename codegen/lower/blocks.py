@@ -156,7 +156,7 @@ def _with_writes(ops: Sequence[Op], after: Mapping[int, Sequence[Op]]) -> list[O
 
     add_writes(-1)
     for position, op in enumerate(ops):
-        if not (written.keys().isdisjoint(op.operands) or op.regions or op.primitive.writes_in_place):
+        if not (written.keys().isdisjoint(op.operands) or op.regions or in_place_pairs(op)):
             op = replace(op, operands=tuple(written.get(x, x) for x in op.operands))
         result.append(op)
         add_writes(position)

@@ -45,6 +45,7 @@ from fusetrace.codegen.lower.elements import Elements, picked_index, product_ter
 from fusetrace.codegen.lower.inlining import Overwrite, can_inline, choose_stored, overwrites
 from fusetrace.codegen.lower.rotation import plan_rotation
 from fusetrace.codegen.routines import ROUTINES
+from fusetrace.codegen.routines.calling import RunRoutine
 from fusetrace.ir.errors import Source
 from fusetrace.ir.foreign.base import foreign_calls
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Primitive, Value
@@ -283,17 +284,17 @@ class _Lowering:
             plan = plan._replace(sizes=(*plan.sizes, self.context.table_rows[_row_key(op)]))
         inputs = [self.buffers.get(x) or self.copy(x) for x in op.operands]
         outputs = [self.buffers[x] for x in op.results]
-        e, counters, index = self.begin(plan.lead)
+        e, counters, index = self.begin(plan.lead if plan.tasks is None else (*plan.lead, plan.tasks))
+        row, task = index[: len(plan.lead)], index[len(plan.lead) :]
 
         def start(buffer: Buffer, lead: Index) -> Address:
             return Address(buffer, (*lead, *[0] * (buffer.type.ndim - len(lead))))
 
-        written = [*[start(b, index) for b in outputs], *[start(Buffer(type), ()) for type in plan.scratch]]
-        e.body.append(
-            Call(plan.routine, (*written, *[start(b, index) for b in inputs]), plan.sizes, plan.run_cost, len(written))
-        )
+        written = [*[start(b, row) for b in outputs], *[start(Buffer(type), ()) for type in plan.scratch]]
+        pointers, sizes = (*written, *[start(b, row) for b in inputs]), (*plan.sizes, *task)
+        e.body.append(Call(plan.routine, pointers, sizes, plan.run_cost, len(written), plan.takes_threads))
         self.steps += [
-            Fence(f"it calls {op.primitive}"),
+            Fence(f"it calls {plan.routine if isinstance(op.primitive, RunRoutine) else op.primitive}"),
             Nest(counters, tuple(e.body), [op]),
             Fence("it follows a routine"),
         ]

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from fusetrace.codegen.routines import foreign, sorting
+from fusetrace.codegen.routines import calling, foreign, sorting
 from fusetrace.codegen.routines.plan import RoutinePlan
 from fusetrace.ir.graph import Op, Primitive
 
-ROUTINES: dict[Primitive, Callable[[Op], RoutinePlan]] = foreign.PLANS | sorting.PLANS
+ROUTINES: dict[Primitive, Callable[[Op], RoutinePlan]] = calling.PLANS | foreign.PLANS | sorting.PLANS

@@ -12,7 +12,7 @@ from fusetrace.codegen.llvm.abi import FOREIGN_TABLE, Status
 from fusetrace.codegen.llvm.builder import I32, I64, PTR, VOID, Module, Val
 from fusetrace.codegen.loop_ir.costs import PARALLEL_COST
 from fusetrace.codegen.routines.plan import RoutinePlan
-from fusetrace.ir.foreign import fft, linalg, special, user
+from fusetrace.ir.foreign import draws, fft, linalg, sparse_solve, user
 from fusetrace.ir.foreign.base import true_types
 from fusetrace.ir.graph import Op, Primitive
 
@@ -68,5 +68,5 @@ def _plan(op: Op) -> RoutinePlan:
 
 
 PLANS: dict[Primitive, Callable[[Op], RoutinePlan]] = dict.fromkeys(
-    [user.kernel, user.callback, linalg.linalg, fft.fft, special.special], _plan
+    [user.kernel, user.callback, linalg.linalg, fft.fft, sparse_solve.sparse_solve, draws.draw], _plan
 )

@@ -4,6 +4,8 @@ Elements are first encoded as unsigned keys that have their order, with NaNs las
 of a width. Keys are dealt into buckets by the leading bits of their distance from the smallest. A large bucket is dealt
 again, and one pass of insertion finishes the small ones. Each round uses up at least five bits, so the time is linear
 whatever the data, and both steps are stable.
+
+`partition` and `argpartition` run a quickselect on the same keys.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,43 +21,61 @@ from fusetrace.ir.ops import sorting
 from fusetrace.ir.types import INT64, ArrayType, DType
 
 _SHORT = 24  # insertion is faster for this many keys
+_LANES = 4
 _MOST_BITS = 10  # of one round, whose counts are on the stack
 _ELEMENT_COST = 100  # the run cost of sorting, for each element
 
 
 @dataclass(frozen=True)
 class RowSort:
-    """The routine `sort(result, spare, row, n)`, or `argsort(result, spare, keys, spare_keys, row, n)`."""
+    """The routine `sort(result, spare, row, n)`, or `argsort(result, spare, keys, spare_keys, row, n)`.
+
+    One that `is_partial` takes the ranks after the row, and their number after `n`.
+    """
 
     dtype: DType
     gives_positions: bool
+    is_partial: bool
 
     def __str__(self) -> str:
-        return f"{'argsort' if self.gives_positions else 'sort'}_{self.dtype}"
+        return f"{'arg' * self.gives_positions}{'partition' if self.is_partial else 'sort'}_{self.dtype}"
 
     def define(self, module: Module) -> str:
         """Add this routine to `module` unless it is there, and return its name."""
         if str(self) not in module.functions:
-            f = module.function(str(self), VOID, [PTR] * (5 if self.gives_positions else 3) + [I64])
+            pointers = (5 if self.gives_positions else 3) + self.is_partial
+            f = module.function(str(self), VOID, [PTR] * pointers + [I64] * (1 + self.is_partial))
             write = self._argsort if self.gives_positions else self._sort
-            write(f, Type(f"i{8 * self.dtype.itemsize}"))
+            write(f, Type(f"i{8 * self.dtype.itemsize}"), f.params[pointers])
             f.ret()
         return str(self)
 
-    def _sort(self, f: Function, key: Type) -> None:
-        result, spare, row, n = f.params
-        with f.count(0, n) as i:
-            result.at(i, key).store(_encoded(row.at(i, key).load(key), self.dtype))
-        f.call(_sorter(f.module, [key]), VOID, n, result, spare)
-        with f.count(0, n) as i:
-            result.at(i, key).store(_decoded(result.at(i, key).load(key), self.dtype))
+    def _arrange(self, f: Function, types: Sequence[Type], n: Val, *pointers: Val) -> None:
+        if self.is_partial:
+            ranks, _, count = f.params[-3:]
+            f.call(_selector(f.module, types), VOID, n, 0, 2 * 64, ranks, count, *pointers)
+        else:
+            f.call(_sorter(f.module, types), VOID, n, *pointers)
 
-    def _argsort(self, f: Function, key: Type) -> None:
-        result, spare, keys, spare_keys, row, n = f.params
+    def _sort(self, f: Function, key: Type, n: Val) -> None:
+        result, spare, row = f.params[:3]
+        _convert(result, row, n, key, lambda bits: _encoded(bits, self.dtype))
+        self._arrange(f, [key], n, result, spare)
+        _convert(result, result, n, key, lambda bits: _decoded(bits, self.dtype))
+
+    def _argsort(self, f: Function, key: Type, n: Val) -> None:
+        result, spare, keys, spare_keys, row = f.params[:5]
+        # A partition need not be stable, and must move its elements as it does without their positions.
+        _convert(keys, row, n, key, lambda x: _encoded(x if self.is_partial else _canonical(x, self.dtype), self.dtype))
         with f.count(0, n) as i:
-            keys.at(i, key).store(_encoded(_canonical(row.at(i, key).load(key), self.dtype), self.dtype))
             result.at(i, I64).store(i)
-        f.call(_sorter(f.module, [key, I64]), VOID, n, keys, result, spare_keys, spare)
+        self._arrange(f, [key, I64], n, keys, result, spare_keys, spare)
+
+
+def _convert(target: Val, source: Val, n: Val, key: Type, change: Callable[[Val], Val]) -> None:
+    for start, stop, lanes in ((n.like(0), n & -_LANES, _LANES), (n & -_LANES, n, 1)):
+        with n.f.count(start, stop, lanes) as i:
+            target.at(i, key).store(change(source.at(i, key).load(Type(key.name, lanes))))
 
 
 def _sign(bits: Val) -> int:
@@ -145,6 +165,48 @@ def _sorter(module: Module, types: Sequence[Type]) -> str:
     return name
 
 
+def _selector(module: Module, types: Sequence[Type]) -> str:
+    """The function `(n, first, depth, ranks, count, *table, *spare)`, a quickselect of the rows from rank `first` on.
+
+    It sorts a short table, and one that `depth` bad pivots have led to, so that no input takes more than linear time.
+    """
+    name = "_".join(["select_in_table", *map(str, types)])
+    if name in module.functions:
+        return name
+    f = module.function(name, VOID, [I64, I64, I64, PTR, I64] + [PTR] * (2 * len(types)))
+    n, first, depth, ranks, count, *pointers = f.params
+    table, is_wanted = _Table(pointers[: len(types)], types), f.variable(n < 0)
+    with f.count(0, count) as i:
+        is_wanted.set(is_wanted.get() | (ranks.at(i, I64).load(I64) - first).compare("ult", "", n))
+    with f.when(~is_wanted.get()):
+        f.ret()
+    with f.when((n <= _SHORT) | depth.eq(0)):
+        f.call(_sorter(module, types), VOID, n, *pointers)
+        f.ret()
+    a, b, c = (table.key((n * k) >> 2) for k in (1, 2, 3))
+    pivot = a.intrinsic("umin", b).intrinsic("umax", a.intrinsic("umax", b).intrinsic("umin", c))
+    less = _gather(f, table, n, lambda key: key.compare("ult", "", pivot))
+    f.call(name, VOID, less, first, depth - 1, ranks, count, *pointers)
+    done = f.variable(less)
+    with f.when(less.eq(0)):  # the least key may be there many times, and those are in their places
+        done.set(_gather(f, table, n, pivot.eq))
+    rest = done.get()
+    f.call(name, VOID, n - rest, first + rest, depth - 1, ranks, count, *table.at(rest), *pointers[len(types) :])
+    f.ret()
+    return name
+
+
+def _gather(f: Function, table: _Table, n: Val, is_chosen: Callable[[Val], Val]) -> Val:
+    """Move the entries with chosen keys to the front, with no branch on a key. Returns their number."""
+    count = f.variable(n.like(0))
+    with f.count(0, n) as i:
+        entry, end = table.load(i), count.get()
+        table.store(i, table.load(end))
+        table.store(end, entry)
+        count.set(end + is_chosen(entry[0].resize(I64)).resize(I64))
+    return count.get()
+
+
 def _bit_length(x: Val) -> Val:
     return 64 - x.intrinsic("ctlz", extra="i1 false")
 
@@ -198,10 +260,13 @@ def _insert(f: Function, source: _Table, target: _Table, n: Val) -> None:
 
 
 def _plan(op: Op) -> RoutinePlan:
-    (x,), gives_positions = op.operands, op.primitive is sorting.argsort
-    row = x.shape[-1:]
+    (x, *ranks), gives_positions = op.operands, op.primitive in (sorting.argsort, sorting.argpartition)
+    row, routine = x.shape[-1:], RowSort(x.dtype, gives_positions, bool(ranks))
     scratch = [ArrayType(dtype, row) for dtype in ([INT64, x.dtype, x.dtype] if gives_positions else [x.dtype])]
-    return RoutinePlan(RowSort(x.dtype, gives_positions), row, _ELEMENT_COST * estimate(*row), x.shape[:-1], scratch)
+    sizes = tuple(y.shape[-1] for y in op.operands)
+    return RoutinePlan(routine, sizes, _ELEMENT_COST * estimate(*row), x.shape[:-1], scratch)
 
 
-PLANS: dict[Primitive, Callable[[Op], RoutinePlan]] = {sorting.sort: _plan, sorting.argsort: _plan}
+PLANS: dict[Primitive, Callable[[Op], RoutinePlan]] = dict.fromkeys(
+    [sorting.sort, sorting.argsort, sorting.partition, sorting.argpartition], _plan
+)

@@ -78,7 +78,7 @@ class _Freezer:
         complete = close_rules if with_rules else None
         view = import_array if with_rules else None  # a file suits any device, and a library only the CPU
         self.traced: Traced = checked_trace(
-            fun, args, kwargs, sizes=self.sizes, maps=1, complete=complete, device_view=view
+            fun, args, kwargs, sizes=self.sizes, maps=1, complete=complete, device_view=view, is_exported=True
         )
 
     def stand_in(self, leaf: Any) -> Any:

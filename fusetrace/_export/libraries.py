@@ -16,12 +16,11 @@ from fusetrace._export.freeze import Frozen, freeze
 from fusetrace._export.header import KEYWORDS, header
 from fusetrace._export.signature import Call, Leaf, Signature, choose
 from fusetrace._io.saving import replacing
-from fusetrace.ir.errors import InvalidValueError, OutOfMemoryError, TracingError
+from fusetrace.ir.errors import InvalidValueError, OutOfMemoryError
 from fusetrace.ir.files.fields import expect
 from fusetrace.ir.files.reader import Reader
 from fusetrace.ir.files.sizes import decode_symbols, encode_symbols
 from fusetrace.ir.files.writer import Writer
-from fusetrace.ir.foreign.base import Foreign
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.ops import checks
 from fusetrace.ir.ops.checks import CheckParams
@@ -67,10 +66,6 @@ def write_library(path: Path, frozen: Frozen, name: str, target: str) -> None:
 
     _check_request(path, name, target)
     signature, graph, cpu = frozen.signature, optimize(frozen.graph), by_name(target)
-    for op in graph.walk():
-        if isinstance(op.primitive, Foreign):
-            message = f"a library needs only the C library, so it cannot call {op.primitive.describe(op.params)}."
-            raise TracingError(f"{message} Compute it outside, and pass its result as an argument.", op.source)
     link = linking.linker(path, cpu.triple)
     interface = Interface(
         name,

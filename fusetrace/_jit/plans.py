@@ -1,15 +1,18 @@
 """A function's compiled traces. Importing this loads LLVM, so it waits for the first compilation."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from fusetrace.ir.foreign.generator_states import StateMemory
 from fusetrace.ir.forking import postponing_forks
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.sizes import Size
+from fusetrace.ir.types import Array
 from fusetrace.ir.varying import describe_conditions, fit, symbols_in
 from fusetrace.runtime.calls import CallMapping, CallPlan, Dispatch
 from fusetrace.runtime.executable import Executable
@@ -51,8 +54,10 @@ class Plans(Dispatch):
         if executable.handed:
             traced.finish.collect = executable.collect
         mapping = _mapping(traced)
-        run = None if traced.conditions is None else _Shapeless(executable, mapping, traced.conditions, self)
-        return CallPlan(executable, mapping, run)
+        states = [n for n, leaf in enumerate(traced.leaves) if isinstance(getattr(leaf.obj, "base", None), StateMemory)]
+        if traced.conditions is None:
+            return _plan(executable, mapping, states)
+        return CallPlan(executable, mapping, _Shapeless(executable, mapping, traced.conditions, self, states))
 
     def _on_gpu(self, traced: Traced) -> CallPlan:
         with postponing_forks:
@@ -80,8 +85,15 @@ class Plans(Dispatch):
 class _Shapeless:
     """Runs a shapeless trace on its leaves, if their sizes fit."""
 
-    def __init__(self, executable: Executable, mapping: CallMapping, conditions: Sequence[Size], plans: Plans) -> None:
-        self.executable, self.mapping, self.conditions = executable, mapping, conditions
+    def __init__(
+        self,
+        executable: Executable,
+        mapping: CallMapping,
+        conditions: Sequence[Size],
+        plans: Plans,
+        states: Sequence[int],
+    ) -> None:
+        self.executable, self.mapping, self.conditions, self.states = executable, mapping, conditions, states
         self.plans = weakref.ref(plans)  # so that dropping a function frees its code at once
 
     def __call__(self, *leaves: Any) -> Any:
@@ -95,11 +107,26 @@ class _Shapeless:
             Guard("array", g.source, types[g.source]) if g.kind == "rank" and g.source in types else g
             for g in self.mapping.guards
         ]
-        plan = CallPlan(executable, replace(self.mapping, guards=guards))
+        plan = _plan(executable, replace(self.mapping, guards=guards), self.states)
         results = plan.run(*leaves)
         if results is not NO_FIT and (plans := self.plans()):
             plans.add_shape(plan)
         return results
+
+
+def _plan(executable: Executable, mapping: CallMapping, states: Sequence[int]) -> CallPlan:
+    """`states` are the leaves that belong to NumPy's generators. A call holds their locks, as NumPy would."""
+    plan = CallPlan(executable, mapping)
+    if not states:
+        return plan
+
+    def run(*leaves: Array) -> object:
+        with contextlib.ExitStack() as held:
+            for lock in sorted({cast(StateMemory, leaves[n].base).lock for n in states}, key=id):
+                held.enter_context(lock)
+            return plan.run(*leaves)
+
+    return CallPlan(executable, mapping, run)
 
 
 def _mapping(traced: Traced) -> CallMapping:

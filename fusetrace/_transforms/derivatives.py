@@ -106,7 +106,7 @@ def pullback(fun: UserFunction, *primals: Any) -> tuple[Any, Callable[[Any], tup
     (np.float64(60.0),)
     """
     outputs, backward = _of_all(fun, primals).pull_back()
-    return outputs, _CallablePullback(backward.residuals, backward.backward)
+    return outputs, _CallablePullback(backward.residuals, backward.patterns, backward.backward)
 
 
 def _jacobian(fun: UserFunction, argnums: Argnums, has_aux: bool, forward: bool) -> UserFunction:

@@ -6,6 +6,7 @@ says what is left to check on each call, and `guards` tests the rest while the p
 """
 
 import functools
+import importlib.util
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,9 +21,9 @@ from fusetrace.ir.files.fields import entry, expect, integer, items, typed
 from fusetrace.ir.files.guards import guarded_operands
 from fusetrace.ir.files.recipes import decode_recipe
 from fusetrace.ir.files.sizes import decode_size
-from fusetrace.ir.foreign import fft, linalg  # noqa: F401 (they register their primitives)
+from fusetrace.ir.foreign import fft, linalg, sparse_solve, special  # noqa: F401 (they register their primitives)
 from fusetrace.ir.forking import cached_property
-from fusetrace.ir.graph import PRIMITIVES, Constant, Graph, Op, Operand
+from fusetrace.ir.graph import PRIMITIVES, Constant, Graph, Op, Operand, Primitive
 from fusetrace.ir.ops.contraction import Labels
 from fusetrace.ir.ops.convolution import Sweep
 from fusetrace.ir.ops.indexing import Span
@@ -34,7 +35,7 @@ from fusetrace.ir.types import DTYPE_NAMES, LARGEST, Array, ArrayType, DType
 MOST_AXES = 64
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _DEEPEST, _MOST_OPERATIONS, _MOST_TERMS = 48, 2**22, 2**10
-_NEVER_STORED = ("custom_tangent", "kernel", "callback")
+_NEVER_STORED = ("custom_tangent", "kernel", "callback", "draw")
 _NO_VMAP = "this imported function had a vmap rule, which a file cannot hold. Apply vmap before exporting it."
 
 
@@ -103,10 +104,9 @@ class Reader:
             return [entry(values, n) if typed(n, int) >= 0 else entry(self.constants, -1 - n) for n in items(stored)]
 
         for kind, xs, given, source in items(ops):
-            expect(kind in PRIMITIVES and kind not in _NEVER_STORED, f"it has an unknown operation {kind!r:.40}")
+            primitive = _primitive(kind)
             b.source = None if source is None else entry(self.sources, source)
             read = {key: self._param_readers[key](stored) for key, stored in typed(given, dict).items()}
-            primitive = PRIMITIVES[kind]
             op = Op.of(primitive, operands(xs), primitive.params_type(**read), b.source)
             for result in b.apply(primitive, guarded_operands(b, op), op.params):
                 _sane(result.shape)
@@ -148,6 +148,16 @@ class Reader:
             "rules": functools.partial(entry, self.rules),
         }
         return {name: read for names, read in kinds.items() for name in names.split()}
+
+
+def _primitive(name: str) -> Primitive:
+    found: Primitive | None = None if name in _NEVER_STORED else PRIMITIVES.get(name)
+    if str(name).startswith(special.PREFIX):
+        expect(importlib.util.find_spec("scipy") is not None, f"it calls {name!r:.40}, and SciPy is not installed")
+        found = special.stored_function(name)
+    expect(found is not None, f"it has an unknown operation {name!r:.40}")
+    assert found
+    return found
 
 
 def _dtype(name: Any) -> DType:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from fusetrace.ir.foreign.special import SpecialFunction
 from fusetrace.ir.graph import Graph, Op, Operand, Params, Primitive, Value
 from fusetrace.ir.types import Array, ArrayType, complex_dtype, part_dtype
 
@@ -55,6 +56,13 @@ def true_types(op: Op) -> list[ArrayType]:
     arrays = (*op.results, *op.operands)
     flags = ForeignParams.of(op).interleaved or [False] * len(arrays)
     return [_as_complex(x.type) if flag else x.type for x, flag in zip(arrays, flags)]
+
+
+def what_needs_python(op: Op) -> str | None:
+    """The function that `op` calls, if that exists only in a process with Python, NumPy and SciPy."""
+    if isinstance(op.primitive, Foreign):
+        return op.primitive.describe(op.params)
+    return op.primitive.describe() if isinstance(op.primitive, SpecialFunction) else None
 
 
 def foreign_calls(graph: Graph) -> list[Op]:

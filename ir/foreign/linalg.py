@@ -1,4 +1,4 @@
-"""Linear algebra on stacks of matrices, by NumPy's LAPACK.
+"""Linear algebra on stacks of matrices. The interpreter calls LAPACK, and the back end has its own code for most.
 
 The derivatives of the factorizations come from differentiating what defines each: `A = L L^H`, `A V = V W`,
 `A = Q R` and `A = U S V^H`. A complex vector keeps the phase that LAPACK gives it, and the extra columns of a
@@ -6,29 +6,40 @@ complete basis are taken not to turn within their own span.
 """
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.foreign import determinants
+from fusetrace.ir.foreign import bands, determinants
 from fusetrace.ir.foreign.matrices import Matrix
 from fusetrace.ir.foreign.numpy_calls import NumPyCall, NumPyParams
 from fusetrace.ir.graph import Addend, Flags, Operand, Operands, Tangents
 from fusetrace.ir.ops import elementwise, movement
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import FLOAT16, FLOAT32, FLOAT64, INEXACT, Array, ArrayType, part_dtype
+from fusetrace.ir.types import FLOAT16, FLOAT32, FLOAT64, INEXACT, INT64, Array, ArrayType, complex_dtype, part_dtype
 
+# The solves with one triangle: whether that is the lower, and whether its diagonal is taken to hold ones.
+TRIANGULAR = {
+    "solve_lower": (True, False),
+    "solve_upper": (False, False),
+    "solve_unit_lower": (True, True),
+    "solve_unit_upper": (False, True),
+}
+_UNDOING = {"swap_rows": "unswap_rows", "unswap_rows": "swap_rows"}
 # Each of these applies one linear map to every column of its second operand.
-_LINEAR_IN_COLUMNS = ("solve", "solve_or_nan", "det_hessian")
+_BANDED = ("solve_banded", "solve_banded_or_nan")
+_LINEAR_IN_COLUMNS = ("solve", "solve_or_nan", "det_hessian", *TRIANGULAR, *_BANDED)
 # Relative to the largest eigenvalue or singular value, the least gap that a derivative may divide by. It magnifies
 # rounding by `eps / gap`, which these keep below 2% and 1e-5.
 _LEAST_GAP = {FLOAT32: 2.0**-17, FLOAT64: 2.0**-35}
 
 
 class LinalgFunction(NamedTuple):
-    """In the `signature`, a letter is one of the last axes, `k` is the parameter `size`, and `!` marks a real array.
+    """In the `signature`, a letter is one of the last axes, and `k` is the parameter `size`. An array has the dtype of
+    the first, unless it is marked as real by `!`, as complex by `*`, or as int64 by `#`.
 
     `jvp` takes `k`, the operands, their tangents, of which some may be None, and the results.
     """
@@ -59,10 +70,11 @@ class Linalg(NumPyCall):
         sizes = {axis: n for x, axes in zip(xs, inputs) for axis, n in zip(axes, x.shape[len(lead) :])} | {"k": size}
 
         def type_of(axes: str) -> ArrayType:
-            core = [sizes.get(axis, -1) for axis in axes.strip("!")]
-            return ArrayType(part_dtype(dtype) if "!" in axes else dtype, (*lead, *core))
+            marked = {"!": part_dtype(dtype), "*": complex_dtype(part_dtype(dtype)), "#": INT64}
+            return ArrayType(marked.get(axes[-1:], dtype), (*lead, *[sizes.get(a, -1) for a in axes.strip("!*#")]))
 
         self.require([(x.dtype, x.shape) for x in xs] == list(map(type_of, inputs)), "operands must fit each other")
+        self.require(name not in _BANDED or xs[0].shape[-1] % 2 == 1, "a band has as many diagonals on each side")
         return list(map(type_of, outputs))
 
     def run(self, arrays: Sequence[Array], types: Sequence[ArrayType], params: LinalgParams) -> Any:
@@ -77,11 +89,19 @@ class Linalg(NumPyCall):
         return [movement.reshape_to(b, t.value, x.shape) if t else None for t, x in zip(parts, results, strict=True)]
 
     def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags, name: str, size: Size) -> list[Addend]:
+        if name in _UNDOING:
+            return [*b.apply(self, [ct, xs[1]], LinalgParams(name=_UNDOING[name], size=size)), None]
         if name not in _LINEAR_IN_COLUMNS or linear[0]:
             return [None] * len(xs)
         if name == "det_hessian":  # which is symmetric
             return [None, *b.apply(self, [xs[0], ct], LinalgParams(name=name, size=size))]
-        return [None, _solve(Matrix(b, xs[0]).T, Matrix(b, ct)).value]
+        a, sides = Matrix(b, xs[0]), Matrix(b, ct)
+        if name in _BANDED:
+            return [None, _apply("solve_banded_or_nan", size, bands.transposed(a), sides)[0].value]
+        if name in TRIANGULAR:
+            is_lower, is_unit = TRIANGULAR[name]
+            return [None, _substitute(a.T, sides, not is_lower, is_unit).value]
+        return [None, _solve(a.T, sides).value]
 
     def batch(
         self, b: Builder, count: Size, xs: Operands, batched: Flags, name: str, size: Size
@@ -109,8 +129,41 @@ def _solve(a: Matrix, b: Matrix) -> Matrix:
     return _apply("solve_or_nan", a.rows, a, b)[0]
 
 
-def _inverse(a: Matrix) -> Matrix:
-    return _apply("inv_or_nan", a.rows, a)[0]
+def _substitute(a: Matrix, b: Matrix, is_lower: bool, is_unit: bool = False) -> Matrix:
+    return _apply(next(name for name, kind in TRIANGULAR.items() if kind == (is_lower, is_unit)), a.rows, a, b)[0]
+
+
+def _over_upper(x: Matrix, upper: Matrix) -> Matrix:
+    """`x @ inv(upper)`."""
+    return _substitute(upper.T, x.T, is_lower=True).T
+
+
+def _run_triangular(is_lower: bool, is_unit: bool, a: Array, b: Array) -> Array:
+    """NumPy has no such solve, but its LU of an upper triangle exchanges no rows, and so changes nothing."""
+    if is_lower:
+        return _run_triangular(False, is_unit, a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
+    upper = np.triu(a, 1) + np.eye(a.shape[-1], dtype=a.dtype) if is_unit else np.triu(a)
+    x: Array = _or_nan(np.linalg.solve)(upper, b)
+    return x
+
+
+def _run_lu(a: Array) -> tuple[Array, Array]:
+    """NumPy has no LU. Only SciPy's functions lead here."""
+    lapack, lu = importlib.import_module("scipy.linalg.lapack"), a.copy()
+    swaps = np.zeros((*a.shape[:-2], min(a.shape[-2:])), INT64)
+    for at in np.ndindex(a.shape[:-2]) if a.size else ():
+        lu[at], swaps[at], _ = lapack.get_lapack_funcs("getrf", [a])(a[at])
+    return lu, swaps
+
+
+def _run_swaps(step: int, x: Array, swaps: Array) -> Array:
+    order = np.broadcast_to(np.arange(x.shape[-2]), x.shape[:-1]).copy()
+    for i in range(swaps.shape[-1])[::step]:
+        other = swaps[..., i, None].clip(0, x.shape[-2] - 1)
+        moved = np.take_along_axis(order, other, -1)
+        np.put_along_axis(order, other, order[..., i, None], -1)
+        order[..., i, None] = moved
+    return np.take_along_axis(x, order[..., None], -2)
 
 
 def _or_nan(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -138,11 +191,48 @@ def _least_squares(a: Array, b: Array, cutoff: Array) -> Any:
     return vh.conj().mT @ (weights[..., None] * (u.conj().mT @ b))
 
 
+def _change(db: Matrix | None, moved: Matrix | None) -> Matrix | None:
+    """`db - da @ x`, which is the right-hand side for the tangent of `x`."""
+    return db if moved is None else -moved if db is None else db - moved
+
+
 def _solve_jvp(k: Size, a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None, x: Matrix) -> list[Matrix | None]:
-    change = db
-    if da is not None:
-        change = -(da @ x) if db is None else db - da @ x
+    change = _change(db, da and da @ x)
     return [change and _solve(a, change)]
+
+
+def _triangular_jvp(
+    is_lower: bool, is_unit: bool, k: Size, a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None, x: Matrix
+) -> list[Matrix | None]:
+    change = _change(db, da and da.triangle(is_lower, has_diagonal=not is_unit) @ x)
+    return [change and _substitute(a, change, is_lower, is_unit)]
+
+
+def _banded_jvp(k: Size, a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None, x: Matrix) -> list[Matrix | None]:
+    change = _change(db, da and bands.product(da, x))
+    return [change and _apply("solve_banded_or_nan", k, a, change)[0]]
+
+
+def _swaps_jvp(name: str, k: Size, x: Matrix, swaps: Matrix, dx: Matrix, _: None, result: Matrix) -> list[Matrix]:
+    vector = movement.reshape_to(x.b, swaps.value, (*x.lead, swaps.columns))
+    return [Matrix(x.b, x.b.apply(linalg, [dx.value, vector], LinalgParams(name=name, size=k))[0])]
+
+
+def _lu_jvp(k: Size, a: Matrix, da: Matrix, lu: Matrix, swaps: Matrix) -> list[Matrix | None]:
+    """From `P da = dL U + L dU`, first for the leading square, and then for the rows or columns past it."""
+    (moved,) = _swaps_jvp("swap_rows", k, a, swaps, da, None, a)
+    square = lu.first_columns(k).T.first_columns(k).T
+    lower, upper = square.below() + square.filled(1).on_diagonal(), square.triangle(is_lower=False)
+    top = _substitute(square, moved.T.first_columns(k).T, is_lower=True, is_unit=True)
+    mixed = _over_upper(top.first_columns(k), square)
+    d_upper = mixed.triangle(is_lower=False) @ upper
+    result = lower @ mixed.below() + d_upper
+    if a.columns != k:
+        result = result.beside(top.later_columns(k) - mixed.below() @ lu.later_columns(k))
+    if a.rows != k:
+        rest = moved.T.later_columns(k).T - lu.T.later_columns(k).T @ d_upper
+        result = result.T.beside(_over_upper(rest, square).T).T
+    return [result, None]
 
 
 def _inv_jvp(k: Size, a: Matrix, da: Matrix, x: Matrix) -> list[Matrix]:
@@ -174,13 +264,12 @@ def _det_hessian_jvp(
 
 
 def _slogdet_jvp(k: Size, a: Matrix, da: Matrix, sign: Matrix, log: Matrix) -> list[Matrix | None]:
-    trace = (_inverse(a).T * da).total()
+    trace = _solve(a, da).on_diagonal().total()
     return [(trace - trace.real) * sign if a.is_complex else None, trace.real]
 
 
 def _cholesky_jvp(k: Size, a: Matrix, da: Matrix, lower: Matrix) -> list[Matrix]:
-    inverse = _inverse(lower)
-    p = inverse @ da.hermitian() @ inverse.H
+    p = _substitute(lower, _substitute(lower, da.hermitian(), is_lower=True).H, is_lower=True)
     return [(lower @ (p.below() + p.on_diagonal() * p.filled(0.5))).where(elementwise.less_equal)]
 
 
@@ -229,6 +318,25 @@ def _eigvalsh_jvp(k: Size, a: Matrix, da: Matrix, w: Matrix) -> list[Matrix]:
     return [_diagonal(v, da.hermitian() @ v).real]
 
 
+def _eig_jvp(k: Size, a: Matrix, da: Matrix, w: Matrix, v: Matrix) -> list[Matrix]:
+    """Each vector keeps its length of 1, and its largest element stays real."""
+    mixed = _solve(v, da.astype(v) @ v)
+    gaps, largest = w - w.T, w.absolute().largest()
+    unclear = gaps.absolute().nan_up_to(largest * largest.filled(_LEAST_GAP[largest.value.dtype]))
+    dv = v @ (mixed * (gaps.reciprocal() + unclear)).where(elementwise.not_equal)
+    dv = dv - v * _diagonal(v, dv).real
+    sizes = v.absolute().held()
+    real_sizes = sizes * (sizes.filled(1) - v.imag.absolute().exceeds(sizes.filled(0)))
+    pinned = v * (sizes.filled(1) - real_sizes.column_maxima().exceeds(real_sizes))
+    turn = _diagonal(pinned, dv)
+    return [mixed.on_diagonal().column_sums(), dv - v * ((turn - turn.real) * _diagonal(pinned, v).reciprocal())]
+
+
+def _eigvals_jvp(k: Size, a: Matrix, da: Matrix, w: Matrix) -> list[Matrix]:
+    _, v = _apply("eig", k, a)
+    return [_solve(v, da.astype(v) @ v).on_diagonal().column_sums()]
+
+
 def _completed(basis: Matrix, change: Matrix) -> Matrix:
     """The tangent of a unitary `basis`, given that of its first columns."""
     if basis.columns == (count := change.columns):
@@ -238,7 +346,7 @@ def _completed(basis: Matrix, change: Matrix) -> Matrix:
 
 def _qr_jvp(k: Size, a: Matrix, da: Matrix, basis: Matrix, whole: Matrix) -> list[Matrix]:
     q, r = basis.first_columns(k), whole.T.first_columns(k).T
-    moved = da.first_columns(k) @ _inverse(r.first_columns(k))
+    moved = _over_upper(da.first_columns(k), r.first_columns(k))
     c = q.H @ moved
     turn = c.below() - c.below().H
     turn = turn + (c - c.real).on_diagonal() if c.is_complex else turn  # the diagonal of R stays real
@@ -314,6 +422,26 @@ def _lstsq_jvp(
 FUNCTIONS = {
     "solve": LinalgFunction("kk,kr->kr", np.linalg.solve, _solve_jvp),
     "solve_or_nan": LinalgFunction("kk,kr->kr", _or_nan(np.linalg.solve), _solve_jvp, raises=False),
+    **{
+        name: LinalgFunction(
+            "kk,kr->kr",
+            functools.partial(_run_triangular, *kind),
+            functools.partial(_triangular_jvp, *kind),
+            raises=False,
+        )
+        for name, kind in TRIANGULAR.items()
+    },
+    "solve_banded": LinalgFunction("nd,nr->nr", functools.partial(bands.solve, raises=True), _banded_jvp),
+    "solve_banded_or_nan": LinalgFunction("nd,nr->nr", bands.solve, _banded_jvp, raises=False),
+    "lu": LinalgFunction("mn->mn,k#", _run_lu, _lu_jvp, raises=False),
+    **{
+        name: LinalgFunction(
+            "mr,p#->mr", functools.partial(_run_swaps, step), functools.partial(_swaps_jvp, name), raises=False
+        )
+        for name, step in (("swap_rows", 1), ("unswap_rows", -1))
+    },
+    "eig": LinalgFunction("kk->k*,kk*", np.linalg.eig, _eig_jvp),
+    "eigvals": LinalgFunction("kk->k*", np.linalg.eigvals, _eigvals_jvp),
     "inv": LinalgFunction("kk->kk", np.linalg.inv, _inv_jvp),
     "inv_or_nan": LinalgFunction("kk->kk", _or_nan(np.linalg.inv), _inv_jvp, raises=False),
     "inv_if_accurate": LinalgFunction("kk->kk", determinants.accurate_inverse, _inv_jvp, raises=False),
@@ -331,6 +459,8 @@ FUNCTIONS = {
     "qr": LinalgFunction("mn->mk,kn", np.linalg.qr, _qr_jvp),
     "qr_complete": LinalgFunction("mk->mm,mk", functools.partial(np.linalg.qr, mode="complete"), _qr_jvp),  # tall only
     "svd": LinalgFunction("mn->mk,k!,kn", functools.partial(np.linalg.svd, full_matrices=False), _svd_jvp),
+    # The same as "svd", but never by our own code, since a random draw depends on the very basis that LAPACK picks.
+    "svd_of_numpy": LinalgFunction("mn->mk,k!,kn", functools.partial(np.linalg.svd, full_matrices=False), _svd_jvp),
     "svd_full": LinalgFunction("mn->mm,k!,nn", np.linalg.svd, _svd_jvp),
     "svdvals": LinalgFunction("mn->k!", np.linalg.svdvals, _svdvals_jvp),
     "pinv": LinalgFunction("mn,!->nm", np.linalg.pinv, _pinv_jvp),

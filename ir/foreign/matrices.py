@@ -44,6 +44,10 @@ class Matrix:
         """Zero where either is, so that a vector that is not used adds no NaN."""
         return self._with(elementwise.scale, other)
 
+    def times(self, other: Matrix) -> Matrix:
+        """The plain product of the elements, for values and not derivatives."""
+        return self._with(elementwise.multiply, other)
+
     def __neg__(self) -> Matrix:
         return self._emit(elementwise.negative, self.value)
 
@@ -65,8 +69,17 @@ class Matrix:
         return self._emit(elementwise.divide, Constant(1, self.value.dtype), self.value)
 
     def absolute(self) -> Matrix:
-        """Of each real element."""
-        return self._emit(elementwise.absolute, self.value)
+        """Of each element."""
+        return self._emit(PRIMITIVES["modulus"] if self.is_complex else elementwise.absolute, self.value)
+
+    def astype(self, model: Matrix) -> Matrix:
+        """With the dtype of `model`."""
+        return Matrix(self.b, elementwise.cast(self.b, self.value, model.value.dtype))
+
+    def column_maxima(self) -> Matrix:
+        """Of real elements, as one row."""
+        maxima = self.b.emit(reduction.reduce, self.value, combine="maximum", axes=(len(self.lead),))
+        return Matrix.of(self.b, maxima, len(self.lead))
 
     def held(self) -> Matrix:
         """The same values, with no derivative."""
@@ -148,6 +161,11 @@ class Matrix:
     def below(self) -> Matrix:
         """With zeros on the diagonal and above it."""
         return self.where(elementwise.less)
+
+    def triangle(self, is_lower: bool, has_diagonal: bool = True) -> Matrix:
+        """With zeros outside one triangle."""
+        comparison = elementwise.less_equal if has_diagonal else elementwise.less
+        return self.where(comparison) if is_lower else self.T.where(comparison).T
 
     def on_diagonal(self) -> Matrix:
         """With zeros off the diagonal."""

@@ -12,6 +12,7 @@ from fusetrace.ir.ops import (
     reduction,
     sizing,
     sorting,
+    sparse,
     windows,
 )
 
@@ -27,5 +28,6 @@ __all__ = [
     "reduction",
     "sizing",
     "sorting",
+    "sparse",
     "windows",
 ]

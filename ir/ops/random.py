@@ -1,10 +1,11 @@
 """Counter-based random bits: a pure function of a key, the number of the draw, and each element's lane."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fusetrace.ir.builder import Builder
+from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.graph import Operand, Operands, Params, Primitive
 from fusetrace.ir.ops import movement
 from fusetrace.ir.ops.elementwise import Elementwise
@@ -55,6 +56,29 @@ class Lanes(Primitive):
         return [movement.numbered(b, params.shape)]
 
 
+class WithoutDerivative(Primitive):
+    """The shape parameter of a sampler that rejects, through whose steps a derivative would be biased."""
+
+    is_transient = True
+
+    def infer(self, x: Operand) -> ArrayType:
+        return x.type
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+    def jvp(self, b: Builder, *_: object) -> NoReturn:
+        advice = "Only a location and a scale have one: pass the others through ft.stop_gradient."
+        raise InvalidValueError(f"this draw has no derivative by its shape. {advice}", b.source)
+
+    def batch(self, b: Builder, size: Size, xs: Operands, _: object) -> Operand:
+        return b.emit(self, *xs)
+
+    def expand(self, b: Builder, operands: Operands, params: Params) -> Operands:
+        return operands
+
+
 lanes = Lanes("lanes")
+without_derivative = WithoutDerivative("without_derivative")
 philox_low = Elementwise("philox_low", "u", None, None, None, function=lambda *words: philox(*words)[0], cost=90)
 philox_high = Elementwise("philox_high", "u", None, None, None, function=lambda *words: philox(*words)[1], cost=90)

@@ -23,8 +23,9 @@ from fusetrace.codegen.llvm.math.conversions import memory_type
 from fusetrace.codegen.loop_ir.loops import ALIGNMENT
 from fusetrace.codegen.pipeline import Stages
 from fusetrace.codegen.target import Target
-from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.errors import InvalidValueError, TracingError
 from fusetrace.ir.files.container import Data
+from fusetrace.ir.foreign.base import what_needs_python
 from fusetrace.ir.graph import Graph
 from fusetrace.ir.ops import checks
 from fusetrace.ir.ops.checks import CheckParams
@@ -69,6 +70,10 @@ class _State(IntEnum):
 def object_file(graph: Graph, interface: Interface, target: Target, describe: Callable[[Graph], bytes]) -> list[Any]:
     """The pieces of the file. LLVM only reserves room for the weights, so its time does not depend on them."""
     stages, data = Stages(graph, interface.written, target), Data()
+    for op in stages.graph.walk():
+        if what := what_needs_python(op):
+            message = f"a library needs only the C library, so it cannot call {what}."
+            raise TracingError(f"{message} Compute it outside, and pass its result as an argument.", op.source)
     data.pieces, data.size = [start := linking.preamble(describe(stages.graph))], len(start)
     offsets = [data.add(x.array) for x in stages.graph.constants()]
     if data.size > _MOST_WEIGHTS:

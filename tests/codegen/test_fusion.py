@@ -124,6 +124,12 @@ KERNELS = {
     "attention": 3,
     "resnet18": 53,
     "cnn_step": 24,
+    "small_solves": 2,
+    "cholesky_stack": 3,
+    "riccati": 1,
+    "gaussian_process": 18,
+    "burgers": 1,
+    "poisson": 9,
 }
 
 

@@ -97,9 +97,12 @@ def test_sparse_rows_of_any_length():
     check(product, *args)
 
 
-def inverses(a):
+ROUND = ft.callback(np.round, out=lambda x: ft.Spec(x.shape, x.dtype))
+
+
+def roundings(a):
     for i in range(len(a)):
-        a[i] = np.linalg.inv(a[i])
+        a[i] = ROUND(a[i])
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,7 @@ def inverses(a):
         (likelihood, (999,), "passes from step to step"),
         (likelihood, (999,), "part all but its running totals runs"),
         (filter_rows, (1001, 90), "in order, on one tile of its arrays at a time"),
-        (inverses, (99, 2, 2), "it may call np.linalg.inv"),
+        (roundings, (99, 2, 2), "which only one thread can do"),
         (escape, (40,), "each step decides whether there is another"),
         (recurrence, (99,), "runs in order"),
     ],

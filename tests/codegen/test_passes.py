@@ -21,7 +21,6 @@ import fusetrace.ir.passes
 from fusetrace.codegen import pipeline
 from fusetrace.codegen.cpu import gemm, rows
 from fusetrace.codegen.cpu import schedule as cpu
-from fusetrace.codegen.cpu.microkernel import Tile
 from fusetrace.codegen.cuda import gemm as cuda_gemm
 from fusetrace.codegen.cuda import schedule as cuda
 from fusetrace.codegen.cuda import teams
@@ -47,6 +46,7 @@ from fusetrace.codegen.loop_ir.room import padded_bytes
 from fusetrace.codegen.loop_ir.traversal import addresses, buffers_of, readdress, walk
 from fusetrace.codegen.lower import inlining
 from fusetrace.codegen.passes import arena, fusion, merge_kernels, nesting, repeated_steps, shrink_buffers
+from fusetrace.codegen.routines.microkernel import Tile
 from fusetrace.codegen.target import CUDA
 from fusetrace.ir.builder import build
 from fusetrace.ir.graph import Constant

@@ -7,7 +7,7 @@ from plans import Plan
 
 import fusetrace as ft
 from fusetrace.codegen.cpu import gemm
-from fusetrace.codegen.cpu.microkernel import Tile
+from fusetrace.codegen.routines.microkernel import Tile
 
 SHAPES = [
     (1, 300, 200),

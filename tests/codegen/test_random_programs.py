@@ -10,7 +10,7 @@ from plans import Plan
 from random_programs import heavy_program, random_program
 
 import fusetrace as ft
-from fusetrace.codegen.cpu.microkernel import Tile
+from fusetrace.codegen.routines.microkernel import Tile
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.tracer.function import trace_call

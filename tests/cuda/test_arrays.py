@@ -229,7 +229,7 @@ def test_running_out_of_memory(gpu):
 )
 def test_what_the_gpu_lacks_is_named(function, name):
     with pytest.raises(ft.TracingError, match=rf'(?s)device="cuda" has no version of .*{name}.*function\(x\)'):
-        cuda(lambda x: function(x))(np.eye(3))
+        cuda(lambda x: function(x))(np.eye(99))
 
 
 def test_no_driver_and_no_extra(monkeypatch):

@@ -5,6 +5,7 @@ import random
 import contestants
 import numpy as np
 import pytest
+import scipy.sparse
 import scipy.special
 from oracle import DTYPES, assert_same, check, normal, plainly, sample
 from random_programs import random_program
@@ -197,3 +198,22 @@ def test_a_reduction_in_parts_starts_within_its_task(gpu):
     """Each thread's position depends on the length of its part, and so on the counter of the tasks."""
     x = normal(3, 70, 90)
     assert_same(ft.jit(lambda x: x[:2, ::2].max(), device="cuda", shapeless=True)(x), x[:2, ::2].max())
+
+
+@pytest.mark.parametrize("size", [3, 6])
+def test_small_linear_algebra_and_ffts(gpu, size):
+    def everything(a):
+        la, positive = np.linalg, a @ a.mT + np.eye(size)
+        return la.solve(a, positive), la.det(a), la.cholesky(positive), la.qr(a), la.eigh(a), la.svd(a), np.fft.rfft2(a)
+
+    on_gpu(everything, normal(40, size, size), rtol=1e-9, atol=1e-9)
+
+
+def test_a_sparse_product(gpu):
+    matrix = scipy.sparse.random_array((30, 20), density=0.2, format="csr", rng=0)
+    on_gpu(lambda x: matrix.T @ (matrix @ x), normal(20, 2), rtol=1e-12)
+
+
+def test_numpys_generators_point_to_ours(gpu):
+    with pytest.raises(ft.TracingError, match=r"on a GPU.*ft\.random"):
+        ft.jit(lambda x: x + np.random.rand(), device="cuda")(normal(3))

@@ -162,6 +162,9 @@ def test_gpt2_gives_numpys_tokens_with_small_weights():
         "fit_ode",
         "numba_kernel",
         "gaussian_process",
+        pytest.param("kalman_library", marks=pytest.mark.needs("cc")),
+        "hamiltonian_sampler",
+        "sparse_inverse_problem",
     ],
 )
 def test_example(name, capsys):

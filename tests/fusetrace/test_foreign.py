@@ -358,8 +358,8 @@ def test_the_summary_counts_all_that_a_routine_moves():
         assert "800 B read, 800 B written" in ft.lower(f, np.eye(10)).summary()
 
 
-def test_lapack_reads_an_operand_where_it_lies(monkeypatch):
-    a, seen, real = np.eye(8) * 2, [], foreign._Server.call
+def test_numpy_reads_an_operand_where_it_lies(monkeypatch):
+    a, seen, real = np.eye(8) + 2, [], foreign._Server.call
 
     def watched(server, types, words):
         inner = server.primitive.call
@@ -367,5 +367,5 @@ def test_lapack_reads_an_operand_where_it_lies(monkeypatch):
         return real(server, types, words)
 
     monkeypatch.setattr(foreign._Server, "call", watched)
-    np.testing.assert_allclose(ft.jit(np.linalg.cholesky)(a), np.eye(8) * 2**0.5)
-    assert [x.ctypes.data for x in seen] == [a.ctypes.data]
+    ft.jit(lambda a, rng: rng.zipf(a))(a, np.random.default_rng(0))
+    assert a.ctypes.data in [x.ctypes.data for x in seen]

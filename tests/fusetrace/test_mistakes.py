@@ -7,8 +7,8 @@ import numba
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.fft
 from oracle import assert_same, without_source
+from scipy.signal import detrend
 
 import fusetrace as ft
 from fusetrace import nn, optim
@@ -31,8 +31,7 @@ MISTAKES = [
     (lambda: jit(lambda x: x.sum().backward()), AttributeError, r"ft\.grad"),
     (lambda: jit(lambda x: x.sum(dim=0)), TypeError, "no argument 'dim'. Use 'axis'"),
     (lambda: jit(lambda x: x.sum(keepdim=True)), TypeError, "no argument 'keepdim'. Use 'keepdims'"),
-    (lambda: jit(lambda x: np.linalg.eig(x @ x.T)), TypeError, r"np\.linalg\.eig.*ft\.callback"),
-    (lambda: jit(lambda x: np.vectorize(abs)(x)), TypeError, r"np\.vectorize.*ft\.vmap"),
+    (lambda: jit(lambda x: np.roots(x[0])), TypeError, r"np\.roots.*ft\.callback"),
     (lambda: jit(lambda x: x.strides), TypeError, r"ft\.callback"),
     (lambda: ft.grad(np.sin)(X), TypeError, r"Sum it.*ft\.jacrev"),
     (lambda: ft.grad(np.square)(3), TypeError, r"1\.0, not 1"),
@@ -65,15 +64,15 @@ def test_the_error_gives_the_line_and_the_way_out(mistake, kind, advice):
     assert f'test_mistakes.py", line {mistake.__code__.co_firstlineno}\n' in str(caught.value)
 
 
-@pytest.mark.parametrize("function", [scipy.fft.dct, lambda x: scipy.fft.dct(x), functools.partial(scipy.fft.dct)])
+@pytest.mark.parametrize("function", [detrend, lambda x: detrend(x), functools.partial(detrend)])
 def test_a_library_is_named(function):
     with pytest.raises(ft.TracingError, match=r"code of scipy.*ft\.callback"):
         jit(function)
 
 
 def test_the_callback_that_is_advised_works():
-    dct = ft.callback(scipy.fft.dct, out=ft.Spec(X.shape, X.dtype))
-    assert_same(jit(lambda x: dct(x + 1)), scipy.fft.dct(X + 1))
+    level = ft.callback(detrend, out=ft.Spec(X.shape, X.dtype))
+    assert_same(jit(lambda x: level(x + 1)), detrend(X + 1))
 
 
 def test_calling_numba():
@@ -101,9 +100,9 @@ def test_without_its_source_a_function_cannot_branch_on_data(function, advice):
     assert "its source was not found" in caught.value.__notes__[0]
 
 
-def test_numpys_random_numbers():
-    with pytest.warns(UserWarning, match=r"Use ft\.random"):
-        jit(lambda x: x + np.random.rand(3))
+def test_numpys_random_numbers_under_vmap():
+    with pytest.raises(ft.TracingError, match=r"ft\.random"):
+        jit(ft.vmap(lambda x: x + np.random.rand(3)))
 
 
 def test_printing(capsys):

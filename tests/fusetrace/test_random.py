@@ -110,8 +110,8 @@ def test_mapping_over_seeds_gives_each_seeds_bits(run):
     assert_same(run(ft.vmap(f), np.array([0, 0, 1])), np.array([f(0), f(0), f(1)]))
 
 
-def test_numpys_generator_warns_only_where_it_would_be_frozen():
+def test_numpys_generator_draws_anew_without_jit():
     rng = np.random.default_rng(0)
     assert ft.grad(lambda x: x * rng.random())(1.0) == np.random.default_rng(0).random()
-    with pytest.warns(UserWarning, match="ft.random"):
-        ft.scan(lambda c, _: (c, rng.random()), 0.0, length=2)
+    _, draws = ft.scan(lambda c, _: (c, rng.random()), 0.0, length=2)
+    assert draws.tolist() == np.random.default_rng(0).random(3)[1:].tolist()

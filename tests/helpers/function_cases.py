@@ -117,6 +117,8 @@ np.partition(a, 1, 0)[1], np.argpartition(u[:, None], 0, 0)[0], u[u.argpartition
 np.searchsorted(v, a, "right", v.argsort()), u.searchsorted(0.3), np.digitize(v, u, True), np.interp(m / 8, u, v, 1, 2), np.interp(m / 8, u, v, period=1)
 [f(a, 1, keepdims=True) for f in (np.median, np.nanmedian)], [f(a, [0.25, 0.5], 1, method="hazen", keepdims=True) for f in (np.quantile, np.nanquantile, np.percentile, np.nanpercentile)]
 [f(v, 0.5, method="inverted_cdf", weights=u) for f in (np.quantile, np.nanquantile, np.percentile, np.nanpercentile)]
+np.histogram2d(v, v[::-1], [3, [-4, 0, 5]], [(-4, 5), None], True, v * v + 1), np.histogramdd(b[:, :2], 3, [(-4, 5)] * 2, True, v * v + 1)
+np.packbits(a > 0, 1, "little"), np.packbits(c > 1), np.unpackbits(np.packbits(a > 0, 0), 0, -3, "little"), np.add.reduceat(a, [0, 3, 1], 1, float)
 np.bincount(abs(i), v[:3], 5), np.histogram(a, 4, (-4, 5), True, a * a), np.histogram_bin_edges(a, 4, (0, s), a)
 np.cov(a.T, v, False, True, 2, [1, 2, 1, 3, 1, 1], u, dtype="f8"), np.corrcoef(a.T, v, False, dtype="f8")
 [f(a, 1, "f8", None, True, 2, v > 0) for f in (np.nansum, np.nanprod)], [f(a, 0, "f8") for f in (np.nancumsum, np.nancumprod)], np.nanmean(a, 1, "f8", None, True, where=u > 0.3)
@@ -130,6 +132,7 @@ np.linalg.cond(m, 1), np.linalg.matrix_rank(m, 7.0, True), np.linalg.matrix_rank
 np.linalg.tensorsolve(m.reshape(2, 2, 4), u[:4], (0, 1)), np.linalg.tensorinv(m.reshape(4, 2, 2), 1), np.fft.fftshift(a, 1), np.fft.ifftshift(b, 1)
 [f(a, 5, 0, "ortho") for f in (np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft, np.fft.hfft, np.fft.ihfft)]
 [f(c, (3, 4), (2, 0), "ortho") for f in (np.fft.fft2, np.fft.ifft2, np.fft.rfft2, np.fft.irfft2, np.fft.fftn, np.fft.ifftn, np.fft.rfftn, np.fft.irfftn)]
+np.round(np.polyfit(u, b, 2, 1e-9, False, u, True)[1], 3), np.round(np.polyfit(u, v, 1), 3), np.round(np.linalg.eig(m)[0].real.max(), 3), np.round(np.linalg.eigvals(m).real.min(), 3)
 special.erf(u), special.erfc(u), special.expit(u), special.logit(u / 2), special.log_expit(u), special.ndtr(u), special.log_ndtr(u)
 special.gammaln(u), special.digamma(u), special.xlogy(u, u), special.xlog1py(u, u), special.entr(u), special.rel_entr(u, 2)
 """.strip().splitlines()

@@ -6,7 +6,7 @@ from pass_cases import CASES, returning, shows
 import fusetrace as ft
 from fusetrace.codegen.cpu import lanes, parallel
 from fusetrace.codegen.graph_passes import columns, distribution, if_conversion, ranges, scatters, step_products
-from fusetrace.codegen.legalize import small_matrices
+from fusetrace.codegen.legalize.linalg import expand_linalg
 from fusetrace.codegen.loop_ir.control import controls
 from fusetrace.codegen.loop_ir.loops import Check, Compute, If, Load, Store
 from fusetrace.codegen.lower import rotation
@@ -193,7 +193,7 @@ def a_histogram_is_counted_on_threads(plan):
     )
 
 
-@shows(small_matrices.write_out_small_matrices, lambda a: (np.linalg.inv(a), np.linalg.det(a)), (99, 3, 3))
+@shows(expand_linalg, lambda a: (np.linalg.inv(a), np.linalg.det(a)), (99, 3, 3))
 def small_matrices_are_factored_in_vectors(plan):
     return any(
         isinstance(s, Compute) and s.primitive.name == "divide" and any(loop.mode == "vector" for loop in path)

@@ -55,6 +55,10 @@ def _same_layout_copy(x):
     return result
 
 
+def _comparable(x):
+    return str(x.bit_generator.state) if isinstance(x, np.random.Generator) else x
+
+
 def check(function, *args, rtol=0.0, atol=0.0, device="cpu"):
     """`jit(function)` returns what `function` does and leaves the same arguments, on its first call and later."""
     expected_args = [_same_layout_copy(x) for x in args]
@@ -63,7 +67,7 @@ def check(function, *args, rtol=0.0, atol=0.0, device="cpu"):
     for _ in range(2):
         given = [_same_layout_copy(x) for x in args]
         assert_same(compiled(*given), expected, rtol, atol)
-        assert_same(given, expected_args, rtol, atol)
+        assert_same(*[list(map(_comparable, xs)) for xs in (given, expected_args)], rtol, atol)
     assert compiled.cache_info().traces == 1
 
 

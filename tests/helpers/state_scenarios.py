@@ -81,6 +81,7 @@ def warns(source, change="", **options):
     return s(source, change, outcome="warns", **options)
 
 
+FRESH = "def f(x):;; new = {}().random(2);; differs = new != seen;; seen[:] = new;; return differs"
 LAYER = "class L:;; def __init__(s, k=1.0): s.w, s.k = np.ones(2), k;;"
 SIM = (
     "class Sim:;; def __init__(s): s.u, s.t = np.zeros(2), 0.0;;"
@@ -521,14 +522,24 @@ SCENARIOS = {
         traces=2,
     ),
     # Random numbers
-    "from numpy import random": warns("from numpy import random;;f = lambda x: x + random.rand(2)"),
-    "default_rng": warns("from numpy.random import default_rng;;f = lambda x: x + default_rng().random(2)"),
-    "random.default_rng": warns("from numpy import random;;f = lambda x: x + random.default_rng().random(2)"),
+    "from numpy import random": s(
+        "from numpy import random;;random.seed(1);;f = lambda x: x + random.rand(2)", traces=1
+    ),
+    "default_rng": s(
+        "from numpy.random import default_rng;;seen = np.zeros(2);;" + FRESH.format("default_rng"), traces=1
+    ),
+    "random.default_rng": s(
+        "from numpy import random;;seen = np.zeros(2);;" + FRESH.format("random.default_rng"), traces=1
+    ),
     "a seeded generator": s(
         "from numpy.random import default_rng;;f = lambda x: x + default_rng(1).random(2)", traces=1
     ),
-    "rvs": warns("import scipy.stats;;f = lambda x: x + scipy.stats.norm.rvs(size=2)"),
-    "a frozen distribution": warns("import scipy.stats;;d = scipy.stats.norm();;f = lambda x: x + d.rvs(2)"),
+    "rvs": s(
+        "import scipy.stats;;np.random.seed(1);;f = lambda x: x + scipy.stats.norm.rvs(size=2)", needs_source=True
+    ),
+    "a frozen distribution": s(
+        "import scipy.stats;;np.random.seed(1);;d = scipy.stats.norm();;f = lambda x: x + d.rvs(2)"
+    ),
     "Python's random": warns("import random;;f = lambda x: x + random.random()"),
-    "a captured generator": warns("rng = np.random.default_rng(0);;f = lambda x: x + rng.random(2)"),
+    "a captured generator": s("rng = np.random.default_rng(0);;f = lambda x: x + rng.random(2)", traces=1),
 }

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse.linalg
 import scipy.special
 from numpy.lib.stride_tricks import sliding_window_view
 from oracle import assert_same
@@ -56,6 +57,10 @@ def through_complex(x):
     return (z.conj() / (x + 1j)).imag * abs(z) + z.real
 
 
+def sparse(x, name):
+    return scipy.sparse.coo_array((x[0] + x[1], ([0, 1, 1], [0, 0, 1]))).asformat(name)
+
+
 custom = ft.custom_vjp(np.sin, lambda x, g, y: g * np.cos(x))
 positions = lambda x: (x[0, :2] > 0.5) * 2
 CASES = (
@@ -90,6 +95,8 @@ CASES = (
         "reduce": [lambda x, f=f: f.reduce(x * x, 1) for f in (np.add, np.multiply, np.maximum, np.minimum)],
         "accumulate": [lambda x, f=f: f.accumulate(x * x, 1) for f in (np.add, np.multiply, np.maximum)],
         "sort": [lambda x: np.sort(x * x, 0) * np.sort(x) ** 2],
+        "partition": [lambda x: np.partition(x * x, 1)[:, 1] * np.median(x)],
+        "argpartition": [lambda x: x * x * x.argpartition(1)[:, 1:2]],
         "argsort": [lambda x: x * x * x.argsort()],
         "contract": [lambda x: x @ x.T @ X, lambda x: np.einsum("ij,ij->j", x, x)],
         "convolve": [
@@ -101,6 +108,8 @@ CASES = (
             ),
         ],
         "linalg": [lambda x: np.linalg.solve(x[:, :2], x)],
+        "sparse_product": [lambda x, name=name: sparse(x, name) @ (x * x) for name in ("csr", "csc", "coo")],
+        "sparse_solve": [lambda x: scipy.sparse.linalg.spsolve(sparse(x, "csr"), x * x)],
         "fft": [lambda x: np.fft.irfft(np.fft.rfft(x) ** 2, 3)],
         "scan": [lambda x: ft.scan(lambda c, row: (c * row + x[0], c * c), x[1], x, reverse=True)[1]],
         "cond": [lambda x: ft.cond(x[0, 0] > 0.5, np.sin, lambda y: y * x, x)],
@@ -112,9 +121,9 @@ CASES = (
 )
 INTERNAL = {"custom_tangent"}  # exists only within reverse mode, which the case for custom_call goes through
 INTERNAL |= {"bind_size", "cast_shape"}  # their sizes come from data: see test_scopes.py
+INTERNAL |= {"without_derivative"}  # see test_random.py
 INTERNAL |= {"nonzero"}  # likewise: see test_compaction.py
-INTERNAL |= {"special"}  # only without jit: see test_special_functions.py
-INTERNAL |= {"kernel", "callback"}  # cannot be exported: see test_foreign.py
+INTERNAL |= {"kernel", "callback", "draw"}  # cannot be exported: see test_foreign.py and test_generators.py
 
 
 def differences(f, x):

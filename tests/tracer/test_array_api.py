@@ -75,7 +75,7 @@ def test_scipy_with_its_setting():
     assert run(script, SCIPY_ARRAY_API=1) == "[-inf]"
 
 
-@pytest.mark.parametrize("function", [scipy.fft.rfft, scipy.fft.irfft])
+@pytest.mark.parametrize("function", [scipy.signal.hilbert, scipy.signal.czt])
 def test_an_error_inside_scipy_names_its_setting(function, monkeypatch):
     monkeypatch.delenv("SCIPY_ARRAY_API", raising=False)
     with pytest.raises(ft.TracingError, match="SCIPY_ARRAY_API=1"):

@@ -189,10 +189,9 @@ def test_other_threads_see_the_real_arrays_during_a_trace():
 
 
 @pytest.mark.parametrize("draw", ["np.random.rand(2)", "rng.random(2)", "rand(2)"])
-def test_numpys_random_numbers_warn(draw):
+def test_numpys_random_numbers_are_new_in_each_call(draw):
     m = module(f"f = ft.jit(lambda x: x + {draw})", rng=np.random.default_rng(0), rand=np.random.rand)
-    with pytest.warns(UserWarning, match="ft.random"):
-        m.f(X)
+    assert (m.f(X) != m.f(X)).all()
 
 
 LAYERS = "class L:\n  def __init__(s): s.w = np.ones(2)\nls = [L(), L()]\n"

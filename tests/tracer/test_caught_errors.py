@@ -15,7 +15,7 @@ import scipy.linalg
 import sklearn.preprocessing
 from oracle import check, normal, without_source
 from processes import run
-from scipy.signal import lfilter
+from scipy.signal import savgol_filter
 
 import fusetrace as ft
 from fusetrace.tracer.refusals.libraries import NEED_SCIPY_SETTING
@@ -95,24 +95,21 @@ def test_a_caught_error_about_sizes_does_not_hold_for_other_sizes():
 
 
 SPARSE = scipy.sparse.eye(8).tocsr()
-SECTIONS = scipy.signal.butter(2, 0.3, output="sos")
 CALLS = [
-    (lambda x: scipy.signal.lfilter([1.0], [1.0, -0.5], x), "scipy.signal.lfilter"),
-    (lambda x: lfilter([1.0], [1.0, -0.5], x), "scipy.signal.lfilter"),
-    (lambda x: scipy.fft.rfft(x), "scipy.fft.rfft"),
-    (lambda x: scipy.fft.dct(x), "scipy.fft.dct"),
-    (lambda x: scipy.signal.sosfilt(SECTIONS, x), "scipy.signal.sosfilt"),
+    (lambda x: scipy.signal.savgol_filter(x, 5, 2), "scipy.signal.savgol_filter"),
+    (lambda x: savgol_filter(x, 5, 2), "scipy.signal.savgol_filter"),
+    (lambda x: scipy.signal.hilbert(x), "scipy.signal.hilbert"),
+    (lambda x: scipy.fft.fht(x, 0.1, 0), "scipy.fft.fht"),
     (lambda x: scipy.signal.find_peaks(x), "scipy.signal.find_peaks"),
     (lambda x: scipy.signal.medfilt(x), "scipy.signal.medfilt"),
     (lambda x: scipy.ndimage.label(x > 0), "scipy.ndimage.label"),
     (lambda x: scipy.linalg.sqrtm(np.outer(x, x)), "scipy.linalg.sqrtm"),
     (lambda x: scipy.linalg.blas.ddot(x, x), "scipy.linalg.blas.ddot"),
-    (lambda x: scipy.stats.norm.cdf(x), "scipy.stats.norm.cdf"),
+    (lambda x: scipy.stats.norm.fit(x), "scipy.stats.norm.fit"),
     (lambda x: scipy.stats.spearmanr(x, x * x), "scipy.stats.spearmanr"),
     (lambda x: scipy.interpolate.CubicSpline(np.arange(8), x), "scipy.interpolate.CubicSpline"),
     (lambda x: scipy.integrate.quad(lambda t: t * x[0], 0, 1), "scipy.integrate.quad"),
-    (lambda x: SPARSE @ x, "scipy.sparse"),
-    (lambda x: SPARSE.dot(x), "scipy.sparse.csr_matrix.dot"),
+    (lambda x: scipy.sparse.linalg.cg(SPARSE, x), "scipy.sparse.linalg.cg"),
     (lambda x: pd.Series(x).mean(), "pandas.Series.mean"),
     (lambda x: sklearn.preprocessing.scale(x), "sklearn.preprocessing.scale"),
     (lambda x: statistics.mean(x), "statistics.mean"),
@@ -127,7 +124,7 @@ def test_a_librarys_function_is_named(function, name, is_caught, monkeypatch):
     with pytest.raises(ft.TracingError, match=rf"^{name}\S* cannot be traced.*ft\.callback") as caught:
         ft.jit(or_else(function) if is_caught else function)(normal(8))
     assert f'test_caught_errors.py", line {function.__code__.co_firstlineno}\n' in str(caught.value)
-    assert ("SCIPY_ARRAY_API" in str(caught.value)) == (name == "scipy.fft.rfft")
+    assert ("SCIPY_ARRAY_API" in str(caught.value)) == (name == "scipy.signal.hilbert")
     assert "Tracer" not in str(caught.value)
     assert sys.gettrace() is hook
 

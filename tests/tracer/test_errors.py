@@ -6,7 +6,6 @@ import queue
 
 import numpy as np
 import pytest
-import scipy.special
 from oracle import without_source
 
 import fusetrace as ft
@@ -26,8 +25,8 @@ CASES = [
     (lambda x: x.sum(x.argmax()), ft.TracingError, "a size.*Python int"),
     (lambda x: np.zeros(x.argmax() - 1), ValueError, "negative dimensions"),
     (lambda x: np.roots(x[0]), ft.TracingError, "cannot trace np.roots"),
-    (lambda x: np.linalg.eig(x), ft.TracingError, "cannot trace np.linalg.eig"),
-    (lambda x: scipy.special.j0(x), ft.TracingError, "cannot trace j0"),
+    (lambda x: np.roots(x), ft.TracingError, "cannot trace np.roots"),
+    (lambda x: np.frompyfunc(abs, 1, 1)(x), ft.TracingError, "cannot trace abs"),
     (lambda x: x.tobytes(), ft.TracingError, "cannot trace ndarray.tobytes"),
     (lambda x: np.maximum.accumulate(x * 1j), ft.TracingError, "with complex numbers"),
     (lambda x: np.pad(x, 1, "median"), ft.TracingError, "np.pad with mode='median'"),

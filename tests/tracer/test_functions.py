@@ -7,7 +7,6 @@ import inspect
 import list_functions as table
 import numpy as np
 import pytest
-import scipy.special
 from function_cases import ARGUMENTS, DTYPES, EXPRESSIONS, SELECTING, SIZED, arrays_of, function_of
 from oracle import assert_same, check, normal, plainly, sample
 
@@ -112,7 +111,6 @@ def test_the_cases_reach_every_function_and_parameter(monkeypatch):
         assert_same(traced(*arrays), plainly(f, *arrays), *tolerances("float64"))
 
     others = [f"np.{kind.__name__}" for kind in table.scalar_types()]
-    others += [ufunc.__name__ for ufunc in table.ufuncs(scipy.special)]  # test_ufuncs.py finds NumPy's by itself
     others += [f"ndarray.{name}" for name in table.borrowed_methods()]
     missing = [name for name in [*[entry.name for entry in ENTRIES], *others] if name not in reached]
     for entry in ENTRIES:

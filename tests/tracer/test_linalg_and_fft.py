@@ -208,7 +208,7 @@ def test_varying_sizes_and_files(tmp_path):
         assert_same([both(x), stored(x)], [(f(x), ft.grad(f)(x))] * 2, rtol=1e-9)
     assert both.cache_info().traces == 1
     with pytest.raises(ft.TracingError, match=r"(?s)cannot call np.fft.rfft.*test_linalg_and_fft.py"):
-        ft.compile_library(tmp_path / "f.so", f, x)
+        ft.compile_library(tmp_path / "f.so", lambda x: fft.rfft(x, axis=0).real, ft.Spec(("n", 3), float))
 
 
 def test_derivatives_of_wide_matrices_with_varying_sizes():

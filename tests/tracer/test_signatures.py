@@ -16,8 +16,8 @@ LEFT_OUT = np._NoValue
 
 def test_the_page_is_current():
     text = table.PAGE.read_text()
-    if table.NUMPY not in " ".join(text.split()):
-        pytest.skip("the page holds the signatures of another release of NumPy")
+    if f"{table.NUMPY} and {table.SCIPY}" not in " ".join(text.split()):
+        pytest.skip("the page holds the signatures of another release of NumPy or SciPy")
     assert text == table.page(), "Run `python tools/list_functions.py`."
 
 

@@ -27,6 +27,9 @@ class CallTrace(Trace):
         self.logs: set[str] = set()  # the names that have been taken for those of logs
         self.own: dict[int, object] = {}  # by id, the modules and optimizers that are known to be made by this trace
 
+    def numpy_submodule(self, module: object) -> object:
+        return module if self.captures.is_walking else self.captures.numpy_submodule(module)
+
     def note_read(self, instance: object, attribute: str) -> None:
         if not self.captures.is_walking and (node := self.captures.reached.get(id(instance))):
             self.captures.unread.note_read(node, attribute)

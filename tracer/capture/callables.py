@@ -63,6 +63,8 @@ class Attributes(Kind):
     def make(self, cls: type, extra: object, entries: Entries) -> object:
         if cls in (BuiltinMethodType, MethodWrapperType):
             return getattr(entries["__self__"], entries["__name__"])
+        if cls is MethodType and type(entries["__func__"]).__name__ == "cython_function_or_method":
+            return getattr(entries["__self__"], entries["__func__"].__name__)  # its own would refuse a stand-in
         if cls is functools.partial:
             return cls(entries["func"], *entries["args"], **entries["keywords"])
         if cls is np.vectorize:

@@ -68,6 +68,13 @@ class Inputs:
         self.changing[self.all[-1]] = magnitude
         return tracer
 
+    def add_state(self, place: Place) -> Tracer:
+        """The traced array for a generator's words. Their number never varies, and no two calls have the same ones."""
+        tracer = self.add(place, may_be_static=True)
+        origins, param = self.trace.knowledge.origins, self.all[-1].param
+        origins[param] = origins[param] if self.all_known else Origin(f"a draw from `{place.path}`")
+        return tracer
+
     def add(self, place: Place, may_be_static: bool, is_changing: bool = False) -> Tracer:
         """The traced array for an ndarray, a NumPy scalar or a float. If it `may_be_static`, tracing can read it."""
         obj = place.obj

@@ -3,6 +3,7 @@
 | The call | Is |
 |---|---|
 | a lookup, such as `os.getenv(name)` or a mapping's `get` | made again by each call's guards |
+| one that makes or draws from a generator of random numbers | left to `generators.py` |
 | a method of an opaque object, or a function that reads the outside world | a mutable snapshot |
 | another library's function that takes no arguments, is a getter, or returns what it keeps | the same |
 | any other of another library's, on values that are not traced | a constant snapshot |
@@ -23,9 +24,10 @@ from typing import Literal, TypeAlias, TypeVar
 
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.bytecode.instructions import bytecode_of
+from fusetrace.tracer.capture.generators import Generators, is_generator
 from fusetrace.tracer.capture.opaque import STATELESS, Opaque, Opaques, is_third_party
 from fusetrace.tracer.capture.originals import as_key, has_stand_ins, key_text, stand_ins_in, with_plain_numbers
-from fusetrace.tracer.capture.snapshots import Generators, is_generator, is_output, package_and_name, source_of
+from fusetrace.tracer.capture.snapshots import is_output, package_and_name, source_of
 from fusetrace.tracer.capture.walk import ATOMS, is_users_function
 from fusetrace.tracer.numpy import creation
 from fusetrace.tracer.sources import package_of, user_frame, user_source
@@ -37,6 +39,7 @@ Function: TypeAlias = Callable[..., object]
 
 ONLY_PASSES_CALLS_ON = True  # which `refusals/libraries.py` looks for
 _METHODS = (MethodType, BuiltinFunctionType, MethodWrapperType)
+_OF_GLOBAL_GENERATOR = ("seed", "ranf", "sample")  # the functions of `np.random` that are not its bound methods
 
 
 def with_sharing(make: Callable[[], T]) -> tuple[T, bool]:
@@ -76,8 +79,12 @@ class LibraryCalls:
         package, name = package_and_name(function)
         if getattr(function, "__module__", None) == creation.__name__:
             package = "numpy"
-        if name == "rvs" or is_generator(owner):
-            return self._draw
+        if name == "rvs":
+            return self.generators.sample
+        if is_generator(owner) or (package == "numpy" and name in _OF_GLOBAL_GENERATOR):
+            return functools.partial(self.generators.draw, function)
+        if package == "numpy" and name in ("default_rng", "Generator", "RandomState"):
+            return self.generators.make
         if function is os.getenv or function is importlib.import_module:
             return self._getenv if function is os.getenv else lambda _, *args, **kw: self.import_module(*args, **kw)
         if source := source_of(package, name):
@@ -92,11 +99,6 @@ class LibraryCalls:
 
     def _note(self, origin: str, kind: Literal["constant", "mutable", "random", "kept"]) -> None:
         self.captures.inputs.trace.findings.snapshots[Snapshot(user_source(), origin, kind)] = None
-
-    def _draw(self, function: Function, /, *args: object, **kwargs: object) -> object:
-        self.generators.add_global()
-        self.generators.first_draw = self.generators.first_draw or user_source()
-        return function(*args, **kwargs)
 
     def _getenv(self, _: Function, key: object, default: object = None) -> object:
         self.opaques.add(self.captures.guards.root(os.environ, "os.environ"))

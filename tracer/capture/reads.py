@@ -21,9 +21,12 @@ from typing import TypeVar, cast
 import numpy as np
 
 from fusetrace.ir.errors import NestingError
+from fusetrace.ir.foreign.generator_states import kind_of
+from fusetrace.tracer import routing
 from fusetrace.tracer.bytecode.instructions import running
 from fusetrace.tracer.capture.callables import CLASSES, FUNCTIONS, MODULES, NAMESPACES, any_kind_of
 from fusetrace.tracer.capture.captures import Captures
+from fusetrace.tracer.capture.generators import Generators, is_generator
 from fusetrace.tracer.capture.guards import Place
 from fusetrace.tracer.capture.inputs import Inputs
 from fusetrace.tracer.capture.lessons import Lessons
@@ -32,7 +35,6 @@ from fusetrace.tracer.capture.namespaces import Namespace, module_of
 from fusetrace.tracer.capture.opaque import Opaque, Opaques, Reader, is_value
 from fusetrace.tracer.capture.originals import OBJECT_KEY, as_key, has_stand_ins, key_text
 from fusetrace.tracer.capture.reach import reach
-from fusetrace.tracer.capture.snapshots import Generators, is_generator
 from fusetrace.tracer.capture.stand_ins import Reached, Role
 from fusetrace.tracer.capture.walk import ATOMS
 from fusetrace.tracer.numpy.creation import has_rule, stand_in
@@ -59,7 +61,9 @@ class Reads(Captures):
         self.pinned: set[int] = set()  # the registers of objects that were found by their identity, and not by a path
         self.unopened: list[str] = []  # the paths of the large containers that have stand-ins
         self.wanted_whole: list[str] = []  # and of those among them that the function turned out to need
-        self.generators = Generators()
+        self.generators = Generators(
+            self, lambda place: self.walk(lambda: [self.visit(Reached(place, Role.CAPTURED, ""))])[0]
+        )
         self.opaques = Opaques(self, self.follow, self._as_loaded)
         self.library_calls = LibraryCalls(self.opaques, self.generators, self._import_module)
         self._thread = threading.get_ident()
@@ -101,7 +105,25 @@ class Reads(Captures):
 
     def visit(self, node: Reached) -> Reached:
         self.generators.meet(node.place.obj)
+        routing.meet(node.place.obj)
+        if (
+            kind_of(node.place.obj)
+            and id(node.place.obj) not in self.reached
+            and id(node.place.obj) not in self.generators.streams
+        ):
+            self.generators.arrive(node)
+            return node
         return super().visit(node)
+
+    def numpy_submodule(self, module: object) -> object:
+        """What the running instruction gets for `np.random`, whose functions draw, or for `np.polynomial`."""
+        if module is not sys.modules.get("numpy.random"):
+            routing.meet(module)
+            return module
+        if id(module) not in self.opaques.by_id:
+            self.opaques.add(self.guards.root(module, "np.random"))
+            self.generators.add_global()
+        return self._as_loaded(module, "random")
 
     def close(self) -> None:
         """Cut the functions that outlive the trace loose from it."""
@@ -176,7 +198,11 @@ class Reads(Captures):
         if not load.name.startswith("LOAD_") or name not in (None, load.argument):
             return obj
         if bytecode.is_called(index):
-            return stand_in(obj, only_traced=True) if has_rule(obj) else self.library_calls.watched(obj)
+            return (
+                stand_in(obj, only_traced=not routing.is_routed(obj))
+                if has_rule(obj)
+                else self.library_calls.watched(obj)
+            )
         user = next((x.name for x in after if x.name != "COPY"), "")  # which `obj.count += 1` makes
         return self.opaques.reader(obj) if user in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") else obj
 
@@ -276,6 +302,10 @@ class Reads(Captures):
         elif is_generator(obj):
             self.generators.add(obj, node.place.path)
         else:
+            if type(obj).__module__.startswith(
+                "numpy.random"
+            ):  # a bit generator, which a `Generator` may be put around
+                self.reached[id(obj)] = node
             self.opaques.add(node.place)
 
     def _ask_cache(self, cached: Callable[..., object], path: str, /, *args: object, **kwargs: object) -> object:
@@ -373,7 +403,7 @@ def _error_of(read: Callable[[object], object], obj: object) -> type | None:
 def _is_looked_into(obj: object) -> bool:
     """Whether the guards on `obj` would pass for another object like it."""
     is_data = type(obj) in ATOMS or isinstance(obj, (np.ndarray, *KEYED)) or is_value(obj)
-    return is_data or any_kind_of(obj) is not None
+    return is_data or any_kind_of(obj) is not None or kind_of(obj) is not None
 
 
 def too_deep(what: str) -> NestingError:

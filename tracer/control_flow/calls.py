@@ -4,6 +4,7 @@
 |---|---|
 | the user's own, also as a method, a `partial` or under `numba.njit` | its converted version |
 | a built-in that must return a real number, such as `float` | ours, from `tracer/python/` |
+| one of SciPy's that we have a version of | that, from `tracer/scipy/` |
 | a library's, whose result may be different in a later call | one that guards it, or notes the snapshot |
 | any other, once there are runs or `OneOf`s | one that first takes those out of the arguments |
 """
@@ -28,7 +29,9 @@ from fusetrace.tracer.control_flow.merging.one_of import for_each, replaced
 from fusetrace.tracer.control_flow.merging.runs import has_run, length_of
 from fusetrace.tracer.control_flow.syntax.units import ENTER, Unit, cells_of, function_of, unit_of
 from fusetrace.tracer.numpy import creation
+from fusetrace.tracer.numpy.dispatch import LOOPS
 from fusetrace.tracer.python.functions import REPLACEMENTS
+from fusetrace.tracer.routing import routed
 from fusetrace.tracer.sizes import largest
 from fusetrace.tracer.sources import package_of, user_frame
 from fusetrace.tracer.trace import active
@@ -65,7 +68,7 @@ class Converter:
     def _replacement(self, function: Any, has_proxies: bool) -> Any:
         kind = type(function)
         if kind is FunctionType:
-            chosen = self.converted(function) if is_users_function(function) else function
+            chosen = self.converted(function) if is_users_function(function) else routed(function)
         elif kind is BuiltinFunctionType or kind is type:
             chosen = self.builtins.get(function) or (make_range if _is_numbas(function, "prange") else function)
             is_foreign = has_proxies and not _is_users_class(function)
@@ -77,12 +80,14 @@ class Converter:
             chosen = function if inner is function.__func__ else MethodType(inner, function.__self__)
         elif kind is functools.partial:
             return functools.partial(self.callee(function.func, has_proxies), *function.args, **function.keywords)
+        elif kind is np.vectorize and function.pyfunc is not vars(np)["_NoValue"]:  # without, it is a decorator
+            chosen = functools.partial(LOOPS["vectorize"], function)
         elif _is_numbas(kind, "CPUDispatcher"):
             return functools.partial(self._njit, function)
         elif type(method := getattr(kind, "__call__", None)) is FunctionType and is_users_function(method):  # noqa: B004
             chosen = MethodType(self.converted(method), function)
         else:
-            chosen = function
+            chosen = routed(function)
         is_foreign = has_proxies and chosen is function and not _is_users_class(function)
         return functools.partial(self._without_proxies, function, chosen) if is_foreign else chosen
 

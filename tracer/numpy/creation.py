@@ -21,13 +21,14 @@ from fusetrace.tracer.numpy.functions.arrays.grids import INDEXERS
 from fusetrace.tracer.numpy.ufuncs.calls import METHODS, ufunc_rule
 from fusetrace.tracer.process import Override, class_switch
 from fusetrace.tracer.refusals.log import watch_library_call
-from fusetrace.tracer.sources import is_library, is_machinery, is_model_code, package_of, user_source
-from fusetrace.tracer.trace import Snapshot, Trace, active
+from fusetrace.tracer.sources import is_library, is_machinery, is_model_code, package_of
+from fusetrace.tracer.trace import Trace, active
 
 # These are replaced even where they are not called at once. All others keep their identity there.
 _MAKERS = "array asarray asanyarray ascontiguousarray zeros ones empty full eye identity arange linspace"
 MAKERS = {id(getattr(np, name)) for name in _MAKERS.split()} | INDEXERS.keys()
 _UNSET = {id(np.empty), id(np.ndarray), id(np.empty_like)}  # these leave the elements as they find them
+FUNCTION_TYPES: set[type] = {type(np.sum)}  # of those with rules that can be hashed; SciPy's are added
 _attribute_of = ModuleType.__getattribute__
 
 
@@ -50,8 +51,8 @@ def stand_in(function: Any, only_traced: bool = False) -> Any:
 
 
 def has_rule(obj: object) -> bool:
-    """Whether `obj` is a ufunc, or one of NumPy's functions that we have a version of."""
-    return isinstance(obj, np.ufunc) or (type(obj) is type(np.sum) and obj in RULES)
+    """Whether `obj` is a ufunc, or a function of NumPy or SciPy that we have a version of."""
+    return isinstance(obj, np.ufunc) or (type(obj) in FUNCTION_TYPES and obj in RULES)
 
 
 def _with_rule(function: Callable[..., object], rule: Rule | None, only_traced: bool) -> Callable[..., object]:
@@ -112,8 +113,8 @@ def _seen_from(frame: FrameType, trace: Trace, owner: ModuleType, name: str, val
         return value
     module = frame.f_globals.get("__name__")
     in_library = package_of(module) not in trace.settings.packages and is_library(module) and not is_model_code(module)
-    if name == "random" and trace.findings.is_repeated and not in_library:
-        trace.findings.snapshots[Snapshot(user_source(), "np.random", "random")] = None
+    if name in ("random", "polynomial") and not in_library:
+        return trace.root.numpy_submodule(value)
     if id(value) in INDEXERS:
         return stand_in(value, in_library)
     if not callable(value) or (isinstance(value, type) and value not in RULES):

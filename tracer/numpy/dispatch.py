@@ -25,6 +25,7 @@ from fusetrace.tracer.numpy.array_likes import array_likes_in, converted, own_ov
 from fusetrace.tracer.refusals.advice import CALLBACK, NUMPY_KEYWORDS
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active, current, record_maybe_aliases
+from fusetrace.tracer.trees.containers import INSTANCES
 
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
@@ -35,12 +36,15 @@ class Rule(NamedTuple):
 
     function: Callable[..., object]
     aliases: bool = False
+    name: str = ""  # as the user writes it, if the function itself does not tell
 
 
 RULES: dict[object, Rule] = {}
-# The loops of the program, "scan" and "while", for the few rules that need one. `transforms` is written with the
-# rules, and so enters its functions here instead of being imported.
+# The loops of the program, "scan", "while" and "vectorize", for the few rules that need one. `transforms` is written
+# with the rules, and so enters its functions here instead of being imported.
 LOOPS: dict[str, Callable[..., Any]] = {}
+# The classes of a library's objects that hold traced arrays as attributes, such as sparse matrices.
+HOLDERS: list[type] = []
 _LEFT_OUT = vars(np)["_NoValue"]
 
 
@@ -83,6 +87,8 @@ def tracers_in(value: object) -> Iterator[Tracer]:
         for item in value:
             if type(item) not in (int, float):
                 yield from tracers_in(item)
+    elif HOLDERS and isinstance(value, tuple(HOLDERS)):
+        yield from tracers_in(list(INSTANCES.entries(value).values()))
 
 
 def has_tracers(value: object) -> bool:
@@ -109,15 +115,16 @@ def call(
     keeps_view = trace and rule and rule.aliases and args and isinstance(args[0], Tracer)
     if all(x.is_concrete for x in tracers) and not keeps_view:
         return _in_numpy(function, args, kwargs, Tracer.as_concrete)
+    name = (rule and rule.name) or _name(function)
     try:
         if rule is None:
             raise UnsupportedError
-        return guarded(_name(function), rule.function, args, kwargs)
+        return guarded(name, rule.function, args, kwargs)
     except UnsupportedError as error:
-        what = f"{_name(function)} {error}".strip()
+        what = f"{name} {error}".strip()
     advice = f"fusetrace cannot trace {what}: write it with other functions, or call it outside or through {CALLBACK}."
     try:
-        return _in_numpy(function, args, kwargs, lambda x: x.value(_name(function), advice))
+        return _in_numpy(function, args, kwargs, lambda x: x.value(what if rule and rule.name else name, advice))
     except ValueError as error:
         if "read-only" in str(error) or "writeable" in str(error):  # the values that it got are copies
             raise TracingError(advice, user_source()) from None
@@ -197,6 +204,8 @@ def _in_numpy(
             inputs.append((x, x))
         if type(x) is slice:
             return slice(unwrap(x.start), unwrap(x.stop), unwrap(x.step))
+        if HOLDERS and isinstance(x, tuple(HOLDERS)) and has_tracers(x):
+            return INSTANCES.make(type(x), None, {name: unwrap(item) for name, item in INSTANCES.entries(x).items()})
         return type(x)(map(unwrap, x)) if type(x) is list or type(x) is tuple else x
 
     def wrap(result: Any) -> object:

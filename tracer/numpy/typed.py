@@ -50,7 +50,7 @@ class Ufunc(Protocol):
 
     def accumulate(self, array: Tracer, axis: Axis, dtype: DTypeLike | None, out: Out) -> Tracer: ...
 
-    def at(self, a: Tracer, indices: Tracer, b: Tracer, /) -> None: ...
+    def at(self, a: Tracer, indices: Tracer | tuple[Tracer, ...], b: Tracer, /) -> None: ...
 
 
 class Unary(Protocol):
@@ -64,6 +64,8 @@ class TracedLinalg(Protocol):
 
     inv: Unary
 
+    def lstsq(self, a: Tracer, b: Tracer, rcond: ArrayLike | None) -> tuple[Tracer, Tracer, Tracer, Tracer]: ...
+    def qr(self, a: Tracer, mode: str) -> tuple[Tracer, Tracer]: ...
     def norm(self, x: Tracer, ord: NormOrder, axis: Axes | None, keepdims: bool = False) -> Tracer: ...
 
 
@@ -81,6 +83,7 @@ class TracedNumpy(Protocol):
     cos: Ufunc
     exp: Ufunc
     exp2: Ufunc
+    expm1: Ufunc
     floor: Ufunc
     fmax: Ufunc
     fmin: Ufunc
@@ -95,6 +98,7 @@ class TracedNumpy(Protocol):
     less_equal: Ufunc
     log: Ufunc
     log10: Ufunc
+    log2: Ufunc
     log1p: Ufunc
     logical_and: Ufunc
     maximum: Ufunc
@@ -111,6 +115,7 @@ class TracedNumpy(Protocol):
     sqrt: Ufunc
     square: Ufunc
     subtract: Ufunc
+    tan: Ufunc
     trunc: Ufunc
     vecdot: Ufunc
 
@@ -151,6 +156,7 @@ class TracedNumpy(Protocol):
     def ones_like(self, a: Tracer, dtype: DTypeLike, *, shape: ShapeLike) -> Tracer: ...
     def outer(self, a: Tracer, b: Tracer) -> Tracer: ...
     def resize(self, a: Tracer, new_shape: ShapeLike) -> Tracer: ...
+    def searchsorted(self, a: Tracer, v: Tracer, side: str = "left") -> Tracer: ...
     def select(self, condlist: Iterable[Tracer], choicelist: Iterable[Tracer], default: ArrayLike) -> Tracer: ...
     def stack(self, arrays: Sequence[Tracer], axis: Axis = 0) -> Tracer: ...
     def take(self, a: Tracer, indices: ArrayLike, axis: Axis) -> Tracer: ...

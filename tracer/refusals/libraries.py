@@ -25,17 +25,14 @@ _NUMBA = (
     "A Numba function cannot take traced arrays. Make it an operation with ft.kernel, or call it through "
     f"{CALLBACK}. In place of the result of ft.to_numba, call the function that it was made from."
 )
-_VECTORIZE = "np.vectorize calls Python for each element. Use ft.vmap, or array operations with np.where for `if`."
+_VECTORIZE = "It is traced only where the source of its caller is at hand. Use ft.vmap, with np.where for `if`."
 _SETTING = " It can be traced if SCIPY_ARRAY_API=1 is set before SciPy is imported."
 _MIXTURE = "With SCIPY_ARRAY_API set, SciPy refuses a list or a plain array beside a traced one: wrap that in np.array."
 # The functions that trace with SciPy's setting and not without it. A test tries each.
 NEED_SCIPY_SETTING = frozenset(
     f"scipy.{module}.{name}"
     for module, names in [
-        ("fft", "fft fft2 fftn rfft rfft2 rfftn hfft hfft2 hfftn"),
-        ("fft", "ifft ifft2 ifftn irfft irfft2 irfftn ihfft ihfft2 ihfftn"),
-        ("signal", "czt envelope fftconvolve freqz hilbert hilbert2 oaconvolve resample zoom_fft"),
-        ("linalg", "block_diag"),
+        ("signal", "czt envelope freqz hilbert hilbert2 resample zoom_fft"),
         ("stats", "circstd circvar"),
         ("integrate", "cumulative_simpson"),
         ("optimize", "rosen_hess rosen_hess_prod"),

@@ -112,6 +112,8 @@ class Effect(NamedTuple):
 class Call(Body):
     """One call of a function. Its graph gives the results, and then the values of its `effects`."""
 
+    runs_once = True
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.sources: list[Tracer] = []  # the caller's array for each input

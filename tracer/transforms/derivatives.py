@@ -29,6 +29,7 @@ from fusetrace.tracer.array import Form, Tracer, new
 from fusetrace.tracer.capture.call_trace import name_of
 from fusetrace.tracer.concrete import OptionalVariable
 from fusetrace.tracer.numpy.base import cast, check, is_python_number
+from fusetrace.tracer.numpy.dispatch import HOLDERS
 from fusetrace.tracer.sizes import Sizes, resolve_graph, run_pass, same_shape
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import Origin, current
@@ -192,7 +193,7 @@ class Differentiated:
         values, residuals = cut(current().inline(forward, self.operands), len(self.graph.outputs))
         inputs, outputs = _without_arrays(self.inputs), _without_arrays(self.outputs)
         shapes = _Backward(backward, self.call.sizes, inputs, outputs, self.lost)
-        return self.finish(values), Pullback([new(x) for x in residuals], shapes)
+        return self.finish(values), Pullback(list(map(new, residuals)), list(map(new, _patterns(self.inputs))), shapes)
 
 
 def _positions(argnums: Argnums, count: int, name: str) -> list[int]:
@@ -227,10 +228,26 @@ def _with_constants(model: Packed, values: Operands) -> object:
     )
 
 
-def _with_zeros(model: Packed, derived: Operands, lost: Flags = ()) -> object:
-    """A tree like `model`, with `derived` for its floats, zeros for its other arrays, and None for what is `lost`."""
-    given = iter(derived)
-    values = [next(given) if x.dtype.kind in INEXACT else movement.full(current(), x.type, 0) for x in model.values]
+def _are_patterns(model: Packed) -> list[bool]:
+    """Which values say where a library object's floats are, as a sparse matrix's indices do."""
+    held = pick(model.structure.in_instance(tuple(HOLDERS)), [form is not None for form in model.forms])
+    return [inside and x.dtype.kind not in INEXACT for inside, x in zip(held, model.values)]
+
+
+def _patterns(model: Packed) -> list[Operand]:
+    return pick(model.values, _are_patterns(model))
+
+
+def _with_zeros(model: Packed, derived: Operands, patterns: Operands, lost: Flags = ()) -> object:
+    """A tree like `model`, with `derived` for its floats, zeros for its other arrays, and None for what is `lost`.
+
+    It keeps its `patterns`: the derivative of a sparse matrix has entries where the matrix has.
+    """
+    given, kept = iter(derived), iter(patterns)
+    values = [
+        next(given) if x.dtype.kind in INEXACT else next(kept) if is_pattern else movement.full(current(), x.type, 0)
+        for x, is_pattern in zip(model.values, _are_patterns(model))
+    ]
     forms: list[Form] = ["array" if form == "array" else "scalar" for form in model.forms if form]
     return model.filled(_unless_lost(list(map(like, values, forms)), lost))
 
@@ -255,8 +272,8 @@ class Pullback:
 
     _holds_arrays = True
 
-    def __init__(self, residuals: Sequence[object], backward: _Backward) -> None:
-        self.residuals, self.backward = residuals, backward
+    def __init__(self, residuals: Sequence[object], patterns: Sequence[object], backward: _Backward) -> None:
+        self.residuals, self.patterns, self.backward = residuals, patterns, backward
 
     def saved(self) -> list[Operand]:
         """The residuals' values."""
@@ -268,7 +285,8 @@ class Pullback:
         seeds = pick(matching(outputs, cotangents, "cotangents"), are_floats(outputs.values))
         graph = resolve_graph(self.backward.graph, self.backward.sizes)
         derived = current().inline(graph, self.saved() + seeds)
-        return _with_zeros(self.backward.inputs, derived, self.backward.lost)
+        patterns = [as_traced(x, "a residual").read() for x in self.patterns]
+        return _with_zeros(self.backward.inputs, derived, patterns, self.backward.lost)
 
 
 def value_and_grad(traced: Differentiated, memory: int | None = None) -> tuple[object, object]:
@@ -299,7 +317,8 @@ def push_forward(traced: Differentiated, tangents: object) -> tuple[object, obje
         check(new(tangent) == 0, ValueError, _NO_TANGENT)
     seeds = pick(given, are_floats(traced.inputs.values))
     values, derived = cut(current().inline(graph, traced.operands + seeds), len(traced.graph.outputs))
-    return traced.finish(values), _with_zeros(traced.outputs, derived)
+    patterns = pick(values[: len(traced.outputs.values)], _are_patterns(traced.outputs))
+    return traced.finish(values), _with_zeros(traced.outputs, derived, patterns)
 
 
 def _on_basis(graph: Graph, known: Operands, axes: Operands) -> tuple[list[Operand], list[list[Operand]]]:
@@ -328,6 +347,9 @@ def _on_basis(graph: Graph, known: Operands, axes: Operands) -> tuple[list[Opera
 def jacobian(traced: Differentiated, forward: bool) -> object:
     """For each output, a tree of its derivatives by each variable, with the output's axes first."""
     trace, count = current(), len(traced.graph.outputs)
+    if _patterns(traced.inputs) or _patterns(traced.outputs):
+        message = "a Jacobian cannot be a sparse matrix. Pass or return its `.data` instead, or use ft.grad or ft.vjp."
+        raise InvalidTypeError(message, user_source())
     xs = pick(traced.inputs.values, are_floats(traced.inputs.values))
     ys = pick(traced.outputs.values, are_floats(traced.outputs.values))
     if forward:

@@ -81,11 +81,12 @@ class Structure:
         for key, child in zip(self.keys, self.children):
             yield from ((key, *path) for path in child.paths())
 
-    def in_instance(self) -> list[bool]:
-        """Which leaves are inside an instance, at any depth."""
-        if self.kind is None or self.kind is INSTANCES:
-            return [self.kind is INSTANCES] * self.count
-        return [flag for child in self.children for flag in child.in_instance()]
+    def in_instance(self, classes: tuple[type, ...] = (object,)) -> list[bool]:
+        """Which leaves are inside an instance of these classes, at any depth."""
+        is_instance = self.kind is INSTANCES and issubclass(self.cls or object, classes)
+        if self.kind is None or is_instance:
+            return [is_instance] * self.count
+        return [flag for child in self.children for flag in child.in_instance(classes)]
 
     def labels(self) -> list[str]:
         """How the user's code would reach each leaf, such as `['w'][0]`."""

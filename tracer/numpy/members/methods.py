@@ -76,10 +76,12 @@ def _view(x: Tracer, dtype: DTypeLike | None = None) -> Tracer:
         return x.through(None) if x.form == "array" else x
     if "c" in (x.dtype.kind, wanted.kind):
         return _interleaved(x, wanted)
-    if wanted.itemsize != x.dtype.itemsize or BOOL in (x.dtype, wanted) or not wanted.isnative:
-        raise UnsupportedError(
-            f"that changes the item size or byte order, or takes bools, such as {x.dtype} to {wanted}"
-        )
+    if BOOL in (x.dtype, wanted) or not wanted.isnative:
+        raise UnsupportedError(f"that changes the byte order or takes bools, such as {x.dtype} to {wanted}")
+    if wanted.itemsize != x.dtype.itemsize:
+        if (layout := x.layout()) is None:
+            raise UnsupportedError("that changes the item size of an array whose layout is not known")
+        layout.view(wanted)  # raises unless the last axis is contiguous and its size fits
     view = x.through(Reinterpreted(supported(wanted)))
     return view if x.form == "array" else new(view.read())
 

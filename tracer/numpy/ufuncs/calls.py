@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusetrace.ir.foreign import special
 from fusetrace.ir.types import BOOL, DType
 from fusetrace.tracer.array import PYTHON_TYPES, Tracer, as_number, new
 from fusetrace.tracer.numpy.base import (
@@ -17,6 +18,7 @@ from fusetrace.tracer.numpy.base import (
     check_cast,
     deliver,
     destination,
+    each,
     lift,
     lift_unless_number,
     only,
@@ -27,11 +29,14 @@ from fusetrace.tracer.numpy.dispatch import RULES, Rule
 from fusetrace.tracer.numpy.typed import ArrayLike, Casting, DTypeLike, Numeric, Order, Out, tnp
 from fusetrace.tracer.numpy.ufuncs.complex_numbers import COMPLEX_FORMULAS
 from fusetrace.tracer.numpy.ufuncs.formulas import FORMULAS
+from fusetrace.tracer.trace import current
 
 # What NumPy chooses a loop by: a dtype, or the type of a Python number.
 Kind: TypeAlias = DType | type
 # `ufunc.reduce` and its kin, by name. Each takes the ufunc first.
 METHODS: dict[str, Callable[..., object]] = {}
+# The interpreter would pay a NumPy call for each of their hundreds of operations, and so uses SciPy's loops.
+_LONG_FORMULAS = ("gammaln", "psi", "log_ndtr")
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 
@@ -40,10 +45,26 @@ def ufunc_rule(ufunc: np.ufunc, method: str) -> Rule | None:
     """Our version of a method of a ufunc, which may be one of SciPy's."""
     if ufunc.signature:
         return RULES.get(ufunc) if method == "__call__" else None
-    homes = np._core.umath, sys.modules.get("scipy.special._ufuncs")  # type: ignore[attr-defined]
-    known = ufunc.__name__ in FORMULAS and any(getattr(home, ufunc.__name__, None) is ufunc for home in homes)
-    same_as_numpy = getattr(np, ufunc.__name__, ufunc) is ufunc or ufunc.__name__ == "clip"
-    return Rule(functools.partial(METHODS[method], ufunc)) if known and same_as_numpy and method in METHODS else None
+    is_numpys = ufunc.__name__ in FORMULAS and getattr(np._core.umath, ufunc.__name__, None) is ufunc  # type: ignore[attr-defined]
+    is_known = (is_numpys or _is_scipys(ufunc)) and method in METHODS
+    return Rule(functools.partial(METHODS[method], ufunc)) if is_known else None
+
+
+@functools.cache
+def _is_scipys(ufunc: np.ufunc) -> bool:
+    return getattr(sys.modules.get("scipy.special._ufuncs"), ufunc.__name__, None) is ufunc
+
+
+def _formula(ufunc: np.ufunc, dtypes: Sequence[DType]) -> Callable[..., Tracer | tuple[Tracer, ...]]:
+    """What computes the loop for `dtypes`."""
+    name, is_complex = ufunc.__name__, any(dtype.kind == "c" for dtype in dtypes)
+    if not _is_scipys(ufunc):
+        return COMPLEX_FORMULAS[name] if dtypes[0].kind == "c" and name in COMPLEX_FORMULAS else FORMULAS[name]
+    is_slow = current().settings.is_interpreted and name in _LONG_FORMULAS
+    if name in FORMULAS and not (is_complex or is_slow or hasattr(np, name)):
+        return FORMULAS[name]
+    outputs = special.outputs_of(ufunc, list(dtypes[: ufunc.nin]))
+    return lambda *xs: each(outputs[0], *xs) if len(outputs) == 1 else tuple(each(output, *xs) for output in outputs)
 
 
 def call_ufunc(
@@ -72,9 +93,7 @@ def call_ufunc(
         ufunc is np.power and where is not True and dtypes[1].kind == "i"
     ):  # a negative exponent raises, but not where it is masked
         inputs[1] = tnp.where(where, inputs[1], 0)
-    name = ufunc.__name__
-    formula = COMPLEX_FORMULAS[name] if dtypes[0].kind == "c" and name in COMPLEX_FORMULAS else FORMULAS[name]
-    results = formula(*map(cast, inputs, dtypes))
+    results = _formula(ufunc, dtypes)(*map(cast, inputs, dtypes))
     if isinstance(results, tuple):
         return tuple(_store(result, target, where, casting) for result, target in zip(results, outs))
     return _store(results, outs[0], where, casting)

@@ -14,12 +14,15 @@ from fusetrace.tracer.numpy.typed import tnp
 from fusetrace.tracer.trace import current
 
 T = TypeVar("T")
+Carry = TypeVar("Carry")
 
 
-def _scan(
-    step: Callable[[Tracer, list[Tracer]], tuple[Tracer, T]], start: Tracer, terms: list[Tracer], name: str
-) -> tuple[Tracer, T]:
-    def traced(carry: Tracer, term: list[Tracer]) -> tuple[Tracer, T]:
+def scan(
+    step: Callable[[Carry, list[Tracer]], tuple[Carry, T]], start: Carry, terms: list[Tracer], name: str
+) -> tuple[Carry, T]:
+    """A loop of the program within a rule, with a step for each row of the `terms`. Returns as `ft.scan` does."""
+
+    def traced(carry: Carry, term: list[Tracer]) -> tuple[Carry, T]:
         current().in_numpy = True  # the body has a trace of its own, and is our code too
         return step(carry, term)
 
@@ -38,7 +41,7 @@ def running(ufunc: np.ufunc, start: Tracer, terms: Tracer, present: Tracer | Non
         following = following if present is None else tnp.where(term[1], following, total)[()]
         return following, following
 
-    return _scan(step, new(start.read()), [terms] if present is None else [terms, present], ufunc.__name__)
+    return scan(step, new(start.read()), [terms] if present is None else [terms, present], ufunc.__name__)
 
 
 def apply_at(ufunc: np.ufunc, flat: Tracer, positions: Tracer, *operands: Tracer) -> Tracer:
@@ -48,4 +51,4 @@ def apply_at(ufunc: np.ufunc, flat: Tracer, positions: Tracer, *operands: Tracer
         array[term[0]] = cast(ufunc(array[term[0]], *term[1:]), array.dtype)
         return array, None
 
-    return _scan(step, copied(flat), [positions, *operands], ufunc.__name__)[0]
+    return scan(step, copied(flat), [positions, *operands], ufunc.__name__)[0]

@@ -1,6 +1,6 @@
-"""SciPy's special functions, as formulas. They vectorize, and have derivatives of every order with no rules.
+"""The most used of SciPy's special functions, as formulas for real numbers.
 
-Without `jit`, the long ones are calls of SciPy instead.
+Unlike SciPy's loops they run in vectors, in a C library and on a GPU, and need no rules for their derivatives.
 """
 
 from __future__ import annotations
@@ -11,16 +11,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fusetrace.ir.foreign import special as by_scipy
-from fusetrace.ir.foreign.numpy_calls import NumPyParams
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.types import FLOAT64
-from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.base import cast, each
-from fusetrace.tracer.numpy.dispatch import UnsupportedError
 from fusetrace.tracer.numpy.typed import tnp
 from fusetrace.tracer.numpy.ufuncs.formulas import FORMULAS
-from fusetrace.tracer.trace import current
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
 _LARGE = 10  # from here on, the asymptotic series are exact to rounding
@@ -30,19 +26,12 @@ _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 
 
 def _special(name: str, in_float64: bool = False) -> Callable[[Callable[..., Tracer]], Callable[..., Tracer]]:
-    """Register a formula for real numbers."""
+    """Register a formula."""
 
     def register(function: Callable[..., Tracer]) -> Callable[..., Tracer]:
-        def formula(*xs: Tracer) -> Tracer:
-            if xs[0].dtype.kind != "f":
-                raise UnsupportedError(f"with dtype {xs[0].dtype}")
-            operands = [cast(x, FLOAT64) if in_float64 else x for x in xs]
-            if name in by_scipy.FUNCTIONS and current().settings.is_interpreted:
-                (result,) = current().apply(by_scipy.special, [x.read() for x in operands], NumPyParams(name=name))
-                return cast(new(result, xs[0].is_ordered), xs[0].dtype)
-            return cast(function(*operands), xs[0].dtype)[()]
-
-        FORMULAS[name] = formula
+        FORMULAS[name] = lambda *xs: cast(function(*[cast(x, FLOAT64) if in_float64 else x for x in xs]), xs[0].dtype)[
+            ()
+        ]
         return function
 
     return register
@@ -160,3 +149,21 @@ def _log_ndtr(x: Tracer) -> Tracer:
     rest = _series(1 / square, [(-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(12)])
     far = -0.5 * square - _LOG_ROOT_TAU + tnp.log(rest / -x)  # where the tail itself would underflow
     return tnp.where(x < -20, far, tnp.where(x < 0, tnp.log(tail), tnp.log1p(-tail)))
+
+
+@_special("kl_div", in_float64=True)
+def _kl_div(x: Tracer, y: Tracer) -> Tracer:
+    edge = tnp.where((x == 0) & (y >= 0), y, np.inf)
+    return tnp.where(((x > 0) & (y > 0)) | (x != x) | (y != y), x * tnp.log(x / y) - x + y, edge)
+
+
+@_special("huber")
+def _huber(delta: Tracer, r: Tracer) -> Tracer:
+    return tnp.where(delta < 0, np.inf, tnp.where(abs(r) <= delta, 0.5 * r * r, delta * (abs(r) - 0.5 * delta)))
+
+
+@_special("pseudo_huber", in_float64=True)
+def _pseudo_huber(delta: Tracer, r: Tracer) -> Tracer:
+    ratio = r / delta
+    value = delta * delta * each(elementwise.expm1, 0.5 * tnp.log1p(ratio * ratio))
+    return tnp.where(delta < 0, np.inf, tnp.where((delta == 0) | ((r == 0) & (delta != delta)), 0, value))

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fusetrace.ir.foreign.fft import SWAPPED, FFTParams, fft
-from fusetrace.ir.ops import movement
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import FLOAT16, ArrayType
+from fusetrace.ir.types import FLOAT16
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.numpy.base import (
     along,
@@ -23,30 +22,23 @@ from fusetrace.tracer.numpy.base import (
     size_argument,
 )
 from fusetrace.tracer.numpy.dispatch import UnsupportedError, implements
+from fusetrace.tracer.numpy.functions.arrays.fitting import fitted
 from fusetrace.tracer.numpy.typed import ArrayLike, Axes, Axis, Out, SizeLike, tnp
 from fusetrace.tracer.sizes import at_least
 from fusetrace.tracer.trace import current
 
 
-def _checked_norm(norm: str | None) -> str:
+def checked_norm(norm: str | None) -> str:
+    """`norm`, with None spelt out."""
     if norm not in (None, *SWAPPED):
         raise ValueError(f'Invalid norm value {norm}; should be "backward", "ortho" or "forward".')
     return str(norm or "backward")
 
 
-def _fitted(a: Tracer, axis: int, length: Size) -> Tracer:
-    """`a`, cut or padded with zeros."""
-    if a.shape[axis] == length:
-        return a
-    if at_least(a.shape[axis], length):
-        return a[along(axis, slice(length))]
-    shape = (*a.shape[:axis], length - a.shape[axis], *a.shape[axis + 1 :])
-    return tnp.concatenate([a, new(movement.full(current(), ArrayType(a.dtype, shape), 0))], axis)
-
-
-def _transform(
+def transform(
     name: str, a: ArrayLike, n: SizeLike | None = None, axis: Axis = -1, norm: str | None = None, out: Out = None
 ) -> Tracer:
+    """`np.fft.<name>`, for one of the four that the primitive has."""
     a = lift(a)
     if a.dtype == FLOAT16:  # NumPy scales these in float16
         raise UnsupportedError("with float16")
@@ -57,8 +49,8 @@ def _transform(
     size = default if n is None else size_argument(n)
     if not at_least(size, 1):
         raise ValueError(f"Invalid number of FFT data points ({size}) specified.")
-    x = _fitted(cast(a, dtype), axis, size // 2 + 1 if name == "irfft" else size)
-    params = FFTParams(name=name, size=size, axis=axis, norm=_checked_norm(norm))
+    x = fitted(cast(a, dtype), axis, size // 2 + 1 if name == "irfft" else size)
+    params = FFTParams(name=name, size=size, axis=axis, norm=checked_norm(norm))
     return deliver(new(current().apply(fft, [x.read()], params)[0], a.is_ordered), out)
 
 
@@ -66,7 +58,7 @@ def _over_axes(name: str, usual_axes: Sequence[int] | None) -> Callable[..., Tra
     """The rule for `name` along several axes. Of a real transform, only the step along the last axis is real."""
     complex_name = name.replace("r", "")
 
-    def transform(
+    def rule(
         a: ArrayLike,
         s: Sequence[SizeLike] | None = None,
         axes: Sequence[Axis] | None = usual_axes,
@@ -89,19 +81,19 @@ def _over_axes(name: str, usual_axes: Sequence[int] | None) -> Callable[..., Tra
         if name != "irfft":  # a real input is transformed first, and a real output last
             steps.reverse()
         for step, length, axis in steps:
-            a = _transform(step, a, length, axis, norm)
+            a = transform(step, a, length, axis, norm)
         return deliver(a, out)
 
-    return transform
+    return rule
 
 
 def _register(name: str) -> None:
-    def transform(
+    def rule(
         a: ArrayLike, n: SizeLike | None = None, axis: Axis = -1, norm: str | None = None, out: Out = None
     ) -> Tracer:
-        return _transform(name, a, n, axis, norm, out)
+        return transform(name, a, n, axis, norm, out)
 
-    implements(getattr(np.fft, name))(transform)
+    implements(getattr(np.fft, name))(rule)
     implements(getattr(np.fft, f"{name}2"))(_over_axes(name, (-2, -1)))
     implements(getattr(np.fft, f"{name}n"))(_over_axes(name, None))
 
@@ -112,17 +104,18 @@ for _name in ("fft", "ifft", "rfft", "irfft"):
 
 @implements(np.fft.hfft)
 def _hfft(a: ArrayLike, n: SizeLike | None = None, axis: Axis = -1, norm: str | None = None, out: Out = None) -> Tracer:
-    return _transform("irfft", tnp.conjugate(lift(a)), n, axis, SWAPPED[_checked_norm(norm)], out)
+    return transform("irfft", tnp.conjugate(lift(a)), n, axis, SWAPPED[checked_norm(norm)], out)
 
 
 @implements(np.fft.ihfft)
 def _ihfft(
     a: ArrayLike, n: SizeLike | None = None, axis: Axis = -1, norm: str | None = None, out: Out = None
 ) -> Tracer:
-    return deliver(tnp.conjugate(_transform("rfft", a, n, axis, SWAPPED[_checked_norm(norm)])), out)
+    return deliver(tnp.conjugate(transform("rfft", a, n, axis, SWAPPED[checked_norm(norm)])), out)
 
 
-def _shift(is_inverse: bool, x: ArrayLike, axes: Axes | None = None) -> Tracer:
+def shift(is_inverse: bool, x: ArrayLike, axes: Axes | None = None) -> Tracer:
+    """`fftshift`, or its inverse."""
     x, given = lift(x), plain(axes)
     if given is None:
         given = range(x.ndim)
@@ -134,5 +127,5 @@ def _shift(is_inverse: bool, x: ArrayLike, axes: Axes | None = None) -> Tracer:
     return copied(x, x.is_ordered)
 
 
-implements(np.fft.fftshift)(lambda x, axes=None: _shift(False, x, axes))
-implements(np.fft.ifftshift)(lambda x, axes=None: _shift(True, x, axes))
+implements(np.fft.fftshift)(lambda x, axes=None: shift(False, x, axes))
+implements(np.fft.ifftshift)(lambda x, axes=None: shift(True, x, axes))

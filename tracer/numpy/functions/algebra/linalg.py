@@ -33,9 +33,9 @@ from fusetrace.tracer.trace import current
 
 # NumPy does not export the classes of its results.
 _RESULTS: list[Callable[..., tuple[Tracer, ...]]] = [
-    getattr(np.linalg._linalg, f"{name}Result") for name in ("Eigh", "QR", "Slogdet", "SVD")
+    getattr(np.linalg._linalg, f"{name}Result") for name in ("Eig", "Eigh", "QR", "Slogdet", "SVD")
 ]
-_EighResult, _QRResult, _SlogdetResult, _SVDResult = _RESULTS
+_EigResult, _EighResult, _QRResult, _SlogdetResult, _SVDResult = _RESULTS
 
 
 def _common_dtype(*xs: Tracer) -> DType:
@@ -64,12 +64,19 @@ def _sides(a: Tracer) -> tuple[Size, Size]:
     return (columns, rows) if at_least(rows, columns) else (rows, columns)
 
 
-def _lapack(name: str, *xs: Tracer) -> list[Tracer]:
-    params = LinalgParams(name=name, size=_sides(xs[0])[0])
+def shorter_side(a: Tracer) -> Size:
+    """Of the matrices."""
+    return _sides(a)[0]
+
+
+def factorize(name: str, *xs: Tracer) -> list[Tracer]:
+    """The results of a function of `ir/foreign/linalg.py`."""
+    params = LinalgParams(name=name, size=shorter_side(xs[0]))
     return [new(x) for x in current().apply(linalg, [x.read() for x in xs], params)]
 
 
-def _adjoint(a: Tracer) -> Tracer:
+def adjoint(a: Tracer) -> Tracer:
+    """The conjugate transpose of each matrix."""
     return tnp.matrix_transpose(tnp.conjugate(a) if a.dtype.kind == "c" else a)
 
 
@@ -77,7 +84,7 @@ def _hermitian(a: ArrayLike) -> Tracer:
     """The matrices that the lower triangles of `a` stand for."""
     a = _matrices(a, square=True)
     row, column = iota(a.shape[-1], 0, 2), iota(a.shape[-1], 1, 2)
-    return tnp.where(row > column, a, tnp.where(row == column, tnp.real(a), _adjoint(a)))
+    return tnp.where(row > column, a, tnp.where(row == column, tnp.real(a), adjoint(a)))
 
 
 @implements(np.linalg.solve)
@@ -88,14 +95,14 @@ def _solve(a: ArrayLike, b: ArrayLike) -> Tracer:
         raise ValueError(f"the right-hand side of shape {b.shape} does not fit a matrix of shape {a.shape}")
     dtype = _common_dtype(a, b)
     lead = broadcast_shapes(a.shape[:-2], sides.shape[:-2])
-    (x,) = _lapack("solve", *[tnp.broadcast_to(cast(x, dtype), (*lead, *x.shape[-2:])) for x in (a, sides)])
+    (x,) = factorize("solve", *[tnp.broadcast_to(cast(x, dtype), (*lead, *x.shape[-2:])) for x in (a, sides)])
     return x[..., 0] if b.ndim == 1 else x
 
 
-implements(np.linalg.inv)(lambda a: _lapack("inv", _matrices(a, square=True))[0])
-implements(np.linalg.det)(lambda a: _lapack("det", _matrices(a, square=True))[0])
-implements(np.linalg.slogdet)(lambda a: _SlogdetResult(*_lapack("slogdet", _matrices(a, square=True))))
-implements(np.linalg.svdvals)(lambda x, /: _lapack("svdvals", _matrices(x))[0])
+implements(np.linalg.inv)(lambda a: factorize("inv", _matrices(a, square=True))[0])
+implements(np.linalg.det)(lambda a: factorize("det", _matrices(a, square=True))[0])
+implements(np.linalg.slogdet)(lambda a: _SlogdetResult(*factorize("slogdet", _matrices(a, square=True))))
+implements(np.linalg.svdvals)(lambda x, /: factorize("svdvals", _matrices(x))[0])
 
 
 @implements(np.linalg.tensorsolve)
@@ -119,7 +126,7 @@ def _tensorinv(a: ArrayLike, ind: SupportsIndex = 2) -> Tracer:
 @implements(np.linalg.cholesky)
 def _cholesky(a: ArrayLike, /, *, upper: bool = False) -> Tracer:
     a = _matrices(a, square=True)
-    return copied(_adjoint(_cholesky(_adjoint(a)))) if plain(upper) else _lapack("cholesky", a)[0]
+    return copied(adjoint(_cholesky(adjoint(a)))) if plain(upper) else factorize("cholesky", a)[0]
 
 
 def _triangle(a: ArrayLike, uplo: str) -> Tracer:
@@ -127,28 +134,39 @@ def _triangle(a: ArrayLike, uplo: str) -> Tracer:
     if uplo.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
     a = _matrices(a, square=True)
-    return a if uplo.upper() == "L" else _adjoint(a)
+    return a if uplo.upper() == "L" else adjoint(a)
 
 
 @implements(np.linalg.eigh)
 def _eigh(a: ArrayLike, UPLO: str = "L") -> tuple[Tracer, ...]:
     a = _triangle(a, UPLO)
-    return _EighResult(*_lapack("eigh" if UPLO.upper() == "L" else "eigh_upper", a))
+    return _EighResult(*factorize("eigh" if UPLO.upper() == "L" else "eigh_upper", a))
 
 
-implements(np.linalg.eigvalsh)(lambda a, UPLO="L": _lapack("eigvalsh", _triangle(a, UPLO))[0])
+implements(np.linalg.eigvalsh)(lambda a, UPLO="L": factorize("eigvalsh", _triangle(a, UPLO))[0])
+
+
+def _finite_matrices(a: ArrayLike) -> Tracer:
+    a = _matrices(a, square=True)
+    check(tnp.isfinite(a).all(), np.linalg.LinAlgError, "Array must not contain infs or NaNs")
+    return a
+
+
+# Their results are always complex, since a dtype cannot depend on the values.
+implements(np.linalg.eig)(lambda a: _EigResult(*factorize("eig", _finite_matrices(a))))
+implements(np.linalg.eigvals)(lambda a: factorize("eigvals", _finite_matrices(a))[0])
 
 
 @implements(np.linalg.qr)
 def _qr(a: ArrayLike, mode: str = "reduced") -> Tracer | tuple[Tracer, ...]:
     only("mode", mode, ["reduced", "complete", "r"])
     a = _matrices(a)
-    q, r = _lapack("qr_complete" if mode == "complete" and _sides(a)[0] != a.shape[-2] else "qr", a)
+    q, r = factorize("qr_complete" if mode == "complete" and _sides(a)[0] != a.shape[-2] else "qr", a)
     return r if mode == "r" else _QRResult(q, r)
 
 
 def _singular_values(a: ArrayLike, hermitian: bool = False) -> Tracer:
-    return _lapack("svdvals", _hermitian(a) if plain(hermitian) else _matrices(a))[0]
+    return factorize("svdvals", _hermitian(a) if plain(hermitian) else _matrices(a))[0]
 
 
 @implements(np.linalg.svd)
@@ -162,8 +180,8 @@ def _svd(
         w, v = _eigh(a)
         order = tnp.argsort(abs(w), stable=True)[..., ::-1]
         w, v = tnp.take_along_axis(w, order, -1), tnp.take_along_axis(v, order[..., None, :], -1)
-        return _SVDResult(v, abs(w), _adjoint(tnp.where(w[..., None, :] < 0, -v, v)))
-    return _SVDResult(*_lapack("svd_full" if plain(full_matrices) else "svd", a))
+        return _SVDResult(v, abs(w), adjoint(tnp.where(w[..., None, :] < 0, -v, v)))
+    return _SVDResult(*factorize("svd_full" if plain(full_matrices) else "svd", a))
 
 
 def _usual_cutoff(a: Tracer, dtype: DType) -> Tracer:
@@ -186,7 +204,7 @@ def _pinv(
         rcond = 1e-15 if rtol is ... else rtol  # NumPy's defaults differ for an `rtol` left out and one of None
     if rcond is None:
         rcond = _usual_cutoff(a, a.dtype)
-    return _lapack("pinv", a, tnp.broadcast_to(cast(rcond, part_dtype(a.dtype)), a.shape[:-2]))[0]
+    return factorize("pinv", a, tnp.broadcast_to(cast(rcond, part_dtype(a.dtype)), a.shape[:-2]))[0]
 
 
 @implements(np.linalg.lstsq)
@@ -198,7 +216,7 @@ def _lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike | None = None) -> tuple[
     a, b = (cast(x, np.result_type(dtype, FLOAT64)) for x in (a, b))  # as NumPy does
     rcond = cast(_usual_cutoff(a, FLOAT64) if rcond is None else rcond, FLOAT64)
     rcond = tnp.where((rcond <= 0) | (rcond >= 1), np.finfo(FLOAT64).eps / 2, rcond)  # as LAPACK does
-    s, (x,) = _singular_values(a), _lapack("lstsq", a, b[:, None] if b.ndim == 1 else b, rcond)
+    s, (x,) = _singular_values(a), factorize("lstsq", a, b[:, None] if b.ndim == 1 else b, rcond)
     x = x[:, 0] if b.ndim == 1 else x
     rank, errors = (s > rcond * s.max(initial=0)).sum(), b - a @ x
     residuals = tnp.atleast_1d(tnp.real(errors * tnp.conjugate(errors)).sum(0))
@@ -233,7 +251,7 @@ def _cond(x: ArrayLike, p: NormOrder = None) -> Tracer:
         s = _singular_values(x)
         ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
     else:
-        ratio = tnp.linalg.norm(x, p, (-2, -1)) * tnp.linalg.norm(_lapack("inv_or_nan", x)[0], p, (-2, -1))
+        ratio = tnp.linalg.norm(x, p, (-2, -1)) * tnp.linalg.norm(factorize("inv_or_nan", x)[0], p, (-2, -1))
         ratio = cast(ratio, x.dtype) if HAS_COMPLEX_CONDITION_NUMBERS else ratio
     return tnp.where(tnp.isnan(ratio) & ~tnp.isnan(x).any((-2, -1)), np.inf, ratio)[()]
 

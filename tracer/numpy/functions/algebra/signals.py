@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,10 +22,13 @@ from fusetrace.tracer.numpy.base import (
     iota,
     lift,
     lift_unless_number,
+    only,
+    plain,
     result_type,
 )
 from fusetrace.tracer.numpy.dispatch import UnsupportedError, implements
 from fusetrace.tracer.numpy.functions.algebra.convolutions import correlate_groups
+from fusetrace.tracer.numpy.functions.algebra.linalg import factorize
 from fusetrace.tracer.numpy.functions.arrays.joining import concatenate
 from fusetrace.tracer.numpy.functions.arrays.making import filled
 from fusetrace.tracer.numpy.typed import ArrayLike, Axes, Numeric, tnp
@@ -160,3 +165,58 @@ def _polyval(p: ArrayLike, x: ArrayLike) -> Tracer:
     for coefficient in lift(p):
         total = total * x + coefficient
     return total
+
+
+def fit_columns(
+    basis: Tracer, y: ArrayLike, w: ArrayLike | None, rcond: ArrayLike | None
+) -> tuple[Tracer, Tracer, Tracer]:
+    """The least-squares weights of the columns of `basis`, which are scaled to a length of 1 first, as in NumPy.
+
+    Also returns the weighted problem.
+    """
+    y = lift(y) + 0.0
+    if (
+        basis.ndim != 2
+        or y.ndim not in (1, 2)
+        or basis.shape[0] != y.shape[0]
+        or (w is not None and lift(w).shape != y.shape[:1])
+    ):
+        raise TypeError("expected vectors x and w, and y with one or two axes, all of one length")
+    cutoff = basis.shape[0] * lift(np.finfo(basis.dtype).eps) if rcond is None else rcond
+    sides = y[:, None] if y.ndim == 1 else y
+    basis, sides = (z if w is None else z * lift(w)[:, None] for z in (basis, sides))
+    dtype, lengths = result_type(basis, sides), tnp.sqrt((basis * basis.conj()).real.sum(0))
+    lengths, wide = tnp.where(lengths == 0, 1, lengths), np.result_type(dtype, FLOAT64)
+    (weights,) = factorize("lstsq", cast(basis / lengths, wide), cast(sides, wide), cast(cutoff, FLOAT64))
+    weights = cast(weights / lengths[:, None], dtype)
+    return copied(weights[:, 0]) if y.ndim == 1 else weights, basis, sides
+
+
+@implements(np.polyfit)
+def _polyfit(
+    x: ArrayLike,
+    y: ArrayLike,
+    deg: int,
+    rcond: ArrayLike | None = None,
+    full: bool = False,
+    w: ArrayLike | None = None,
+    cov: bool | str = False,
+) -> Tracer | tuple[Tracer, Tracer]:
+    only("full", full, [False])
+    x, order = lift(x) + 0.0, int(plain(deg)) + 1
+    if order < 1:
+        raise ValueError("expected deg >= 0")
+    wide = cast(x, np.result_type(x.dtype, FLOAT64))
+    powers = itertools.accumulate([wide] * (order - 1), operator.mul, initial=tnp.zeros_like(wide) + 1)
+    cutoff = x.size * lift(np.finfo(x.dtype).eps) if rcond is None else rcond
+    weights, basis, sides = fit_columns(tnp.stack([*powers][::-1], -1), y, w, cutoff)
+    if not cov:
+        return weights
+    lengths = tnp.sqrt((basis * basis).sum(0))
+    spread = tnp.linalg.inv((basis / lengths).T @ (basis / lengths)) / tnp.outer(lengths, lengths)
+    if cov == "unscaled":
+        return weights, spread if weights.ndim == 1 else spread[..., None]
+    if len(x) <= order:
+        raise ValueError("the number of data points must exceed order to scale the covariance matrix")
+    variance = (abs(sides - basis @ weights.reshape(order, -1)) ** 2).sum(0) / (len(x) - order)
+    return weights, spread * variance[0] if weights.ndim == 1 else spread[..., None] * variance

@@ -1,6 +1,7 @@
 """The functions that make, reshape, join and edit arrays."""
 
 from fusetrace.tracer.numpy.functions.arrays import (
+    bits,
     editing,
     grids,
     joining,
@@ -11,4 +12,4 @@ from fusetrace.tracer.numpy.functions.arrays import (
     values,
 )
 
-__all__ = ["editing", "grids", "joining", "making", "sequences", "shapes", "short_forms", "values"]
+__all__ = ["bits", "editing", "grids", "joining", "making", "sequences", "shapes", "short_forms", "values"]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from fusetrace.ir.ops import indexing
 from fusetrace.ir.ops.reduction import identity
-from fusetrace.ir.sizes import Size
+from fusetrace.ir.sizes import Size, product
 from fusetrace.ir.types import BOOL, FLOAT64, INT64, LARGEST, UINT8
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.lengths import bound_size, require_at_least
@@ -164,3 +165,49 @@ def _histogram_bin_edges(
     a: ArrayLike, bins: ArrayLike | str = 10, range: Limits | None = None, weights: ArrayLike | None = None
 ) -> Tracer:
     return _Bins(_samples(a, weights)[0], bins, range).edges
+
+
+@implements(np.histogramdd)
+def _histogramdd(
+    sample: ArrayLike,
+    bins: ArrayLike = 10,
+    range: Sequence[Limits | None] | None = None,
+    density: bool | None = None,
+    weights: ArrayLike | None = None,
+) -> tuple[Tracer, list[Tracer]]:
+    points = lift_real(sample)
+    has_rows = isinstance(sample, Tracer | np.ndarray) and points.ndim == 2
+    columns = list(points.T if has_rows else tnp.atleast_2d(points))
+    counts = list(bins) if isinstance(bins, Sequence) or tnp.ndim(bins) else [bins] * len(columns)  # type: ignore[arg-type]
+    limits = [None] * len(columns) if range is None else range
+    if not len(counts) == len(limits) == len(columns):
+        raise ValueError("bins and range must have an entry for each dimension of the sample")
+    # Unlike those of np.histogram, the edges have the dtype of the limits, if there are any.
+    columns = [x if ends is None else cast(x, result_type(*map(lift, ends), x)) for x, ends in zip(columns, limits)]
+    every = [_Bins(*arguments) for arguments in zip(columns, counts, limits)]
+    cell, sides = lift(0), [chosen.count + 1 for chosen in every]  # a last bin takes what has none
+    for column, chosen in zip(columns, every):
+        cell = cell * (chosen.count + 1) + chosen.locate(column)
+    amounts = None if weights is None else _samples(columns[0], lift_real(weights))[1]
+    table = cast(_tally(cell, product(sides), amounts).reshape(sides)[(slice(-1),) * len(sides)], FLOAT64)
+    if density:
+        total = table.sum()
+        for axis, chosen in enumerate(every):
+            table = table / tnp.diff(chosen.edges).reshape(-1, *[1] * (len(sides) - 1 - axis))
+        table = table / total
+    return table.copy(), [chosen.edges for chosen in every]
+
+
+@implements(np.histogram2d)
+def _histogram2d(
+    x: ArrayLike,
+    y: ArrayLike,
+    bins: ArrayLike = 10,
+    range: Sequence[Limits | None] | None = None,
+    density: bool | None = None,
+    weights: ArrayLike | None = None,
+) -> tuple[Tracer, ...]:
+    is_shared = (isinstance(bins, Sequence) or tnp.ndim(bins)) and len(bins) != 2  # type: ignore[arg-type]
+    pair = alike("x and y must have the same length.", lift(x), lift(y))
+    table, edges = _histogramdd(pair, [bins, bins] if is_shared else bins, range, density, weights)
+    return table, *edges

@@ -26,7 +26,7 @@ from fusetrace.tracer.numpy.base import (
 )
 from fusetrace.tracer.numpy.dispatch import implements
 from fusetrace.tracer.numpy.functions.statistics.reductions import weights_along
-from fusetrace.tracer.numpy.functions.statistics.sorting import lift_real, pick_in_rows, sort
+from fusetrace.tracer.numpy.functions.statistics.sorting import lift_real, partitioned, pick_in_rows, sort
 from fusetrace.tracer.numpy.releases import ROUNDS_QUANTILE_LEVELS
 from fusetrace.tracer.numpy.typed import ArrayLike, Axes, Out, tnp
 from fusetrace.tracer.sizes import at_least, is_local, proves
@@ -67,6 +67,7 @@ class _Samples:
         self.axes = axes_argument(axis, self.a.ndim)
         self.rows = self.as_rows(self.a)
         self.skips_nan = skips_nan and self.a.dtype.kind == "f"
+        self.needed: Tracer | None = None  # the ranks that will be read, if they are few and known beforehand
         size = self.rows.shape[-1]
         self.may_be_empty = is_local(size) and not proves(size, 1)  # which only the program finds out
         self.is_empty = not (self.may_be_empty or at_least(size, 1))
@@ -82,7 +83,7 @@ class _Samples:
 
     @cached_property
     def sorted(self) -> Tracer:
-        ordered = sort(self.rows)
+        ordered = sort(self.rows) if self.needed is None else partitioned(self.rows, self.needed)
         if self.may_be_empty:  # so that there is always an element to read
             return tnp.concatenate([ordered, tnp.zeros_like(ordered, shape=(*ordered.shape[:-1], 1))], -1)
         return ordered
@@ -115,6 +116,7 @@ def _median(
     samples = _Samples(a, axis, skips_nan)
     if samples.is_empty:
         return samples.finish(samples.rows.mean(-1, keepdims=True), (), keepdims, out)
+    samples.needed = tnp.concatenate([(samples.count - 1) // 2, samples.count // 2], -1)
     low, high = samples.at((samples.count - 1) // 2), samples.at(samples.count // 2)
     middle = tnp.stack([low, high]).mean(0)
     return samples.finish(tnp.where(samples.count % 2 == 1, cast(low, middle.dtype), middle), (), keepdims, out)

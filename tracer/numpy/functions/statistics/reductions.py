@@ -20,6 +20,7 @@ from fusetrace.tracer.numpy.base import (
     cast,
     check,
     check_cast,
+    copied,
     deliver,
     each,
     iota,
@@ -153,7 +154,29 @@ def accumulate(
     return deliver(result, out, "unsafe")
 
 
-METHODS.update(reduce=reduce, accumulate=accumulate)
+def _reduceat(
+    ufunc: np.ufunc,
+    array: ArrayLike,
+    indices: ArrayLike,
+    axis: Axis = 0,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
+) -> Tracer:
+    """A loop over the pieces, whose steps are independent."""
+    x, starts = lift(array), lift(indices)
+    if starts.ndim != 1 or not x.ndim or (starts.dtype.kind not in "biu" and starts.size != 0):
+        raise TypeError("takes an array with an axis, and a vector of integers")
+    axis, starts, dtype = axis_argument(axis, x.ndim), cast(starts, INT64), _loop_dtype(ufunc, x, dtype, out)
+    rows = tnp.moveaxis(x, axis, 0)
+    check(((starts >= 0) & (starts < rows.shape[0])).all(), IndexError, "an index of reduceat is out of bounds")
+    stops = tnp.maximum(tnp.concatenate([starts, lift(rows.shape[0]).reshape(1)])[1:], starts + 1)
+    _, totals = serial.scan(
+        lambda _, ends: (None, reduce(ufunc, rows[ends[0] : ends[1]], 0, dtype)), None, [starts, stops], "reduceat"
+    )
+    return deliver(copied(tnp.moveaxis(totals, 0, axis)), out, "unsafe")
+
+
+METHODS.update(reduce=reduce, accumulate=accumulate, reduceat=_reduceat)
 
 
 def _typed_reduction(ufunc: np.ufunc) -> Callable[..., Tracer]:

@@ -33,6 +33,7 @@ from fusetrace.tracer.sizes import at_least, is_local
 from fusetrace.tracer.trace import current
 
 SortKind: TypeAlias = Literal["quicksort", "mergesort", "heapsort", "stable"] | None
+_MOST_RANKS = 16
 
 
 def lift_real(x: ArrayLike) -> Tracer:
@@ -120,11 +121,17 @@ def sort_in_place(
     destination(a).write(sort(a, axis_argument(axis, a.ndim), kind, order, stable=stable).read())
 
 
+def partitioned(rows: Tracer, ranks: Tracer, gives_positions: bool = False) -> Tracer:
+    """Real `rows`, or their positions, with the elements of these `ranks` in place."""
+    each_row = tnp.broadcast_to(cast(ranks, INT64), (*rows.shape[:-1], ranks.shape[-1]))
+    return apply(sorting.argpartition if gives_positions else sorting.partition, rows, each_row)
+
+
 def _partition_by(function: Callable[..., Tracer]) -> Callable[..., Tracer]:
     def partition(
         a: ArrayLike, kth: ShapeLike, axis: Axis | None = -1, kind: str = "introselect", order: object = None
     ) -> Tracer:
-        """NumPy promises no order on either side of `kth`, so a sorted array will do."""
+        """NumPy promises no order on either side of `kth`, so for many of those a sorted array will do."""
         only("kind", kind, ["introselect"])
         only("order", order, [None])
         size, places = _rows(a, axis)[0].shape[-1], np.ravel(plain(kth))
@@ -136,7 +143,11 @@ def _partition_by(function: Callable[..., Tracer]) -> Callable[..., Tracer]:
                 check((lift(size) == 0) | (lift(size) >= needed), ValueError, message)
             elif size != 0 and not at_least(size, needed):
                 raise ValueError(message)
-        return function(a, axis)
+        rows, last = _rows(a, axis)
+        if is_complex(rows) or len(places) > _MOST_RANKS:
+            return function(a, axis)
+        result = partitioned(rows, lift(places) + lift(places < 0) * size, gives_positions=function is _argsort)
+        return copied(tnp.moveaxis(result, -1, last), function is _argsort or lift(a).is_ordered)
 
     return partition
 
