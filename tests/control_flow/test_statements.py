@@ -426,3 +426,14 @@ def test_methods_closures_and_comprehensions_are_converted():
 
     x = normal(200)
     assert_same(ft.jit(total)(x), total(x), rtol=1e-13)
+
+
+def test_keywords_in_a_call_of_an_imported_modules_function():
+    """From Python 3.13 they are compiled otherwise than in a method's call, which must not pass for edited source."""
+
+    def upright(x):
+        if np.sum(x, axis=0) > 0:
+            return x + 0
+        return -x
+
+    assert ft.jit(upright)(np.array([1.0, -3])).tolist() == [-1, 3]

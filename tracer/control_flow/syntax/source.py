@@ -160,8 +160,11 @@ def _fingerprint(code: CodeType, asserts: Collection[int]) -> set[tuple[object, 
     """What `code` does, and where each of those things ends in the source, apart from the lines of `asserts`."""
     found: set[tuple[object, ...]] = set()
     for part in _codes_in(code):
-        for instruction in dis.get_instructions(part):
+        instructions = [x for x in dis.get_instructions(part) if x.opname != "EXTENDED_ARG"]
+        for instruction, following in zip(instructions, [*instructions[1:], instructions[-1]]):
             name, at, argument = instruction.opname, instruction.positions, instruction.argval
+            if following.opname == "CALL_KW":  # the keywords' own place depends on whether the callee was imported
+                at = following.positions
             if at is None or at.end_col_offset == 0:
                 continue  # it has no place of its own
             if name in _INCIDENTAL or at.lineno in asserts or name.startswith(("RETURN_VALUE", "RETURN_GENERATOR")):
