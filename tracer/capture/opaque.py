@@ -107,7 +107,9 @@ class Opaques:
         """The methods of a spline or a distribution depend on its attributes alone, so they need no snapshot."""
         table = self.guards.apply(place, INSTANCES.peek)
         for name, value in table.obj.items():
-            if not name.startswith("__") and (type(value) in (*ATOMS, tuple, dict) or isinstance(value, KEYED)):
+            if name == "_delegate_to":  # where SciPy 1.18 keeps those of a spline
+                self._guard_parameters(self.guards.step(table, "lookup", name, value, place.path))
+            elif not name.startswith("__") and (type(value) in (*ATOMS, tuple, dict) or isinstance(value, KEYED)):
                 entry = self.guards.step(table, "lookup", name, value, f"{place.path}.{name}")
                 if getattr(value, "nbytes", 0) <= _MOST_BYTES:
                     self.guards.same_value(entry, "changed")

@@ -351,7 +351,9 @@ def _eig(
 
 
 @implements_scipy("linalg.eigvals")
-def _eigvals(a: ArrayLike, b: None = None, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
+def _eigvals(
+    a: ArrayLike, b: None = None, overwrite_a: bool = False, *, overwrite_b: bool = False, check_finite: bool = True
+) -> Tracer:  # releases differ in the order of the last two
     only("b", b, [None])
     return factorize("eigvals", square(finite(a, check_finite)))[0]
 

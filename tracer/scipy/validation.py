@@ -40,4 +40,6 @@ def in_double(x: ArrayLike) -> Tracer:
 def field(obj: object, name: str) -> Tracer:
     """An array that an object of SciPy's holds. Some releases have a property that would ask for its values."""
     entries = INSTANCES.entries(obj)
+    if name not in entries and "_delegate_to" in entries:
+        return field(entries["_delegate_to"], name)
     return lift(entries[name] if name in entries else entries[f"_{name}"])
