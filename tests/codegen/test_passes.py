@@ -5,14 +5,17 @@ claim about the structure of its plan. To add one, write the claim under `@shows
 where a pass of a schedule goes by its name in `PASSES`. The last tests here fail until a new pass has one.
 """
 
+import dataclasses
 import inspect
 import pkgutil
 
 import numpy as np
 import pytest
+import scipy.sparse
 from loop_cases import LOOP_CASES
 from oracle import check, without_source
 from pass_cases import CASES, returning, shows
+from plans import AVX2
 
 import fusetrace as ft
 import fusetrace.codegen.graph_passes
@@ -24,7 +27,7 @@ from fusetrace.codegen.cpu import schedule as cpu
 from fusetrace.codegen.cuda import gemm as cuda_gemm
 from fusetrace.codegen.cuda import schedule as cuda
 from fusetrace.codegen.cuda import teams
-from fusetrace.codegen.legalize import complex_values, gpu, shapes
+from fusetrace.codegen.legalize import complex_values, draws, fft, gpu, linalg, shapes, sparse
 from fusetrace.codegen.llvm import carries
 from fusetrace.codegen.loop_ir import nests, products
 from fusetrace.codegen.loop_ir.control import Control
@@ -160,6 +163,32 @@ def a_write_through_a_reshape_goes_to_the_array(plan):
 
 
 # Legalization and lowering
+
+
+@shows(linalg.expand_linalg, np.linalg.solve, (9, 9), (9,))
+def a_solve_is_our_own_code(plan):
+    return "linalg" not in plan.primitives
+
+
+@shows(fft.expand_ffts, lambda x: np.fft.rfft(x).real, (90,))
+def a_transform_is_our_own_code(plan):
+    return "fft" not in plan.primitives
+
+
+BAND = scipy.sparse.eye_array(9, k=1, format="csr")
+
+
+@shows(sparse.expand_sparse, lambda x: BAND @ x, (9,))
+def a_sparse_product_is_a_routine(plan):
+    return "sparse_product" not in plan.primitives
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+@shows(draws.expand_draws, lambda x: x + GENERATOR.normal(), (9,), target=dataclasses.replace(AVX2, has_numpy=True))
+def a_draw_does_not_enter_python(plan):
+    return "draw" not in plan.primitives
 
 
 @shows(complex_values.without_complex, lambda x: np.exp(1j * x).real, (9,))
@@ -575,6 +604,12 @@ def test_a_loop_still_gives_what_python_does(case):
 def test_every_pass_of_a_schedule_has_a_case(schedule):
     covered = {case.the_pass for case in CASES if case.target.is_gpu == (schedule is cuda)}
     assert not schedule.PASSES.keys() - covered
+
+
+def test_every_pass_that_expands_has_a_case():
+    expanding = {name for name in pipeline.GRAPH_PASSES if name.startswith("expand_")}
+    assert expanding
+    assert not expanding - {case.the_pass.__name__ for case in CASES if callable(case.the_pass)}
 
 
 def test_every_pass_that_legalizes_has_a_case():
