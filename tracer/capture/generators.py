@@ -5,35 +5,33 @@
 | NumPy's, passed or captured, or the one behind `np.random.rand` | a parameter, from its first draw on |
 | made by the function with no seed | made anew by each call's guards, and then the same |
 | made by the function from a seed | a constant |
-| any other, or one that a library draws from unseen | a snapshot, which warns if its state changes |
+| any other, or one that a library draws from unseen | left to `unseen_draws.py` |
 """
 
 import functools
 import importlib
-import pickle
 import random
 import sys
 from collections.abc import Callable
-from types import FunctionType, MethodType, ModuleType
+from types import MethodType
 from typing import cast
 
 import numpy as np
 
-from fusetrace.ir.errors import Source, TracingError
+from fusetrace.ir.errors import TracingError
 from fusetrace.ir.foreign.generator_states import Generator, bits_of, is_legacy, kind_of, spare_normal_of, state_of
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.capture.captures import Captures
 from fusetrace.tracer.capture.guards import Place
 from fusetrace.tracer.capture.stand_ins import Reached
+from fusetrace.tracer.capture.unseen_draws import UnseenDraws
 from fusetrace.tracer.numpy.base import plain
 from fusetrace.tracer.random.methods import call_method
 from fusetrace.tracer.random.streams import Stream
-from fusetrace.tracer.sources import is_library, package_of, user_source
-from fusetrace.tracer.trace import active, current
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import Snapshot, active, current
 
 ONLY_PASSES_CALLS_ON = True  # which `refusals/libraries.py` looks for
-_PLAIN = frozenset([int, float, str, tuple, list, dict])
-_NEVER_DRAW = ("builtins", "math", "functools", "numpy", "fusetrace")  # `np.random` is seen when it is read
 
 
 def is_generator(obj: object) -> bool:
@@ -83,11 +81,7 @@ class Generators:
     def __init__(self, captures: Captures, visit_root: Callable[[Place], object]) -> None:
         self.captures, self.visit_root = captures, visit_root
         self.streams: dict[int, Stream] = {}  # by the id of the generator
-        self.first_draw: Source | None = None  # of the untraced ones that the front end has seen
-        self._states: dict[int, tuple[str, Callable[[], object], object]] = {}
-        self.is_watching = False
-
-    # Those that are traced
+        self.unseen = UnseenDraws()
 
     def arrive(self, node: Reached) -> None:
         """Take in a generator that the walk has come to. Another of its kind will do in a later call."""
@@ -102,7 +96,7 @@ class Generators:
         self.streams[id(place.obj)] = stream = Stream(place.obj, trace, take_states)
         self.captures.reached[id(place.obj)] = node
         if not trace.settings.is_interpreted:  # where it can really draw, for C code too
-            self.add(place.obj, place.path)
+            self.unseen.add(place.obj, place.path)
             node.replace_by(GeneratorStandIn(stream))
             self.captures.reached[id(node.stand_in)] = node
 
@@ -129,9 +123,9 @@ class Generators:
         if stream := self.streams.get(id(generator)):
             return GeneratorStandIn(stream)
         if is_generator(generator):
-            self.add_global()
-            self.add(generator, f"a {type(generator).__name__}")
-            self.first_draw = self.first_draw or user_source()
+            self.unseen.add_global()
+            self.unseen.add(generator, f"a {type(generator).__name__}")
+            self.unseen.note_draw()
         return generator
 
     def draw(self, method: object, _: object, /, *args: object, **kwargs: object) -> object:
@@ -150,12 +144,12 @@ class Generators:
             is_made = type(source) is GeneratorStandIn or is_generator(source)
             return self.stand_in_for(source if is_made else self.make(np.random.RandomState, source))
 
-        self.add_global()
+        self.unseen.add_global()
         if "scipy.stats" in sys.modules:
             sampling = importlib.import_module("fusetrace.tracer.scipy.sampling")
             if sampler := sampling.sampler_of(getattr(rvs, "__self__", None), resolve):
                 return sampler(*args, **kwargs)
-        self.first_draw = self.first_draw or user_source()
+        self.unseen.note_draw()
         return rvs(*args, **kwargs)
 
     def refuse_escape(self, obj: object) -> None:
@@ -166,40 +160,6 @@ class Generators:
                 f"{message} traced value has drawn from it. Make it outside, and pass it.", user_source()
             )
 
-    # The others
-
-    def meet(self, obj: object) -> None:
-        """Take the global generators' states, which is slow, once the trace has come upon a library that may draw."""
-        if self.is_watching or type(obj) in _PLAIN:
-            return
-        is_named = type(obj) is FunctionType or issubclass(type(obj), ModuleType | type)
-        module = obj.__name__ if isinstance(obj, ModuleType) else (obj if is_named else type(obj)).__module__
-        if is_library(module) and (package_of(module) not in _NEVER_DRAW or "random" in str(module)):
-            self.add_global()
-
-    def add(self, generator: object, path: str) -> None:
-        """Note the state that one has now."""
-        if id(generator) not in self._states:
-            self._states[id(generator)] = path, (state := _state_of(generator)), state()
-
-    def add_global(self) -> None:
-        """Those behind `random.random` and `np.random.rand`."""
-        self.is_watching = True
-        self.add(random.random.__self__, "random")  # type: ignore[attr-defined]
-        if generator := getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None):
-            self.add(generator, "np.random")
-
-    def drawn_from(self) -> list[str]:
-        """The paths of those whose state has changed, although a draw that is traced leaves it as it is."""
-        is_interpreted = self.captures.inputs.trace.settings.is_interpreted
-        watched = [entry for key, entry in self._states.items() if not (is_interpreted and key in self.streams)]
-        return [path for path, state, before in watched if state() != before]
-
-
-def _state_of(generator: object) -> Callable[[], object]:
-    if isinstance(generator, random.SystemRandom):
-        return object  # it has no state, and so always counts as drawn from
-    if isinstance(generator, random.Random):
-        return generator.getstate
-    bits = getattr(generator, "bit_generator", None)
-    return lambda: pickle.dumps(bits.state if bits else generator.get_state(legacy=False))  # type: ignore[attr-defined]
+    def snapshots(self) -> list[Snapshot]:
+        """The draws that were not traced. An interpreted trace runs once, so its streams may really draw."""
+        return self.unseen.snapshots(exempt=self.streams if self.captures.inputs.trace.settings.is_interpreted else ())

@@ -40,7 +40,7 @@ from fusetrace.tracer.capture.walk import ATOMS
 from fusetrace.tracer.numpy.creation import has_rule, stand_in
 from fusetrace.tracer.process import ABSENT, hide_overrides, scoped
 from fusetrace.tracer.sources import user_frame, user_source
-from fusetrace.tracer.trace import Snapshot, active, restore_active_on_exit, suspended
+from fusetrace.tracer.trace import active, restore_active_on_exit, suspended
 from fusetrace.tracer.trees.statics import KEYED
 from fusetrace.tracer.trees.unopened import Access, Unopened
 
@@ -104,7 +104,7 @@ class Reads(Captures):
         return cast(T, found)  # a stand-in passes for its original
 
     def visit(self, node: Reached) -> Reached:
-        self.generators.meet(node.place.obj)
+        self.generators.unseen.notice(node.place.obj)
         routing.meet(node.place.obj)
         if (
             kind_of(node.place.obj)
@@ -122,7 +122,7 @@ class Reads(Captures):
             return module
         if id(module) not in self.opaques.by_id:
             self.opaques.add(self.guards.root(module, "np.random"))
-            self.generators.add_global()
+            self.generators.unseen.add_global()
         return self._as_loaded(module, "random")
 
     def close(self) -> None:
@@ -300,7 +300,7 @@ class Reads(Captures):
             node.replace_by(_CachedFunction(obj, functools.partial(self._ask_cache, obj, node.place.path)))
             self.reached[id(obj)] = self.reached[id(node.stand_in)] = node
         elif is_generator(obj):
-            self.generators.add(obj, node.place.path)
+            self.generators.unseen.add(obj, node.place.path)
         else:
             if type(obj).__module__.startswith(
                 "numpy.random"
@@ -358,9 +358,7 @@ class Reads(Captures):
 
     def note_snapshots(self) -> None:
         """Add those to the findings that show only once the function has run."""
-        draws = [
-            Snapshot(self.generators.first_draw or user_source(), x, "random") for x in self.generators.drawn_from()
-        ]
+        draws = self.generators.snapshots()
         self.inputs.trace.findings.snapshots |= dict.fromkeys([*self.opaques.snapshots(), *draws])
 
 
