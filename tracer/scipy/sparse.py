@@ -48,11 +48,6 @@ from fusetrace.tracer.trees.containers import INSTANCES
 _CLASSES = [getattr(scipy.sparse, f"{name}_{kind}") for name in FORMATS for kind in ("array", "matrix")]
 _IN_PLACE = ("setdiag", "resize", "__setitem__", "eliminate_zeros", "prune")
 _OPERATORS = [f"__{name}__" for name in ("getitem", "pow", "abs", "eq", "ne", "lt", "le", "gt", "ge")]
-METHODS: dict[str, Callable[..., object]] = {}
-
-
-def _method(*names: str) -> Callable[[Callable[..., object]], None]:
-    return lambda rule: METHODS.update(dict.fromkeys(names, rule))
 
 
 def _sparse(x: object) -> Sparse | None:
@@ -107,12 +102,10 @@ def _times_sparse(a: Sparse, b: Sparse) -> Sparse:
     return assemble(products, _compressed(a), is_array(a))
 
 
-@_method("__matmul__", "dot")
 def _matmul(self: Sparse, other: ArrayLike) -> object:
     return _times_sparse(self, b) if (b := _sparse(other)) is not None else _times_dense(self, other)
 
 
-@_method("__rmatmul__")
 def _rmatmul(self: Sparse, other: ArrayLike) -> object:
     if (a := _sparse(other)) is not None:
         return _times_sparse(a, self)
@@ -129,7 +122,6 @@ def _transposed(a: Sparse) -> Sparse:
     return assume(Sparse, INSTANCES.make(cls, None, {**fields, "_shape": a.shape[::-1], **changes}))
 
 
-@_method("transpose")
 def _transpose(self: Sparse, axes: None = None, copy: bool = False) -> object:
     only("axes", axes, [None])
     return _transposed(_changed(self, Tracer.copy) if copy else self)
@@ -144,7 +136,6 @@ def _is_number(x: object) -> bool:
     return not is_sparse(x) and tnp.ndim(x) == 0
 
 
-@_method("multiply")
 def _multiply(self: Sparse, other: ArrayLike) -> object:
     if _is_number(other):
         return _changed(self, lambda data: data * lift_unless_number(other))
@@ -155,17 +146,14 @@ def _multiply(self: Sparse, other: ArrayLike) -> object:
     return assemble(mine._replace(data=mine.data * factors), "coo", is_array(self))
 
 
-@_method("__mul__")
 def _mul(self: Sparse, other: ArrayLike) -> object:
-    return METHODS["multiply" if is_array(self) or _is_number(other) else "__matmul__"](self, other)
+    return (_multiply if is_array(self) or _is_number(other) else _matmul)(self, other)
 
 
-@_method("__rmul__")
 def _rmul(self: Sparse, other: ArrayLike) -> object:
-    return METHODS["multiply" if is_array(self) or _is_number(other) else "__rmatmul__"](self, other)
+    return (_multiply if is_array(self) or _is_number(other) else _rmatmul)(self, other)
 
 
-@_method("__truediv__")
 def _divide(self: Sparse, other: ArrayLike) -> object:
     if not _is_number(other):
         raise UnsupportedError("by anything but a number")
@@ -199,7 +187,6 @@ def _sum_of(a: Sparse, other: ArrayLike, own_sign: int, other_sign: int) -> obje
     )
 
 
-@_method("diagonal")
 def _diagonal(self: Sparse, k: int = 0) -> object:
     (data, rows, columns), k = traced_coordinates(self), plain(k)
     size = max(min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0)), 0)
@@ -208,7 +195,6 @@ def _diagonal(self: Sparse, k: int = 0) -> object:
     return copied(result[:size])
 
 
-@_method("sum")
 def _sum(self: Sparse, axis: int | None = None) -> object:
     if axis is None:
         return traced_coordinates(self)[0].sum()
@@ -224,7 +210,6 @@ def _in_format(a: Sparse, format: str | None, copy: bool = False) -> Sparse:
     return assemble(entries_of(a), str(format), is_array(a))
 
 
-@_method("__init__")
 def _construct(
     self: Sparse, arg1: object, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, copy: bool = False
 ) -> None:
@@ -253,22 +238,6 @@ def _construct(
     INSTANCES.fill(
         self, INSTANCES.entries(made if dtype is None else _changed(made, lambda data: cast(data, supported(dtype))))
     )
-
-
-METHODS |= {
-    "toarray": _toarray,
-    "__add__": lambda self, other: _sum_of(self, other, 1, 1),
-    "__radd__": lambda self, other: _sum_of(self, other, 1, 1),
-    "__sub__": lambda self, other: _sum_of(self, other, 1, -1),
-    "__rsub__": lambda self, other: _sum_of(self, other, -1, 1),
-    "__neg__": lambda self: _changed(self, Tracer.__neg__),
-    "copy": lambda self: _changed(self, Tracer.copy),
-    "astype": lambda self, dtype: _changed(self, lambda data: data.astype(dtype)),
-    "asformat": lambda self, format, copy=False: _in_format(self, format, copy),
-    "tocsr": lambda self, copy=False: _in_format(self, "csr", copy),
-    "tocsc": lambda self, copy=False: _in_format(self, "csc", copy),
-    "tocoo": lambda self, copy=False: _in_format(self, "coo", copy),
-}
 
 
 def _diagonals(
@@ -355,7 +324,6 @@ def _never_in_place(*args: object, **kwargs: object) -> object:
     )
 
 
-@_method("sum_duplicates", "sort_indices")
 def _canonicalize(self: Sparse) -> None:
     """Many of SciPy's functions begin with this, and most matrices are in order already."""
     _, rows, columns, shape = entries_of(self)
@@ -364,6 +332,33 @@ def _canonicalize(self: Sparse) -> None:
         _never_in_place()
 
 
+METHODS: dict[str, Callable[..., object]] = {
+    "__matmul__": _matmul,
+    "dot": _matmul,
+    "__rmatmul__": _rmatmul,
+    "transpose": _transpose,
+    "multiply": _multiply,
+    "__mul__": _mul,
+    "__rmul__": _rmul,
+    "__truediv__": _divide,
+    "diagonal": _diagonal,
+    "sum": _sum,
+    "__init__": _construct,
+    "sum_duplicates": _canonicalize,
+    "sort_indices": _canonicalize,
+    "toarray": _toarray,
+    "__add__": lambda self, other: _sum_of(self, other, 1, 1),
+    "__radd__": lambda self, other: _sum_of(self, other, 1, 1),
+    "__sub__": lambda self, other: _sum_of(self, other, 1, -1),
+    "__rsub__": lambda self, other: _sum_of(self, other, -1, 1),
+    "__neg__": lambda self: _changed(self, Tracer.__neg__),
+    "copy": lambda self: _changed(self, Tracer.copy),
+    "astype": lambda self, dtype: _changed(self, lambda data: data.astype(dtype)),
+    "asformat": lambda self, format, copy=False: _in_format(self, format, copy),
+    "tocsr": lambda self, copy=False: _in_format(self, "csr", copy),
+    "tocsc": lambda self, copy=False: _in_format(self, "csc", copy),
+    "tocoo": lambda self, copy=False: _in_format(self, "coo", copy),
+}
 HOLDERS.extend(_CLASSES)
 for _class in _CLASSES:
     for _name, _ in inspect.getmembers(_class, inspect.isfunction):
