@@ -64,3 +64,30 @@ def test_derivatives(name):
 def test_a_point_outside_the_support_adds_no_nan_to_a_gradient():
     mixture = lambda scale: scipy.stats.gamma.pdf(np.array([-1.0, 2]), 2.5, scale=scale).sum()
     assert ft.jit(ft.grad(mixture))(1.5) == pytest.approx((mixture(1.5 + 1e-6) - mixture(1.5 - 1e-6)) / 2e-6)
+
+
+@pytest.mark.parametrize("n", [30.0, 1e4, 1e8, 1e12])
+def test_densities_keep_their_digits_for_large_counts(n):
+    def densities(n, p):
+        stats, k = scipy.stats, np.floor(n * p + np.sqrt(n) * np.array([-1, 0, 0.5]))
+        few = stats.binom.pmf(np.arange(4), n, 2 / n)
+        return stats.binom.pmf(k, n, p), few, stats.nbinom.pmf(n - k, k, p), stats.beta.pdf(p, k, n - k)
+
+    assert_same(ft.jit(densities)(n, 0.5), densities(n, 0.5), rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "name, shapes, at, slopes",
+    [
+        ("poisson", (), 0.0, [-1, 1, 0, 0]),
+        ("binom", (3,), 0.0, [-3, 3, 0, 0]),
+        ("binom", (3,), 1.0, [0, 0, -3, 3]),
+        ("bernoulli", (), 0.0, [-1, 1, 0, 0]),
+        ("geom", (), 1.0, [0, 1, -1, 0]),
+        ("nbinom", (2,), 1.0, [2, -2, 0, 0]),
+    ],
+)
+def test_a_probability_has_its_slope_at_the_end_of_a_parameters_range(name, shapes, at, slopes):
+    pmf = getattr(scipy.stats, name).pmf
+    for jacobian in (ft.jacfwd, ft.jacrev):
+        np.testing.assert_allclose(ft.jit(jacobian(lambda p: pmf(np.arange(4), *shapes, p)))(at), slopes, rtol=1e-13)

@@ -140,9 +140,14 @@ def test_nan_where_scipy_passes_over_it():
     check(lambda x: scipy.spatial.distance.cdist(x[None], np.zeros((1, 5)), "chebyshev"), x)
 
 
-def test_a_covariance_that_scipy_calls_singular():
-    with pytest.raises(np.linalg.LinAlgError):
-        ft.jit(lambda c: scipy.stats.multivariate_normal.logpdf(np.ones(2), cov=c))(np.diag([1, 1e-14]))
+@pytest.mark.parametrize("cov", [np.diag([1, 1e-14]), np.array([[1, 1 - 3e-10], [1 - 3e-10, 1]])])
+def test_a_covariance_that_scipy_calls_singular(cov):
+    def logpdf(c):
+        return scipy.stats.multivariate_normal.logpdf(np.ones(2), cov=c)
+
+    for function in (logpdf, ft.jit(logpdf)):
+        with pytest.raises(np.linalg.LinAlgError):
+            function(cov)
 
 
 def test_a_new_pattern_is_traced_again():

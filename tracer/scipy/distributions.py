@@ -26,6 +26,7 @@ class Distribution(NamedTuple):
     logsf: Formula | None = None
     support: Callable[..., tuple[ArrayLike, ArrayLike]] = lambda *_: (-np.inf, np.inf)
     is_open: bool = False  # whether the density is 0 at the ends of the support, whatever its formula gives
+    density: Formula | None = None  # where the exponential of `log_density` would lose digits or a slope
     is_valid: Formula | None = None  # of the shapes; by default each must be positive
 
 
@@ -85,6 +86,44 @@ def _log_normal_mass(low: Tracer, high: Tracer) -> Tracer:
 
 def _log_choose(n: Tracer, k: Tracer) -> Tracer:
     return sp.gammaln(n + 1) - (sp.gammaln(k + 1) + sp.gammaln(n - k + 1))
+
+
+def _stirling_error(n: Tracer) -> Tracer:
+    """`log(n!)` less Stirling's approximation of it."""
+    r = 1 / (n * n)
+    series = (1 / 12 - (1 / 360 - (1 / 1260 - r / 1680) * r) * r) / n
+    return tnp.where(n > 25, series, sp.gammaln(n + 1) - (n + 0.5) * tnp.log(n) + n - _LOG_ROOT_TAU)
+
+
+def _deviance(count: Tracer, mean: Tracer) -> Tracer:
+    gap = count - mean
+    return count * tnp.where(abs(gap) < 0.5 * mean, tnp.log1p(gap / mean), tnp.log(count / mean)) - gap
+
+
+def _binomial(hits: Tracer, misses: Tracer, p: Tracer) -> Tracer:
+    """The probability of so many of each, in any order.
+
+    The logarithms of large factorials would cancel, so this is Loader's saddle-point form, whose terms are small.
+    Where `p` is 0 or 1 it is a product of powers, since a logarithm has no slope there.
+    """
+    n = hits + misses
+    errors = _stirling_error(n) - _stirling_error(hits) - _stirling_error(misses)
+    log = errors - _deviance(hits, n * p) - _deviance(misses, n * (1 - p)) + 0.5 * tnp.log(n / hits / misses)
+    log = tnp.where((hits == 0) | (misses == 0), sp.xlogy(hits, p) + sp.xlog1py(misses, -p), log - _LOG_ROOT_TAU)
+    ways = tnp.exp(tnp.minimum(_log_choose(n, hits), 700))  # more would overflow, and is multiplied by 0
+    return tnp.where((p == 0) | (p == 1), ways * p**hits * (1 - p) ** misses, tnp.exp(log))
+
+
+def _poisson(k: Tracer, mu: Tracer) -> Tracer:
+    return tnp.where(mu == 0, mu**k * tnp.exp(-mu - sp.gammaln(k + 1)), tnp.exp(_gamma(mu, k + 1)))
+
+
+def _log_beta(x: Tracer, a: Tracer, b: Tracer) -> Tracer:
+    return sp.xlog1py(b - 1, -x) + sp.xlogy(a - 1, x) - sp.betaln(a, b)
+
+
+def _beta(x: Tracer, a: Tracer, b: Tracer) -> Tracer:
+    return tnp.where((a > 1) & (b > 1), (a + b - 1) * _binomial(a - 1, b - 1, x), tnp.exp(_log_beta(x, a, b)))
 
 
 def _is_probability(p: Tracer) -> Tracer:
@@ -149,12 +188,13 @@ CONTINUOUS = {
         is_open=True,
     ),
     "beta": Distribution(
-        lambda x, a, b: sp.xlog1py(b - 1, -x) + sp.xlogy(a - 1, x) - sp.betaln(a, b),
+        _log_beta,
         lambda x, a, b: sp.betainc(a, b, x),
         lambda x, a, b: sp.betaincc(a, b, x),
         lambda q, a, b: sp.betaincinv(a, b, q),
         lambda q, a, b: sp.betainccinv(a, b, q),
         support=lambda a, b: (0, 1),
+        density=_beta,
     ),
     "f": Distribution(
         lambda x, n, m: (
@@ -220,6 +260,7 @@ DISCRETE = {
         lambda k, p: 1 - p,
         lambda k, p: p,
         support=lambda p: (0, 1),
+        density=lambda k, p: tnp.where(k == 1, p, 1 - p),
         is_valid=_is_probability,
     ),
     "binom": Distribution(
@@ -227,6 +268,7 @@ DISCRETE = {
         lambda k, n, p: sp.betaincc(k + 1, n - k, p),
         lambda k, n, p: sp.betainc(k + 1, n - k, p),
         support=lambda n, p: (0, n),
+        density=lambda k, n, p: _binomial(k, n - k, p),
         is_valid=lambda n, p: _is_count(n) & _is_probability(p),
     ),
     "poisson": Distribution(
@@ -234,6 +276,7 @@ DISCRETE = {
         lambda k, mu: sp.gammaincc(k + 1, mu),
         lambda k, mu: sp.gammainc(k + 1, mu),
         support=_positive,
+        density=_poisson,
         is_valid=lambda mu: mu >= 0,
     ),
     "geom": Distribution(
@@ -242,6 +285,7 @@ DISCRETE = {
         lambda k, p: tnp.exp(k * tnp.log1p(-p)),
         logsf=lambda k, p: k * tnp.log1p(-p),
         support=lambda p: (1, np.inf),
+        density=lambda k, p: (1 - p) ** (k - 1) * p,
         is_valid=lambda p: (p > 0) & (p <= 1),
     ),
     "nbinom": Distribution(
@@ -249,6 +293,7 @@ DISCRETE = {
         lambda k, n, p: sp.betainc(n, k + 1, p),
         lambda k, n, p: sp.betaincc(n, k + 1, p),
         support=_positive,
+        density=lambda k, n, p: n / (n + k) * _binomial(n, k, p),
         is_valid=lambda n, p: (n > 0) & (p > 0) & (p <= 1),
     ),
     "betabinom": Distribution(

@@ -9,9 +9,10 @@ from typing import Protocol
 import numpy as np
 import scipy.stats
 
+from fusetrace.ir.ops import elementwise
 from fusetrace.ir.types import FLOAT64
 from fusetrace.tracer.array import Tracer
-from fusetrace.tracer.numpy.base import cast, check, plain, real_only
+from fusetrace.tracer.numpy.base import cast, check, each, plain, real_only
 from fusetrace.tracer.numpy.dispatch import HOLDERS, Rule, UnsupportedError
 from fusetrace.tracer.numpy.functions.algebra.linalg import factorize
 from fusetrace.tracer.numpy.typed import ArrayLike, tnp
@@ -70,6 +71,8 @@ class Parameters:
             return own
         if name in ("cdf", "ppf"):
             raise UnsupportedError(f"of the distribution {self.name}")
+        if name == "density":
+            return lambda *args: tnp.exp(self.formulas.log_density(*args))
         if name == "isf":
             return lambda q, *shapes: self.formula("ppf")(1 - q, *shapes)
         if name == "sf":
@@ -93,8 +96,8 @@ class Parameters:
         x = self.standard(point)
         is_inside = (x > self.low) & (x < self.high) if self.formulas.is_open else (x >= self.low) & (x <= self.high)
         is_inside = is_inside & (x == tnp.floor(x)) if self.is_discrete else is_inside
-        log = self.formulas.log_density(x, *self.shapes)
-        value = log - tnp.log(self.scale) if is_log else tnp.exp(log) / self.scale
+        standard = self.formula("log_density" if is_log else "density")(x, *self.shapes)
+        value = standard - tnp.log(self.scale) if is_log else standard / self.scale
         return self.where_valid(x, tnp.where(is_inside, value, -np.inf if is_log else 0))
 
     def tail(self, point: ArrayLike, name: str) -> Tracer:
@@ -148,11 +151,11 @@ def normal_parameters(mean: ArrayLike | None, cov: ArrayLike) -> tuple[Tracer, T
 
 
 def _factor(cov: Tracer) -> Tracer:
-    """Cholesky's. Its pivots lie between the extreme eigenvalues, so SciPy too calls singular what fails here."""
-    (factor,) = factorize("cholesky", cov)
-    is_regular = tnp.diagonal(factor).min() ** 2 > 1e6 * np.finfo(FLOAT64).eps * tnp.diagonal(cov).max()
+    """Cholesky's, of a covariance that SciPy does not call singular."""
+    (spectrum,) = factorize("eigvalsh", each(elementwise.stop_gradient, cov))
+    is_regular = spectrum[0] > 1e6 * np.finfo(FLOAT64).eps * spectrum[-1]
     check(is_regular, np.linalg.LinAlgError, "the covariance must be symmetric positive definite")
-    return factor
+    return factorize("cholesky", cov)[0]
 
 
 def _normal_entropy(self: object, mean: ArrayLike | None = None, cov: ArrayLike = 1) -> Tracer:
