@@ -38,6 +38,13 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def converts_float16(self) -> bool:
+        """Whether this is a CPU that has instructions to widen and narrow float16."""
+        if self.is_x86:
+            return "+f16c" in self.features or self.cpu in ("x86-64-v3", "x86-64-v4")
+        return not self.is_gpu
+
+    @property
     def is_gpu(self) -> bool:
         """Whether this is an NVIDIA GPU."""
         return self.triple.startswith("nvptx")

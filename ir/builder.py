@@ -8,7 +8,7 @@ from fusetrace.ir.graph import Flags, Graph, Op, Operand, Params, Primitive, Val
 from fusetrace.ir.params import NO_PARAMS
 from fusetrace.ir.resize import with_fresh_locals
 from fusetrace.ir.scopes import Local, bound_by, bound_in
-from fusetrace.ir.types import INEXACT, ArrayType
+from fusetrace.ir.types import ArrayType, is_inexact
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -112,7 +112,7 @@ def types_of(operands: Iterable[Operand]) -> list[ArrayType]:
 
 def are_floats(operands: Iterable[Operand]) -> list[bool]:
     """Which operands can have derivatives."""
-    return [x.dtype.kind in INEXACT for x in operands]
+    return [is_inexact(x.dtype) for x in operands]
 
 
 def pick(items: Iterable[T], flags: Flags, wanted: bool = True) -> list[T]:

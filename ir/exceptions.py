@@ -15,14 +15,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fusetrace.ir.errors import Source
-from fusetrace.ir.types import COMPLEX128, FLOAT64, INT64, DType
+from fusetrace.ir.types import COMPLEX128, FLOAT64, INT64, DType, dtype_kind
 
 MOST_DETAILS = 15  # the words that a program's frame has for them
 
 
 def wide_dtype(dtype: DType) -> DType:
     """The dtype, of one or two words, in which a value is reported. Converting to it and back keeps the value."""
-    return {"f": FLOAT64, "c": COMPLEX128}.get(dtype.kind, INT64)
+    return {"f": FLOAT64, "c": COMPLEX128}.get(dtype_kind(dtype), INT64)
 
 
 @dataclass(frozen=True)

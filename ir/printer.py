@@ -9,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Value
 from fusetrace.ir.scopes import Local
-from fusetrace.ir.types import DTYPE_NAMES, Array
+from fusetrace.ir.types import DTYPE_NAMES, Array, is_float
 
 
 class Line(NamedTuple):
@@ -47,7 +47,7 @@ def format_scalar(scalar: Array) -> str:
         return f"({', '.join(parts)}):{DTYPE_NAMES[scalar.dtype]}"
     value = scalar.item()
     text = repr(value) if value == value else f"nan(0x{scalar.view(f'u{scalar.itemsize}').item():x})"
-    if scalar.dtype.kind == "f" and np.isfinite(scalar):
+    if is_float(scalar.dtype) and np.isfinite(scalar):
         shortest = float(np.format_float_scientific(scalar.flat[0], unique=True))
         text = repr(shortest)
     return f"{text}:{DTYPE_NAMES[scalar.dtype]}"

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -17,6 +18,7 @@ INT64: DType = np.dtype(np.int64)
 UINT8: DType = np.dtype(np.uint8)
 UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 COMPLEX128: DType = np.dtype(np.complex128)
@@ -26,8 +28,39 @@ DTYPE_NAMES: dict[DType, str] = {
     **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
     **{np.dtype(f"f{size}"): f"f{8 * size}" for size in (2, 4, 8)},
     **{np.dtype(f"c{size}"): f"c{8 * size}" for size in (8, 16)},
+    BFLOAT16: "bf16",
 }
+HALVES = (FLOAT16, BFLOAT16)  # which are computed with, and added up, as float32
 INEXACT = "fc"  # the kinds of dtype that have derivatives
+
+
+def canonical(dtype: DType) -> DType:
+    """`dtype` in native byte order, with one name for types that C tells apart, such as long and long long."""
+    native = dtype.newbyteorder("=")
+    return np.dtype(native.str) if native.kind in "iu" else np.dtype(native.type) if is_inexact(native) else native
+
+
+def dtype_kind(dtype: DType) -> str:
+    """`dtype.kind`, but "f" for bfloat16 too, which NumPy takes for raw bytes.
+
+    A rule for a function of NumPy's or SciPy's that does not know bfloat16 for a float tests `dtype.kind`, as they do.
+    """
+    return "f" if dtype.type is ml_dtypes.bfloat16 else dtype.kind
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether `dtype` is a real float."""
+    return dtype_kind(dtype) == "f"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether `dtype` is a float or a complex number, and so has derivatives."""
+    return dtype_kind(dtype) in INEXACT
+
+
+def float_limits(dtype: DType) -> "np.finfo[np.floating]":
+    """`np.finfo`, which knows bfloat16 only in the latest releases."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def part_dtype(dtype: DType) -> DType:

@@ -12,7 +12,7 @@ import numpy as np
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.ir.graph import Operand, Value
 from fusetrace.ir.sizes import Poly, Shape, Size
-from fusetrace.ir.types import DTYPE_NAMES, INT64, Array, ArrayType
+from fusetrace.ir.types import DTYPE_NAMES, INT64, Array, ArrayType, dtype_kind
 from fusetrace.tracer.interface import GIVES_ARRAY, MEMBERS, SIZE_MEMBERS, ArrayInterface
 from fusetrace.tracer.sizes import is_local, resolve
 from fusetrace.tracer.sources import user_source
@@ -243,7 +243,7 @@ def stand_in_class(real_type: type, base: type[Tracer]) -> type[Tracer]:
 SizedTracer = stand_in_class(np.ndarray, _TracedNdarray)
 _NUMBER_CLASSES = {kind: stand_in_class(real_type, Tracer) for kind, real_type in PYTHON_TYPES.items()}
 _SCALAR_CLASSES = {
-    "python": {dtype: _NUMBER_CLASSES[dtype.kind.replace("u", "i")] for dtype in DTYPE_NAMES},
+    "python": {dtype: _NUMBER_CLASSES[dtype_kind(dtype).replace("u", "i")] for dtype in DTYPE_NAMES},
     "scalar": {dtype: stand_in_class(dtype.type, Tracer) for dtype in DTYPE_NAMES},
 }
 _SIZE_CLASSES = {"python": stand_in_class(int, VaryingSize), "scalar": stand_in_class(np.int64, VaryingSize)}

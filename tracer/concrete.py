@@ -16,7 +16,7 @@ from fusetrace.ir.regions.carries import LoopParams
 from fusetrace.ir.resize import Resizer
 from fusetrace.ir.scopes import Local, mentioned_in
 from fusetrace.ir.sizes import Poly, Size, substitute
-from fusetrace.ir.types import INEXACT, Array
+from fusetrace.ir.types import Array, is_inexact
 from fusetrace.tracer.sizes import Sizes
 from fusetrace.tracer.trace import Origin, Trace
 
@@ -125,7 +125,7 @@ def is_differentiated(trace: Trace, x: Operand, takes_value: bool = True) -> boo
     seen: set[Operand] = set()
     stack = [x]
     while stack:
-        if (x := stack.pop()) in seen or x.dtype.kind not in INEXACT:
+        if (x := stack.pop()) in seen or not is_inexact(x.dtype):
             continue
         seen.add(x)
         if origin := trace.knowledge.origins.get(x):

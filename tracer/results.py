@@ -11,7 +11,7 @@ import numpy as np
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Graph, Operand
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import DTYPE_NAMES, Array
+from fusetrace.ir.types import DTYPE_NAMES, Array, canonical
 from fusetrace.tracer.array import Form, Tracer
 from fusetrace.tracer.capture.call_trace import CallTrace
 from fusetrace.tracer.capture.callables import FUNCTIONS
@@ -116,7 +116,7 @@ def compact_guards(traced: Traced) -> None:
 
 def _is_plain(leaf: object) -> TypeGuard[Array | np.generic]:
     """Whether a leaf is an ndarray or a NumPy scalar, and of no subclass."""
-    return type(leaf) is np.ndarray or (isinstance(leaf, np.generic) and type(leaf) is np.dtype(leaf.dtype.str).type)
+    return type(leaf) is np.ndarray or (isinstance(leaf, np.generic) and type(leaf) is canonical(leaf.dtype).type)
 
 
 class Results:

@@ -37,7 +37,7 @@ from fusetrace.codegen.passes.shrink_buffers import uses_of
 from fusetrace.codegen.target import Target
 from fusetrace.ir.foreign.special import SpecialFunction
 from fusetrace.ir.sizes import Size, Symbol, atoms_of, stride_of, symbols_of
-from fusetrace.ir.types import ArrayType
+from fusetrace.ir.types import ArrayType, is_float
 
 # In cycles, for one element.
 _GATHER, _SCATTER, _MISPREDICTION, _FOLD = 1.2, 1.5, 3.0, 8.0
@@ -97,7 +97,7 @@ def _enters_a_while(s: If) -> bool:
 
 def _has_no_vector_form(s: Compute) -> bool:
     """The dearest primitives call the C library, and x86 divides integers one by one."""
-    return s.primitive.cost >= (60 if s.result.dtype.kind == "f" else 20)
+    return s.primitive.cost >= (60 if is_float(s.result.dtype) else 20)
 
 
 class _Chooser:
@@ -105,7 +105,7 @@ class _Chooser:
         self.whole, self.target = whole, target
 
     def lanes(self, body: Body) -> int:
-        sizes = [s.result.dtype.itemsize for s, _ in walk(body) if isinstance(s, Load) and s.result.dtype.kind == "f"]
+        sizes = [s.result.dtype.itemsize for s, _ in walk(body) if isinstance(s, Load) and is_float(s.result.dtype)]
         return self.target.vector_bytes // max(4, *sizes) if sizes else self.target.vector_bytes // 8
 
     def best(self, body: Body, is_serial: bool) -> tuple[Body, float]:
@@ -120,7 +120,7 @@ class _Chooser:
                 cost = (first if _enters_a_while(s) else (first + second) / 2) + _MISPREDICTION
                 s = If(s.condition, then, otherwise)
             elif isinstance(s, Compute):
-                cost = s.primitive.cost * (_WAITING if is_serial and s.result.dtype.kind == "f" else 1) / 2
+                cost = s.primitive.cost * (_WAITING if is_serial and is_float(s.result.dtype) else 1) / 2
             else:
                 cost = 0.5 * (isinstance(s, Load | Store) and s.buffer.space != "register" and s.at[0] != 0)
             result.append(s)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusetrace.ir.graph import Constant
-from fusetrace.ir.types import FLOAT64, DType
+from fusetrace.ir.types import FLOAT64, DType, is_float
 
 
 class Unreached(int):
@@ -91,7 +91,7 @@ def meet(a: Range, b: Range) -> Range:
 def unwrapped(name: str, dtype: DType, xs: Sequence[Range]) -> Range | None:
     """The range of the elementwise primitive `name`. None if it has no rule, or its result may wrap or be infinite."""
     rule = (_OF_BOOLS if dtype.kind == "b" else _OF_INTEGERS if dtype.kind in "iu" else _OF_NUMBERS).get(name)
-    if rule is None or dtype.kind == "c" or (dtype.kind == "f" and dtype != FLOAT64):
+    if rule is None or dtype.kind == "c" or (is_float(dtype) and dtype != FLOAT64):
         return None
     if dtype == FLOAT64:  # rounding is monotonic, so the ends are those that floats give
         result = rule(*[Range(float(x.low), float(x.high)) for x in xs])

@@ -37,7 +37,7 @@ class Type(NamedTuple):
     @property
     def bits(self) -> int:
         """The size of one element."""
-        return {"float": 32, "double": 64, "ptr": 64}.get(self.name) or int(self.name[1:])
+        return {"half": 16, "float": 32, "double": 64, "ptr": 64}.get(self.name) or int(self.name[1:])
 
     @property
     def suffix(self) -> str:

@@ -46,6 +46,7 @@ from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops.reduction import identity
 from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Size, bounds_of, symbols_of
+from fusetrace.ir.types import is_float
 
 
 def buffer_addresses(f: builder.Function, kernel: Kernel) -> list[Val]:
@@ -165,7 +166,7 @@ class Writer:
         """The value that `s` can combine with any element without changing it."""
         assert s.combine is not None
         dtype = s.value.dtype
-        is_float_sum = s.combine.name == "add" and dtype.kind == "f"  # LLVM can drop an added -0.0
+        is_float_sum = s.combine.name == "add" and is_float(dtype)  # LLVM can drop an added -0.0
         return self.scalar(Constant(-0.0 if is_float_sum else identity(s.combine.name, dtype), dtype))
 
     def add_to_total(self, s: Store, value: Val) -> None:

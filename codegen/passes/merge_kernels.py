@@ -42,7 +42,7 @@ from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops.elementwise import bitcast, convert
 from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import BINARY, Atom, Binary, Bounds, Size, Symbol, product, terms_of
-from fusetrace.ir.types import INT64, ArrayType, DType
+from fusetrace.ir.types import INT64, ArrayType, DType, is_float
 
 _MOST_VARIANTS = 16  # of one skeleton, that each get a kernel of their own
 _HOLE = None  # in a skeleton, the place of a number
@@ -291,7 +291,7 @@ class _Assembly:
             return Constant(np.frombuffer(bits.to_bytes(8, "little", signed=True), dtype)[0])
         # Parameters are sizes, so a constant that differs arrives as its bits in an int64.
         wide, narrow, value = Temp(INT64), Temp(np.dtype(f"u{dtype.itemsize}")), Temp(dtype)
-        last = bitcast if dtype.kind == "f" else convert
+        last = bitcast if is_float(dtype) else convert
         self.statements += [Position(wide, bits), Compute(narrow, convert, (wide,)), Compute(value, last, (narrow,))]
         return value
 

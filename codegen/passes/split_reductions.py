@@ -26,7 +26,7 @@ from fusetrace.codegen.loop_ir.traversal import map_bodies, map_loops, rewrite, 
 from fusetrace.ir.layout import flat_index
 from fusetrace.ir.ops.elementwise import add
 from fusetrace.ir.sizes import Binary, product, terms_of
-from fusetrace.ir.types import ArrayType
+from fusetrace.ir.types import ArrayType, is_float
 
 # The most terms that are added one after another. A longer sum is a tree of such runs, which is
 # about as accurate as pairwise summation and nearly as fast as a plain loop.
@@ -97,7 +97,7 @@ def _reductions(loop: Loop) -> Iterator[tuple[Store, Path]]:
 
 def _float_sums(loop: Loop) -> dict[Store, Path]:
     """The sums over `loop` that may be regrouped, which a running total may not."""
-    sums = {s: path for s, path in _reductions(loop) if s.combine is add and s.value.dtype.kind == "f"}
+    sums = {s: path for s, path in _reductions(loop) if s.combine is add and is_float(s.value.dtype)}
     read = {s.buffer for s, _ in walk(loop.body) if isinstance(s, Load)} if sums else set()
     return {store: path for store, path in sums.items() if store.buffer not in read}
 

@@ -11,14 +11,12 @@ whatever the data, and both steps are stable.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from fusetrace.codegen.llvm.builder import I64, PTR, VOID, Function, Module, Type, Val
 from fusetrace.codegen.loop_ir.costs import estimate
 from fusetrace.codegen.routines.plan import RoutinePlan
 from fusetrace.ir.graph import Op, Primitive
 from fusetrace.ir.ops import sorting
-from fusetrace.ir.types import INT64, ArrayType, DType
+from fusetrace.ir.types import INT64, ArrayType, DType, float_limits, is_float
 
 _SHORT = 24  # insertion is faster for this many keys
 _LANES = 4
@@ -84,12 +82,12 @@ def _sign(bits: Val) -> int:
 
 def _nans(dtype: DType) -> int:
     """How many NaNs have each sign."""
-    return (1 << int(np.finfo(dtype).nmant)) - 1
+    return (1 << int(float_limits(dtype).nmant)) - 1
 
 
 def _canonical(bits: Val, dtype: DType) -> Val:
     """`bits` with -0.0 as 0.0 and every NaN as the same one, so that `argsort` keeps those in order as ties."""
-    if dtype.kind != "f":
+    if not is_float(dtype):
         return bits
     largest = _sign(bits) - 1
     size = bits & largest
@@ -102,14 +100,14 @@ def _encoded(bits: Val, dtype: DType) -> Val:
     Flipping the sign bit puts negative numbers first, and flipping all bits of a negative float reverses their order.
     Negative NaNs would then lead, so their number is subtracted, which wraps them around to the end.
     """
-    if dtype.kind != "f":
+    if not is_float(dtype):
         return bits ^ _sign(bits) if dtype.kind == "i" else bits
     return (bits < 0).select(~bits, bits ^ _sign(bits)) - _nans(dtype)
 
 
 def _decoded(key: Val, dtype: DType) -> Val:
     """The inverse of `_encoded`."""
-    if dtype.kind != "f":
+    if not is_float(dtype):
         return _encoded(key, dtype)
     key += _nans(dtype)
     return (key < 0).select(key ^ _sign(key), ~key)

@@ -19,6 +19,7 @@ KEYWORDS = frozenset(
 _TYPES = {
     "bool": "bool",
     "f16": "uint16_t",
+    "bf16": "uint16_t",
     "f32": "float",
     "f64": "double",
     "c64": "fusetrace_complex64",

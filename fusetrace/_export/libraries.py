@@ -26,7 +26,7 @@ from fusetrace.ir.ops import checks
 from fusetrace.ir.ops.checks import CheckParams
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.sizes import substitute
-from fusetrace.ir.types import FLOAT16, Array
+from fusetrace.ir.types import HALVES, Array
 from fusetrace.ir.varying import Values, safety_conditions, solve
 from fusetrace.runtime.library import linking
 from fusetrace.runtime.overlap import find_overlap
@@ -211,5 +211,5 @@ def _pointer(array: Array) -> ctypes.c_void_p:
 def _c_argument(array: Array, leaf: Leaf) -> Any:
     if not leaf.is_by_value:
         return _pointer(array)
-    bits = array.view(np.uint16) if array.dtype == FLOAT16 else array
+    bits = array.view(np.uint16) if array.dtype in HALVES else array
     return np.ctypeslib.as_ctypes_type(bits.dtype)(bits.item())

@@ -15,7 +15,7 @@ from fusetrace.ir.files.reader import Reader
 from fusetrace.ir.files.writer import Writer
 from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Size, Symbol, symbols_of
-from fusetrace.ir.types import ArrayType
+from fusetrace.ir.types import ArrayType, canonical, dtype_kind, is_inexact
 from fusetrace.ir.varying import describe_conditions, fit, solve, symbols_in
 from fusetrace.tracer.array import PYTHON_TYPES, Form, Tracer
 from fusetrace.tracer.capture.inputs import import_array, is_foreign_array, why_untraceable
@@ -51,8 +51,8 @@ class Leaf(NamedTuple):
         return bool(locals_in(self.type.shape))
 
     def __str__(self) -> str:
-        is_python = self.form == "python" and self.type.dtype.kind in "fc"
-        return PYTHON_TYPES[self.type.dtype.kind].__name__ if is_python else str(self.type)
+        is_python = self.form == "python" and is_inexact(self.type.dtype)
+        return PYTHON_TYPES[dtype_kind(self.type.dtype)].__name__ if is_python else str(self.type)
 
 
 @dataclass
@@ -174,7 +174,7 @@ def type_of(leaf: Any) -> ArrayType | None:
     if isinstance(leaf, Tracer):
         return leaf.array_type
     if type(leaf) in (float, complex) or (is_array(leaf) and not why_untraceable(leaf)):
-        return ArrayType(np.dtype(np.asarray(leaf).dtype.newbyteorder("=").str), np.shape(leaf))
+        return ArrayType(canonical(np.asarray(leaf).dtype), np.shape(leaf))
     return None
 
 

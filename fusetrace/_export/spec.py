@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
-from fusetrace.ir.types import DTYPE_NAMES
+from fusetrace.ir.types import DTYPE_NAMES, canonical
 from fusetrace.tracer.array import VaryingSize
 from fusetrace.tracer.sources import user_source
 
@@ -24,7 +24,7 @@ class Spec:
     def __init__(self, shape: Iterable[int | str] | int | str, dtype: Any) -> None:
         sizes = shape if isinstance(shape, Iterable) and not isinstance(shape, str) else [shape]
         self.shape: tuple[int | str, ...] = tuple(map(_size, sizes))
-        self.dtype: np.dtype[Any] = np.dtype(np.dtype(dtype).newbyteorder("=").str)
+        self.dtype: np.dtype[Any] = canonical(np.dtype(dtype))
         if self.dtype not in DTYPE_NAMES:
             raise InvalidTypeError(f"an array of dtype {self.dtype} cannot be traced", user_source())
 

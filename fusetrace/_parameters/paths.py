@@ -10,6 +10,7 @@ from fusetrace._jit.jitted import Jitted
 from fusetrace._parameters.state import live
 from fusetrace._transforms.custom import custom_function
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
+from fusetrace.ir.types import is_inexact
 from fusetrace.random import Generator
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trees.containers import INSTANCES, LISTS, TUPLES, Kind, kind_of
@@ -63,7 +64,7 @@ class Parameter(NamedTuple):
     def is_trainable(self) -> bool:
         """Whether it is a float that is neither frozen nor a buffer, in any of its places."""
         is_held = any(place.name in place.owner._frozen + place.owner._buffers for place in self.places)
-        return self.array.dtype.kind in "fc" and not is_held
+        return is_inexact(self.array.dtype) and not is_held
 
 
 def dotted(keys: Keys) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, counterpart
+from fusetrace.ir.types import dtype_kind
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy import base
 from fusetrace.tracer.numpy.dispatch import guarded
@@ -74,7 +75,7 @@ def _shown(pattern: Pattern) -> str:
 
 def of_kind(user: object, name: str, x: Any, kinds: str, described: str) -> Any:
     """`x`, whose dtype must be of one of NumPy's `kinds`."""
-    if x.dtype.kind not in kinds:
+    if dtype_kind(x.dtype) not in kinds:
         message = f"{name_of(user)} takes {described} as {name}, not {x.dtype}. Convert with `astype`."
         raise InvalidTypeError(message, user_source())
     return x

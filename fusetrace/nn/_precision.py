@@ -1,15 +1,23 @@
-"""Lets layers and losses compute in float32 what they take and give in float16."""
+"""Lets layers and losses compute in float32 what they take and give in float16 or bfloat16."""
 
 from typing import Any
 
 import numpy as np
 
+from fusetrace.ir.types import BFLOAT16, HALVES
+
 
 def widened(x: Any) -> Any:
-    """float16 as float32, since its squares and sums overflow early."""
-    return x.astype(np.float32) if x.dtype == np.float16 else x
+    """A half as float32, since the squares and sums of float16 overflow early, and those of bfloat16 are coarse."""
+    return x.astype(np.float32) if x.dtype in HALVES else x
 
 
 def narrowed(result: Any, input: Any) -> Any:
-    """What was computed from `widened(input)`, back in float16 if that was."""
-    return result.astype(np.float16) if input.dtype == np.float16 else result
+    """What was computed from `widened(input)`, back in the dtype of `input` if that is a half."""
+    return result.astype(input.dtype) if input.dtype in HALVES else result
+
+
+def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a @ b`, which for bfloat16 stays bfloat16 as in PyTorch, where NumPy gives float32."""
+    product: np.ndarray = a @ b
+    return product.astype(BFLOAT16) if a.dtype == b.dtype == BFLOAT16 else product

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace._transforms.custom import custom_function
+from fusetrace.ir.types import is_float
 from fusetrace.nn import _checks as checks
 from fusetrace.nn._layers.activations import log_softmax, logsigmoid
 from fusetrace.nn._module import Module
@@ -130,7 +131,7 @@ def cross_entropy(
     smoothing = checks.fraction(user, "label_smoothing", label_smoothing)
     logits, target = _floats(user, input, (..., "classes")), np.asarray(target)
     logs = log_softmax(logits, axis := _class_axis(logits))
-    if target.dtype.kind != "f" or target.ndim < logs.ndim:
+    if not is_float(target.dtype) or target.ndim < logs.ndim:
         return _label_loss(user, logs, target, weight, ignore_index, reduction, smoothing)
     if ignore_index != -100:
         raise checks.refuse(user, "takes ignore_index only with integer labels, not with probabilities")

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError
+from fusetrace.ir.types import is_float
 from fusetrace.optim._checks import number
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trees.structure import flatten, flatten_for_user, unflatten
@@ -20,7 +21,7 @@ def clip_grad_norm(grads: T, max_norm: float) -> tuple[T, Any]:
     >>> clipped["w"].round(3), float(norm)
     (array([0.6, 0.8]), 5.0)
     """
-    floats = [x for x in map(np.asarray, flatten_for_user(grads)[0]) if x.dtype.kind == "f"]
+    floats = [x for x in map(np.asarray, flatten_for_user(grads)[0]) if is_float(x.dtype)]
     squares = [np.square(x.astype(np.promote_types(x.dtype, np.float32), copy=False)).sum() for x in floats]
     norm = np.sqrt(sum(squares, np.float32(0)))
     scale = np.minimum(number("max_norm", max_norm) / (norm + 1e-6), 1)
@@ -42,5 +43,5 @@ def _each_float(function: Callable[[Any], Any], tree: T) -> T:
     arrays = list(map(np.asarray, leaves))
     if any(x.dtype.kind == "c" for x in arrays):
         raise InvalidTypeError("cannot clip a complex gradient: clip its real and imaginary parts", user_source())
-    changed = [np.asarray(function(x), x.dtype) if x.dtype.kind == "f" else x for x in arrays]
+    changed = [np.asarray(function(x), x.dtype) if is_float(x.dtype) else x for x in arrays]
     return unflatten(structure, changed)  # type: ignore[no-any-return]

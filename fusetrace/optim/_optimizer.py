@@ -10,6 +10,7 @@ from fusetrace._migration_hints import OPTIMIZER_HABITS
 from fusetrace._parameters.paths import is_module
 from fusetrace._parameters.state import live, made_here
 from fusetrace.ir.errors import InvalidTypeError
+from fusetrace.ir.types import dtype_kind
 from fusetrace.optim._checks import number
 from fusetrace.optim._pairs import Pair, pairs_of
 from fusetrace.optim._schedules import Schedule
@@ -75,7 +76,7 @@ class Optimizer:
         """The rate of the next update. Assign a number, or a schedule: any function of `step`."""
         schedule = live(self)._schedule
         rate = np.asarray(self._store.counters()["lr"] if schedule is None else schedule(self.step))
-        if rate.shape or rate.dtype.kind not in "fiu":
+        if rate.shape or dtype_kind(rate.dtype) not in "fiu":
             message = f"a schedule must return one number, not {rate.dtype}{list(rate.shape)}"
             raise InvalidTypeError(message, user_source())
         return rate.astype(np.float64)[()] if active() else float(rate)

@@ -8,6 +8,7 @@ import numpy as np
 from fusetrace._parameters.paths import dotted, is_module, parameters_of
 from fusetrace._parameters.state import live
 from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.types import dtype_kind, is_inexact
 from fusetrace.tracer.refusals.advice import did_you_mean
 from fusetrace.tracer.sources import user_source
 from fusetrace.tree import flatten
@@ -61,8 +62,8 @@ def _leaves(tree: Any) -> Iterator[Leaf]:
             for p in parameters_of(part):
                 yield Leaf([dotted((*keys, path)) for path in p.paths], p.array, p.is_trainable)
         else:
-            is_float = part.dtype.kind in "fc" if hasattr(part, "dtype") else isinstance(part, float | complex)
-            yield Leaf([dotted(keys)], part, is_float)
+            is_trainable = is_inexact(part.dtype) if hasattr(part, "dtype") else isinstance(part, float | complex)
+            yield Leaf([dotted(keys)], part, is_trainable)
 
 
 def _unknown(path: str, known: list[str]) -> str:
@@ -78,4 +79,4 @@ def _misfit(named: list[str], array: Any, grad: Any) -> str:
         return f"{named[0]!r} has the shape {array.shape}, but its gradient has {grad.shape}"
     if array.dtype.kind == "c":
         return f"{named[0]!r} is complex, so keep its real and imaginary parts as two parameters"
-    return "" if grad.dtype.kind in "fiu" else f"the gradient of {named[0]!r} is {grad.dtype}"
+    return "" if dtype_kind(grad.dtype) in "fiu" else f"the gradient of {named[0]!r} is {grad.dtype}"

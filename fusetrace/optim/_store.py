@@ -7,6 +7,7 @@ import numpy as np
 
 from fusetrace._parameters.state import lasting, live
 from fusetrace.ir.errors import InvalidValueError, TracingError
+from fusetrace.ir.types import is_float
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.capture.call_trace import CallTrace
 from fusetrace.tracer.sources import user_source
@@ -51,7 +52,7 @@ class Store:
             if name == "step":
                 own_shape, own_dtype = (), np.dtype(np.int64)
             elif isinstance(fill, np.ndarray):
-                own_shape, own_dtype = fill.shape, dtype if fill.dtype.kind == "f" else fill.dtype
+                own_shape, own_dtype = fill.shape, dtype if is_float(fill.dtype) else fill.dtype
             else:
                 own_shape, own_dtype = shape, dtype  # type: ignore[assignment]
             if name not in state or is_new:

@@ -16,7 +16,7 @@ from fusetrace.ir.foreign.generator_states import copy_state, spare_generator, s
 from fusetrace.ir.foreign.numpy_calls import NumPyCall, NumPyParams
 from fusetrace.ir.graph import Operand, Operands, Tangents
 from fusetrace.ir.sizes import Shape
-from fusetrace.ir.types import Array, ArrayType, DType
+from fusetrace.ir.types import Array, ArrayType, DType, is_float
 
 USE_FT_RANDOM = "Use ft.random, whose generators work there."
 
@@ -61,7 +61,7 @@ class Draw(NumPyCall):
         return f"np.random's {params.name}"
 
     def jvp(self, b: Builder, xs: Operands, ts: Tangents, results: Operands, name: str, **others: object) -> Tangents:
-        if results[-1].dtype.kind == "f" and any(ts):
+        if is_float(results[-1].dtype) and any(ts):
             advice = "Only a location and a scale have one: pass the others through ft.stop_gradient."
             raise InvalidValueError(f"np.random's {name} has no derivative by this parameter. {advice}", b.source)
         return [None] * len(results)

@@ -5,12 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import numpy as np
-
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops import movement
 from fusetrace.ir.ops.elementwise import Partial, Term, cast
-from fusetrace.ir.types import FLOAT64, INT64
+from fusetrace.ir.types import FLOAT64, INT64, float_limits
 
 # These have loops for complex numbers, on which they are not analytic, or have slopes that SciPy has no loops for.
 ONLY_REAL = frozenset(["psi", "log_ndtr", "erfcx", "rgamma", "ive", "jve", "yve"])
@@ -36,7 +34,7 @@ def _like(x: Term, model: Term) -> Term:
 def _hazard(x: Term, call: Call) -> Term:
     """The normal density over its integral, in a form in which nothing cancels or underflows far to the left."""
     # Further right it is all but 0, and `erfcx` or its slope would overflow.
-    end = math.sqrt(2 * math.log(np.finfo(x.value.dtype).max)) - 0.7
+    end = math.sqrt(2 * math.log(float_limits(x.value.dtype).max)) - 0.7
     return math.sqrt(2 / math.pi) / call("erfcx", x.minimum(end) * -math.sqrt(0.5))
 
 

@@ -27,7 +27,19 @@ from fusetrace.ir.graph import (
 )
 from fusetrace.ir.ops import movement
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import BOOL, DTYPE_NAMES, FLOAT16, FLOAT32, INEXACT, Array, ArrayType, DType
+from fusetrace.ir.types import (
+    BOOL,
+    DTYPE_NAMES,
+    FLOAT32,
+    HALVES,
+    INEXACT,
+    Array,
+    ArrayType,
+    DType,
+    dtype_kind,
+    float_limits,
+    is_inexact,
+)
 
 
 class Term:
@@ -102,7 +114,7 @@ class Elementwise(Primitive):
     def result_dtype(self, *dtypes: DType, **params: Any) -> DType:
         """The dtype of the result."""
         self.require(len(set(dtypes)) == 1, "operands must have one dtype")
-        self.require(dtypes[0].kind in self.kinds, "operands have the wrong kind of dtype")
+        self.require(dtype_kind(dtypes[0]) in self.kinds, "operands have the wrong kind of dtype")
         return dtypes[0]
 
     def evaluate(self, *arrays: Array, **params: Any) -> Any:
@@ -110,7 +122,7 @@ class Elementwise(Primitive):
 
     def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand | None:
         point = [*operands, result]
-        if result.dtype == FLOAT16 and not isinstance(self, Multiplication | Steered):  # too narrow for a rule's steps
+        if result.dtype in HALVES and not isinstance(self, Multiplication | Steered):  # too narrow for a rule's steps
             point = [Constant(x.array, FLOAT32) if isinstance(x, Constant) else cast(b, x, FLOAT32) for x in operands]
             point.append(b.emit(self, *point, **params))
         terms = [Term(b, movement.broadcast_to(b, x, result.shape)) for x in point]
@@ -217,7 +229,7 @@ class Convert(Elementwise):
         return tangents[0] and cast(b, tangents[0], result.dtype)
 
     def transpose(self, b: Builder, ct: Operand, xs: Operands, _: Flags, dtype: DType) -> list[Addend]:
-        return [cast(b, ct, xs[0].dtype) if xs[0].dtype.kind in INEXACT and dtype.kind in INEXACT else None]
+        return [cast(b, ct, xs[0].dtype) if is_inexact(xs[0].dtype) and is_inexact(dtype) else None]
 
 
 class Bitcast(Convert):
@@ -272,7 +284,7 @@ def _cosine(side: Term, length: Term) -> Term:
 
 def _over_squared_length(part: Term, x: Term, y: Term) -> Term:
     """`part / (x*x + y*y)`, in units of the larger of `x` and `y`, so that no square overflows or underflows."""
-    largest = float(np.finfo(x.value.dtype).max)
+    largest = float(float_limits(x.value.dtype).max)
     unit = x.absolute().maximum(y.absolute()).minimum(largest).stop_gradient()  # it cancels
     x, y = x.divide(unit), y.divide(unit)
     return part.divide(unit).divide(x * x + y * y).divide(unit)

@@ -14,7 +14,7 @@ from fusetrace.ir.ops.elementwise import Term
 from fusetrace.ir.ops.movement import Linear, with_batch
 from fusetrace.ir.params import Params
 from fusetrace.ir.sizes import Shape, Size, bounds_of
-from fusetrace.ir.types import INT64, Array, ArrayType
+from fusetrace.ir.types import INT64, Array, ArrayType, is_float
 
 SCATTER_COMBINERS = ("add", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
 
@@ -259,7 +259,7 @@ class Scatter(Linear):
     ) -> ArrayType:
         self.require(new.type == _picked_type(self, x, indices, axes), "one new element for each index")
         self.require(combine is None or combine in SCATTER_COMBINERS, "unknown way to combine")
-        self.require(x.dtype.kind != "f" or "bitwise" not in str(combine), "floats have no bits")
+        self.require(not is_float(x.dtype) or "bitwise" not in str(combine), "floats have no bits")
         self.require(x.dtype.kind != "c" or combine in (None, "add"), "complex numbers can only be added")
         return x.type
 

@@ -9,14 +9,14 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import PRIMITIVES, Addend, Constant, Flags, Operand, Operands, Primitive, Tangents
 from fusetrace.ir.params import NO_PARAMS, Params
 from fusetrace.ir.sizes import Shape, Size, product
-from fusetrace.ir.types import INEXACT, INT64, Array, ArrayType
+from fusetrace.ir.types import INT64, Array, ArrayType, is_inexact
 
 
 class Linear(Primitive):
     """A primitive that is linear in all its float operands together, and so is its own derivative."""
 
     def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand:
-        inputs = [or_zeros(b, t, x.type) if x.dtype.kind in INEXACT else x for x, t in zip(operands, tangents)]
+        inputs = [or_zeros(b, t, x.type) if is_inexact(x.dtype) else x for x, t in zip(operands, tangents)]
         return b.emit(self, *inputs, **params)
 
 

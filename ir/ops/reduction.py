@@ -13,7 +13,7 @@ from fusetrace.ir.ops.indexing import Span, take_span
 from fusetrace.ir.params import Params
 from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Size, bounds_of, minimum, product
-from fusetrace.ir.types import LARGEST, Array, ArrayType, DType
+from fusetrace.ir.types import LARGEST, Array, ArrayType, DType, dtype_kind, is_float
 
 # The associative and commutative primitives, which a reduction may apply in any order.
 COMBINERS = {
@@ -33,7 +33,7 @@ COMBINERS = {
 def identity(combine: str, dtype: DType) -> Array:
     """The value that `combine` starts from."""
     if combine in ("maximum", "minimum"):
-        limits: tuple[float, float] = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
+        limits: tuple[float, float] = (-np.inf, np.inf) if is_float(dtype) else (False, True)
         if dtype.kind in "iu":
             limits = np.iinfo(dtype).min, np.iinfo(dtype).max
         return np.array(limits[combine == "minimum"], dtype)
@@ -41,7 +41,7 @@ def identity(combine: str, dtype: DType) -> Array:
 
 
 def _check(primitive: Primitive, x: Operand, combine: str, axes: tuple[int, ...]) -> None:
-    primitive.require(combine in COMBINERS and x.dtype.kind in COMBINERS[combine].kinds, "bad combiner")
+    primitive.require(combine in COMBINERS and dtype_kind(x.dtype) in COMBINERS[combine].kinds, "bad combiner")
     primitive.require(list(axes) == [a for a in range(len(x.shape)) if a in axes], "axes must ascend")
 
 

@@ -6,14 +6,14 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Flags, Operand, Operands, Primitive
 from fusetrace.ir.ops import indexing, movement
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import INT64, Array, ArrayType
+from fusetrace.ir.types import INT64, Array, ArrayType, dtype_kind
 
 
 class Sort(Primitive):
     """The elements of each row in order. Zeros of both signs may come in any order."""
 
     def infer(self, x: Operand) -> ArrayType:
-        self.require(bool(x.shape) and x.dtype.kind in "biuf", "takes rows of real numbers")
+        self.require(bool(x.shape) and dtype_kind(x.dtype) in "biuf", "takes rows of real numbers")
         return x.type
 
     def evaluate(self, x: Array) -> Array:

@@ -17,7 +17,7 @@ from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, Params, P
 from fusetrace.ir.ops import elementwise, indexing
 from fusetrace.ir.resize import with_fresh_locals
 from fusetrace.ir.scopes import has_locals
-from fusetrace.ir.types import BOOL, INEXACT
+from fusetrace.ir.types import BOOL, is_inexact
 
 # Where the zeros that must stop a NaN come from: branches not selected, and elements not read.
 _MAKE_ZEROS = (elementwise.select, indexing.update, indexing.scatter, indexing.concatenate)
@@ -66,11 +66,11 @@ class _ScaleLowering(Builder):
         params = map_regions(params, lambda region: lower_scales(region, masked))
         results = super().apply(primitive, operands, params)
         if masked and primitive not in _HIDE_ZEROS:
-            self.masked.update(x for x in results if x.dtype.kind in INEXACT)
+            self.masked.update(x for x in results if is_inexact(x.dtype))
         return results
 
     def may_mask(self, x: Operand) -> bool:
-        return x in self.masked or (isinstance(x, Constant) and x.dtype.kind in INEXACT and not x.shape and not x.array)
+        return x in self.masked or (isinstance(x, Constant) and is_inexact(x.dtype) and not x.shape and not x.array)
 
     def guarded(self, x: Operand, other: Operand) -> Operand:
         """`x`, but zero where `other` is a masking zero."""

@@ -5,7 +5,7 @@ from fusetrace.ir.ops import elementwise, movement
 from fusetrace.ir.ops.elementwise import Elementwise, Signed, uniform_value
 from fusetrace.ir.ops.movement import BroadcastParams
 from fusetrace.ir.rewrites.rules import Rewriter, exact, is_exactly
-from fusetrace.ir.types import DType
+from fusetrace.ir.types import DType, is_float
 
 _ELEMENTWISE = [primitive for primitive in PRIMITIVES.values() if isinstance(primitive, Elementwise)]
 _MULTIPLICATIONS = elementwise.multiply, elementwise.product, elementwise.scale
@@ -55,7 +55,7 @@ def by_one(b: Rewriter, primitive: Elementwise, x: Operand, y: Operand) -> Opera
 @exact(elementwise.divide)
 def by_power_of_two(b: Rewriter, _: Elementwise, x: Operand, y: Operand) -> Operand | None:
     """`x / 4.0` is `x * 0.25`, since that reciprocal is exact."""
-    if isinstance(y, Constant) and not y.shape and y.dtype.kind == "f" and abs(y.array.item()) in _POWERS_OF_TWO:
+    if isinstance(y, Constant) and not y.shape and is_float(y.dtype) and abs(y.array.item()) in _POWERS_OF_TWO:
         return b.emit(elementwise.multiply, x, Constant(1 / y.array, y.dtype))
     return None
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Constant, Op, Operand, Primitive
+from fusetrace.ir.types import is_float
 
 Rewrite: TypeAlias = Callable[..., Operand | None]
 R = TypeVar("R", bound=Rewrite)
@@ -54,4 +55,4 @@ def is_exactly(x: Operand, number: float) -> bool:
     """Whether `x` is this real scalar constant. The two zeros of floats differ."""
     if not isinstance(x, Constant) or x.shape or x.dtype.kind == "c" or x.array.item() != number:
         return False
-    return x.dtype.kind != "f" or math.copysign(1, x.array.item()) == math.copysign(1, number)
+    return not is_float(x.dtype) or math.copysign(1, x.array.item()) == math.copysign(1, number)

@@ -34,7 +34,7 @@ from fusetrace.ir.ops.movement import (
 )
 from fusetrace.ir.rewrites.rules import Rewriter, exact
 from fusetrace.ir.sizes import Shape, Size, proved_negative
-from fusetrace.ir.types import INT64
+from fusetrace.ir.types import INT64, is_inexact
 
 Axes = tuple[int, ...]
 
@@ -83,7 +83,7 @@ def one_term(b: Rewriter, _: Primitive, x: Operand, combine: str, axes: Axes) ->
     if any(x.shape[axis] != 1 for axis in axes):
         return None
     term = reshape_to(b, x, reduction.reduce.infer(x, combine, axes).shape)
-    return b.emit(elementwise.add, term, Constant(0, x.dtype)) if combine == "add" and x.dtype.kind in "fc" else term
+    return b.emit(elementwise.add, term, Constant(0, x.dtype)) if combine == "add" and is_inexact(x.dtype) else term
 
 
 @exact(concatenate)

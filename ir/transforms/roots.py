@@ -19,6 +19,7 @@ from fusetrace.ir.graph import Constant, Op, Operand
 from fusetrace.ir.ops import complex_parts, contraction, elementwise, indexing, movement, reduction
 from fusetrace.ir.ops.contraction import ContractParams
 from fusetrace.ir.ops.elementwise import Term, uniform_value
+from fusetrace.ir.types import is_float
 
 _MOST_STEPS = 512  # of one proof, so that a long chain with a root at each step takes linear time
 _ROOTS = (elementwise.sqrt, elementwise.cbrt, elementwise.power)
@@ -33,7 +34,7 @@ _LIKE_ALL |= {elementwise.minimum, indexing.concatenate, indexing.update}
 
 def corrected_tangent(b: Builder, op: Op, tangent: Operand, tangents: Mapping[Operand, Operand | None]) -> Operand:
     """The tangent of the result of `op`, given that of the chain rule. All of these are in `b`."""
-    if op.result.dtype.kind != "f":
+    if not is_float(op.result.dtype):
         return tangent
     if op.primitive in _PRODUCTS and op.operands[0] is op.operands[1]:
         # `norm(x) ** 2` is smooth at 0, and the root's kink would lose its second derivative.

@@ -94,7 +94,8 @@ class DeviceArray:
     @cached_property
     def _view(self) -> DeviceView:
         interface = self.__cuda_array_interface__ | {"data": (self._memory.address, False)}
-        return _view(interface, self._memory, OwnDeviceView)
+        view = _view(interface, self._memory, OwnDeviceView)
+        return view.view(self.dtype, OwnDeviceView)  # the interface cannot name bfloat16
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import numpy as np
 from fusetrace.codegen.llvm.builder import I8, I32, I64, PTR, VOID, Val
 from fusetrace.ir.errors import PlatformError
 from fusetrace.ir.forking import postponing_forks
-from fusetrace.ir.types import Array
+from fusetrace.ir.types import BFLOAT16, Array
 
 T = TypeVar("T")
 
@@ -40,6 +40,7 @@ class Layout(NamedTuple):
     array_shape: int
     array_dtype: int
     array_flags: int
+    dtype_type: int
     dtype_kind: int
     dtype_byteorder: int
     dtype_itemsize: int
@@ -64,7 +65,7 @@ def layout() -> Layout:
     ]
     dtypes = [np.dtype(name) for name in (">f8", ">i2", "<c16", "?")]
     scalars: list[float | complex | np.generic] = [0.1, 0.3 + 0.7j, np.True_]
-    scalars += [np.dtype(name).type(101) for name in "bhilqBHILQefdFD"]
+    scalars += [np.dtype(name).type(101) for name in [*"bhilqBHILQefdFD", BFLOAT16]]
     sequences: list[tuple[object, ...] | list[int] | bytes] = [*tuples, list(range(11)), bytes(13)]
     return Layout(
         type=_offset("type", [*sequences, *arrays], lambda x: _word(id(type(x)))),
@@ -76,6 +77,7 @@ def layout() -> Layout:
         array_shape=_shape_offset(arrays[0]),
         array_dtype=_offset("dtype", arrays, lambda x: _word(id(x.dtype))),
         array_flags=_offset("flags", arrays, lambda x: struct.pack("i", x.flags.num)),
+        dtype_type=_offset("scalar type", dtypes, lambda x: _word(id(x.type))),
         dtype_kind=_offset("kind", dtypes, lambda x: x.kind.encode()),
         dtype_byteorder=_offset("byte order", dtypes, lambda x: x.byteorder.encode()),
         dtype_itemsize=_offset("item size", dtypes, lambda x: _word(x.itemsize)),
@@ -136,6 +138,7 @@ class NativeDType:
     """The fields of a dtype."""
 
     def __init__(self, dtype: Val) -> None:
+        self.type = dtype.at(layout().dtype_type).load(PTR)
         self.kind = dtype.at(layout().dtype_kind).load(I8)
         self.is_swapped = dtype.at(layout().dtype_byteorder).load(I8).eq(ord(">"))
         self.itemsize = dtype.at(layout().dtype_itemsize).load(I64)

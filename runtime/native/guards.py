@@ -67,9 +67,9 @@ def _has_type_of(obj: Val, model: Val, any_sizes: bool = False) -> Val:
     """Whether an ndarray has the shape and element type of `model`, in any layout or byte order."""
     f, array, wanted = obj.f, NativeArray(obj), NativeArray(model)
     dtype, wanted_dtype = NativeDType(array.dtype), NativeDType(wanted.dtype)
-    fits = f.variable(
-        array.ndim.eq(wanted.ndim) & dtype.kind.eq(wanted_dtype.kind) & dtype.itemsize.eq(wanted_dtype.itemsize)
-    )
+    # Long and long long are one to us. But bfloat16 has the kind of raw bytes, so only its type tells it from those.
+    is_alike = dtype.kind.eq(wanted_dtype.kind) & dtype.itemsize.eq(wanted_dtype.itemsize) & dtype.kind.ne(ord("V"))
+    fits = f.variable(array.ndim.eq(wanted.ndim) & (is_alike | dtype.type.eq(wanted_dtype.type)))
     with f.count(0, 0 if any_sizes else fits.get().select(array.ndim, 0)) as axis:
         fits.set(fits.get() & Words(array.shape).get(axis).eq(Words(wanted.shape).get(axis)))
     return fits.get()

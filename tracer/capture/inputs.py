@@ -13,7 +13,7 @@ import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.ir.graph import Value
-from fusetrace.ir.types import DTYPE_NAMES, Array, ArrayType
+from fusetrace.ir.types import DTYPE_NAMES, Array, ArrayType, canonical, dtype_kind
 from fusetrace.tracer.array import Form, Tracer
 from fusetrace.tracer.capture.guards import Guards, Place
 from fusetrace.tracer.capture.numbers import as_int64, bits_for
@@ -81,7 +81,7 @@ class Inputs:
         self.guards.same_type(place)
         form: Form = "python" if is_changing else _form_of(obj)
         array = np.asarray(obj)
-        type = ArrayType(np.dtype(array.dtype.newbyteorder("=").str), array.shape)
+        type = ArrayType(canonical(array.dtype), array.shape)
         if form == "array":
             first = self._by_memory.get(_memory(array)) if array.size else None
             sizes = None if may_be_static else self.trace.sizes
@@ -150,8 +150,8 @@ def _memory(array: Array) -> tuple[object, ...]:
 
 def why_untraceable(obj: Array | np.generic) -> str:
     """Why an ndarray or NumPy scalar cannot be an input, or ""."""
-    if obj.dtype.kind not in "biufc" or obj.dtype.newbyteorder("=") not in DTYPE_NAMES:
-        return f"has dtype {obj.dtype}; only bool, the integers, float16 to 64, and complex64 and 128 can be traced"
+    if dtype_kind(obj.dtype) not in "biufc" or obj.dtype.newbyteorder("=") not in DTYPE_NAMES:
+        return f"has dtype {obj.dtype}; only bool, integers, float16 to 64, bfloat16, complex64 and 128 can be traced"
     cls = type(obj)
     is_subclass = isinstance(obj, np.ndarray) and cls is not np.ndarray
     if is_subclass and any(getattr(cls, name) is not getattr(np.ndarray, name) for name in _ARITHMETIC):

@@ -16,7 +16,7 @@ from fusetrace.ir.graph import Constant, Operand, Primitive, is_literal
 from fusetrace.ir.ops import checks, elementwise, movement
 from fusetrace.ir.ops.checks import CheckParams
 from fusetrace.ir.sizes import Poly, Shape, Size
-from fusetrace.ir.types import DTYPE_NAMES, FLOAT16, FLOAT32, INT64, LARGEST, UINT64, DType
+from fusetrace.ir.types import DTYPE_NAMES, FLOAT32, HALVES, INT64, LARGEST, UINT64, DType, canonical, dtype_kind
 from fusetrace.tracer.array import PYTHON_TYPES, Tracer, VaryingSize, as_number, new
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable
 from fusetrace.tracer.lengths import bound_size, broadcast, common_size, conform, stretches, widest
@@ -33,10 +33,9 @@ def supported(dtype: DTypeLike | None) -> DType:
 
 @functools.cache
 def _supported(dtype: DType) -> DType:
-    result = dtype.newbyteorder("=")
-    if result not in DTYPE_NAMES:
+    if (result := canonical(dtype)) not in DTYPE_NAMES:
         raise UnsupportedError(f"with dtype {result}")
-    return np.dtype(result.str)  # one name for types that C tells apart, such as long and long long
+    return result
 
 
 def lift(x: ArrayLike) -> Tracer:
@@ -84,13 +83,13 @@ def result_type(*xs: ArrayLike) -> DType:
 
 def promotes_as(x: Tracer) -> DType | complex:
     """What `np.result_type` takes in place of `x`: its dtype, or a Python number of its type."""
-    model: DType | complex = PYTHON_TYPES[x.dtype.kind]() if x.form == "python" else x.dtype
+    model: DType | complex = PYTHON_TYPES[dtype_kind(x.dtype)]() if x.form == "python" else x.dtype
     return model
 
 
 def working_dtype(dtype: DType) -> DType:
-    """The dtype in which to add up `dtype`. As in NumPy, that is float32 for float16."""
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    """The dtype in which to add up `dtype`. That is float32 for float16, as in NumPy, and for bfloat16."""
+    return FLOAT32 if dtype in HALVES else dtype
 
 
 def cast(x: ArrayLike, dtype: DType) -> Tracer:

@@ -25,7 +25,7 @@ from fusetrace.ir.graph import Operand
 from fusetrace.ir.ops import indexing, movement
 from fusetrace.ir.ops.indexing import Span
 from fusetrace.ir.sizes import Poly, Shape, Size, product
-from fusetrace.ir.types import BOOL, INT64, ArrayType
+from fusetrace.ir.types import BOOL, INT64, ArrayType, is_float, is_inexact
 from fusetrace.tracer.array import Tracer, VaryingSize, new
 from fusetrace.tracer.numpy.base import (
     along,
@@ -196,7 +196,7 @@ def _entry(entry: Any) -> Entry:
     if getattr(entry, "dtype", INT64).kind not in "biu":
         raise IndexError(_NOT_AN_INDEX)
     index = lift(entry)
-    if index.dtype.kind == "f":  # a list of traced floats, which had no dtype until now
+    if is_float(index.dtype):  # a list of traced floats, which had no dtype until now
         raise IndexError(_NOT_AN_INDEX)
     is_known_flag = index.array_type == (BOOL, ()) and not is_left_to_program(index)
     return bool(index.value("a boolean index")) if is_known_flag else index
@@ -323,7 +323,7 @@ def _at(ufunc: np.ufunc, a: ArrayLike, indices: object, *operands: ArrayLike) ->
 
 def _keeps_kind(ufunc: np.ufunc, a: Tracer, b: ArrayLike) -> bool:
     """Whether `b` can be converted to the dtype of `a` first. An integer that wraps would change its order."""
-    if ufunc in (np.maximum, np.minimum) and a.dtype.kind != "f":
+    if ufunc in (np.maximum, np.minimum) and not is_float(a.dtype):
         return a.dtype.kind != "c" and bool(result_type(a, b) == a.dtype)
     return bool(np.can_cast(result_type(a, b), a.dtype, "same_kind"))
 
@@ -336,7 +336,7 @@ def _take(a: ArrayLike, indices: ArrayLike, axis: Axis | None = None, out: Out =
     only("mode", mode, ["raise", "wrap", "clip"])
     a, indices = lift(a), lift(indices)
     a, axis = flattened_or_axis(a, axis)
-    if indices.dtype.kind in "fc" and 0 not in indices.shape:
+    if is_inexact(indices.dtype) and 0 not in indices.shape:
         raise TypeError("indices must be integers")
     indices = cast(indices, INT64)
     if mode == "wrap":

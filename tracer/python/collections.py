@@ -10,7 +10,7 @@ import numpy as np
 from fusetrace.ir import sizes
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import INT64
+from fusetrace.ir.types import BFLOAT16, INT64, is_float
 from fusetrace.tracer.array import Tracer, VaryingSize, as_number, new
 from fusetrace.tracer.numpy.base import cast, each, is_python_number, lift, result_type
 from fusetrace.tracer.numpy.dispatch import guarded, has_tracers
@@ -21,7 +21,7 @@ from fusetrace.tracer.python.replacing import REPLACEMENTS
 from fusetrace.tracer.trace import active, record_maybe_aliases
 
 _NOTHING = object()
-_NUMBERS = (int, float, complex, np.number, np.bool_)
+_NUMBERS = (int, float, complex, np.number, np.bool_, BFLOAT16.type)
 
 
 def _len(x: Any, /) -> object:
@@ -66,7 +66,7 @@ def _extreme(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> o
 
 def _extreme_element(x: Tracer, is_max: bool) -> Tracer:
     """Python's loop over a vector passes over each NaN, except one that comes first, which nothing then beats."""
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         return x.max() if is_max else x.min()
     numbers = tnp.where(x == x, x, -np.inf if is_max else np.inf)
     position = numbers.argmax() if is_max else numbers.argmin()

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.sizes import maximum
-from fusetrace.ir.types import BOOL, COMPLEX128, INT64
+from fusetrace.ir.types import BOOL, COMPLEX128, INT64, is_float
 from fusetrace.tracer.array import Tracer, VaryingSize, as_number
 from fusetrace.tracer.numpy.base import cast, check, each, lift
 from fusetrace.tracer.numpy.members import python_ints
@@ -76,7 +76,7 @@ def _round(number: ArrayLike, ndigits: ArrayLike | None = None) -> Tracer:
         return _to_int(tnp.rint, x)
     if isinstance(number, np.generic):
         return x.round(ndigits)
-    return _round_float(real(x), integer(ndigits)) if x.dtype.kind == "f" else _round_int(integer(x), integer(ndigits))
+    return _round_float(real(x), integer(ndigits)) if is_float(x.dtype) else _round_int(integer(x), integer(ndigits))
 
 
 def _round_float(x: Tracer, digits: Tracer) -> Tracer:

@@ -12,7 +12,7 @@ from fusetrace.ir.foreign.draws import USE_FT_RANDOM, DrawParams, draw, draw_now
 from fusetrace.ir.foreign.generator_states import Generator, is_legacy, kind_of, states_of
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.sizes import Shape
-from fusetrace.ir.types import DType
+from fusetrace.ir.types import DType, is_float
 from fusetrace.tracer.array import Tracer, new, wrap_concrete
 from fusetrace.tracer.concrete import evaluate, is_knowable
 from fusetrace.tracer.numpy.typed import tnp
@@ -81,7 +81,7 @@ class Stream:
         )
         sizes = [size for size in shape if isinstance(size, int)]
         # A float that is not a constant may be differentiated by, which only a recorded draw would notice.
-        are_known = all(isinstance(x, Constant) or (x.dtype.kind != "f" and is_knowable(trace, x)) for x in operands)
+        are_known = all(isinstance(x, Constant) or (not is_float(x.dtype) and is_knowable(trace, x)) for x in operands)
         if self.can_draw_now() and len(sizes) == len(shape) and are_known:
             values = draw_now(self.generator, params, [evaluate(trace, x) for x in operands], tuple(sizes))
             return wrap_concrete(values.astype(dtype, copy=False))

@@ -10,7 +10,7 @@ import scipy.sparse
 from fusetrace.ir.foreign.numpy_calls import NumPyParams
 from fusetrace.ir.foreign.sparse_solve import sparse_solve
 from fusetrace.ir.ops.sparse import sparse_product
-from fusetrace.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT64
+from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, UINT64
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.numpy.base import (
     apply,
@@ -24,6 +24,7 @@ from fusetrace.tracer.numpy.base import (
     plain,
     result_type,
     supported,
+    working_dtype,
 )
 from fusetrace.tracer.numpy.dispatch import HOLDERS, Rule, UnsupportedError
 from fusetrace.tracer.numpy.typed import ArrayLike, DTypeLike, tnp
@@ -62,7 +63,7 @@ def _times_dense(a: Sparse, other: ArrayLike) -> Tracer:
         return _diagonals_times_dense(a, x)
     name, data, major, minor = arrays_of(a)
     dtype = result_type(data, x)
-    working = {BOOL: UINT64, FLOAT16: FLOAT32}.get(dtype, dtype)
+    working = UINT64 if dtype == BOOL else working_dtype(dtype)
     columns = cast(x[:, None] if x.ndim == 1 else x, working)
     result = cast(apply(sparse_product, cast(data, working), major, minor, columns, name=name, size=a.shape[0]), dtype)
     return copied(result[:, 0] if x.ndim == 1 else result)

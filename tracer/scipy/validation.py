@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fusetrace.ir.types import FLOAT32, FLOAT64, DType
+from fusetrace.ir.types import FLOAT32, FLOAT64, DType, is_inexact
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.base import cast, check, lift, plain
 from fusetrace.tracer.numpy.typed import ArrayLike, tnp
@@ -13,7 +13,7 @@ from fusetrace.tracer.trees.containers import INSTANCES
 def finite(x: ArrayLike, check_finite: bool) -> Tracer:
     """`x`, which the program checks for infinities and NaNs if it is asked to."""
     x = lift(x)
-    if plain(check_finite) and x.dtype.kind in "fc":
+    if plain(check_finite) and is_inexact(x.dtype):
         check(tnp.isfinite(x).all(), ValueError, "array must not contain infs or NaNs")
     return x
 

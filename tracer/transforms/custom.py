@@ -17,7 +17,7 @@ from fusetrace.ir.ops import movement
 from fusetrace.ir.regions.custom import custom_call
 from fusetrace.ir.rule_builders import Batching
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import ArrayType
+from fusetrace.ir.types import ArrayType, is_inexact
 from fusetrace.tracer.array import Tracer, VaryingSize
 from fusetrace.tracer.capture.reach import Record, as_they_were, reach
 from fusetrace.tracer.region_trace import Body
@@ -46,7 +46,7 @@ def call_custom(
     inner = [leaf if x is None else call.enter(x, Origin("", outside=x.read())) for leaf, x in zip(leaves, arrays)]
     given = call.substitute(primals, structure, inner)
     outputs = call.run(fun, [given] if len(args) == 1 else given, kwargs, Packed.of)
-    writes_floats = any(e.input is not None or x.dtype.kind in "fc" for e in call.effects for x in e.values)
+    writes_floats = any(e.input is not None or is_inexact(x.dtype) for e in call.effects for x in e.values)
     if writes_floats and rules.keys() & {"jvp", "vjp"}:
         raise TracingError(
             f"{name} has a derivative rule, so it must not write to its inputs or to captured floats.", user_source()

@@ -24,7 +24,7 @@ from fusetrace.ir.passes.dead_code import remove_dead_code
 from fusetrace.ir.passes.hooks import observe
 from fusetrace.ir.transforms.jvp import jvp
 from fusetrace.ir.transforms.reverse import reverse
-from fusetrace.ir.types import INEXACT, ArrayType
+from fusetrace.ir.types import ArrayType, is_inexact
 from fusetrace.tracer.array import Form, Tracer, new
 from fusetrace.tracer.capture.call_trace import name_of
 from fusetrace.tracer.concrete import OptionalVariable
@@ -76,7 +76,7 @@ def matching(model: Packed, tree: object, what: str) -> list[Operand]:
     result = []
     rows = zip(parts, paths, model.leaves, model.structure.in_instance())
     for x, (part, path, primal, in_instance) in zip(model.values, pick(rows, list(map(bool, model.forms)))):
-        if part is None or x.dtype.kind not in INEXACT or (in_instance and _is_copied(part, primal, what + path)):
+        if part is None or not is_inexact(x.dtype) or (in_instance and _is_copied(part, primal, what + path)):
             result.append(movement.full(trace, x.type, 0))
             continue
         shape = as_traced(part, what).array_type.shape if is_array(part) or is_python_number(part) else None
@@ -144,10 +144,10 @@ class Differentiated:
         x = as_traced(leaf, "an argument that is differentiated")
         if in_instance and _is_attribute(leaf):
             origin = self._optional[len(self.call.inputs)] = OptionalVariable("", outside=x.read())
-            origin.is_lost = x.dtype.kind not in INEXACT
+            origin.is_lost = not is_inexact(x.dtype)
             variable = self.call.enter(x, origin)
             return leaf if origin.is_lost else FloatAttribute.of(variable)
-        if x.dtype.kind not in INEXACT and not in_instance:
+        if not is_inexact(x.dtype) and not in_instance:
             advice = "Pass floats (1.0, not 1; x.astype(float)), or choose the arguments with argnums."
             raise InvalidTypeError(
                 f"cannot differentiate with respect to a value of dtype {x.dtype}. {advice}", user_source()
@@ -231,7 +231,7 @@ def _with_constants(model: Packed, values: Operands) -> object:
 def _are_patterns(model: Packed) -> list[bool]:
     """Which values say where a library object's floats are, as a sparse matrix's indices do."""
     held = pick(model.structure.in_instance(tuple(HOLDERS)), [form is not None for form in model.forms])
-    return [inside and x.dtype.kind not in INEXACT for inside, x in zip(held, model.values)]
+    return [inside and not is_inexact(x.dtype) for inside, x in zip(held, model.values)]
 
 
 def _patterns(model: Packed) -> list[Operand]:
@@ -245,7 +245,7 @@ def _with_zeros(model: Packed, derived: Operands, patterns: Operands, lost: Flag
     """
     given, kept = iter(derived), iter(patterns)
     values = [
-        next(given) if x.dtype.kind in INEXACT else next(kept) if is_pattern else movement.full(current(), x.type, 0)
+        next(given) if is_inexact(x.dtype) else next(kept) if is_pattern else movement.full(current(), x.type, 0)
         for x, is_pattern in zip(model.values, _are_patterns(model))
     ]
     forms: list[Form] = ["array" if form == "array" else "scalar" for form in model.forms if form]
@@ -366,9 +366,9 @@ def jacobian(traced: Differentiated, forward: bool) -> object:
     rows = iter(blocks)
 
     def row(y: Operand) -> object:
-        own = iter(next(rows) if y.dtype.kind in INEXACT else ())
+        own = iter(next(rows) if is_inexact(y.dtype) else ())
         zeros = (ArrayType(x.dtype, y.shape + x.shape) for x in traced.inputs.values)
-        found = (next(own, None) if x.dtype.kind in INEXACT else None for x in traced.inputs.values)
+        found = (next(own, None) if is_inexact(x.dtype) else None for x in traced.inputs.values)
         parts = [like(movement.or_zeros(trace, *pair), "scalar") for pair in zip(found, zeros)]
         return traced.inputs.filled(_unless_lost(parts, traced.lost))
 

@@ -16,7 +16,7 @@ from fusetrace.ir.ops import checks, elementwise, movement, reduction
 from fusetrace.ir.ops.checks import CheckParams
 from fusetrace.ir.ops.elementwise import Term, cast
 from fusetrace.ir.sizes import bounds_of, proved_negative
-from fusetrace.ir.types import COMPLEX128, FLOAT64, INT64
+from fusetrace.ir.types import COMPLEX128, FLOAT64, INT64, dtype_kind
 
 _MOST_ON_GPU = 32  # rows or columns, since one thread does the whole of a matrix
 
@@ -59,7 +59,7 @@ class _Expander(Builder):
 
     def _recipes(self, a: Operand, params: LinalgParams) -> "_Recipes":
         if a not in self.known:
-            is_tiny = all(isinstance(side, int) and side <= LARGEST[a.dtype.kind] for side in a.shape[-2:])
+            is_tiny = all(isinstance(side, int) and side <= LARGEST[dtype_kind(a.dtype)] for side in a.shape[-2:])
             wide = _widened(self, a)
             self.known[a] = _Recipes((WrittenOut if is_tiny else Steps)(self, wide, params.size, self.target), wide)
         return self.known[a]
@@ -77,7 +77,7 @@ class _Expander(Builder):
 
 
 def _widened(b: Builder, x: Operand) -> Operand:
-    return cast(b, x, {"f": FLOAT64, "c": COMPLEX128}.get(x.dtype.kind, x.dtype))
+    return cast(b, x, {"f": FLOAT64, "c": COMPLEX128}.get(dtype_kind(x.dtype), x.dtype))
 
 
 def _of_nothing(b: Builder, op: Op) -> Operands:

@@ -11,7 +11,7 @@ from fusetrace.codegen.llvm.math.power import power
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Primitive
 from fusetrace.ir.ops.random import philox
-from fusetrace.ir.types import DType
+from fusetrace.ir.types import DType, dtype_kind, is_float
 
 Rules = dict[str, Callable[..., Val]]
 
@@ -21,8 +21,8 @@ def compute(primitive: Primitive, args: Sequence[Val], source: DType, result: DT
     name = primitive.name
     if name in ("convert", "bitcast"):
         return (conversions.convert if name == "convert" else conversions.bitcast)(args[0], source, result)
-    if source.kind != "f" or name in _COMMON:
-        return RULES[source.kind][name](*args)
+    if not is_float(source) or name in _COMMON:
+        return RULES[dtype_kind(source)][name](*args)
     value = power(args[0], args[1], target.has_fma) if name == "power" else RULES["f"][name](*args)
     return conversions.rounded(value, result)
 

@@ -1,41 +1,43 @@
 """How each dtype is held in registers and in memory, and the casts between dtypes.
 
-A bool is an i1 in registers. A float16 is held as the float32 of the same value and is rounded
-after every operation, as NumPy does. Integer code converts it, so no target needs a runtime library.
+A bool is an i1 in registers. A *half*, which is a float16 or a bfloat16, is held as the float32 of the same value and
+is rounded after every operation, as NumPy does. Where the CPU has no instruction for that, integer code converts it,
+so no target needs a runtime library.
 """
 
 from fusetrace.codegen.llvm.builder import F32, F64, I1, I8, I16, I32, I64, Type, Val
-from fusetrace.ir.types import BOOL, FLOAT16, FLOAT64, DType
+from fusetrace.ir.types import BFLOAT16, BOOL, FLOAT64, HALVES, DType, is_float
 
 _EXPONENT_GAP = (127 - 15) << 23
 _INFINITY = 0xFF << 23
+_HALF = Type("half")
 
 
 def register_type(dtype: DType) -> Type:
     """The type that computes with `dtype`."""
-    if dtype.kind == "f":
+    if is_float(dtype):
         return F64 if dtype == FLOAT64 else F32
     return I1 if dtype == BOOL else Type(f"i{8 * dtype.itemsize}")
 
 
 def memory_type(dtype: DType) -> Type:
     """The type that stores `dtype`."""
-    return I8 if dtype == BOOL else I16 if dtype == FLOAT16 else register_type(dtype)
+    return I8 if dtype == BOOL else I16 if dtype in HALVES else register_type(dtype)
 
 
 def from_memory(x: Val, dtype: DType) -> Val:
     """A loaded value, ready for arithmetic."""
-    return x.ne(0) if dtype == BOOL else _widen_half(x) if dtype == FLOAT16 else x
+    return x.ne(0) if dtype == BOOL else _widened(x, dtype) if dtype in HALVES else x
 
 
 def to_memory(x: Val, dtype: DType) -> Val:
     """A value, ready to be stored."""
-    return x.resize(I8) if dtype == BOOL else _narrow_half(x) if dtype == FLOAT16 else x
+    return x.resize(I8) if dtype == BOOL else _narrowed(x, dtype) if dtype in HALVES else x
 
 
 def rounded(x: Val, dtype: DType) -> Val:
     """The result of arithmetic, in the precision of `dtype`."""
-    return _widen_half(_narrow_half(x)) if dtype == FLOAT16 else x
+    return _widened(_narrowed(x, dtype), dtype) if dtype in HALVES else x
 
 
 def bitcast(x: Val, source: DType, result: DType) -> Val:
@@ -48,13 +50,16 @@ def convert(x: Val, source: DType, result: DType) -> Val:
     type = register_type(result)
     if result == BOOL:
         return x.ne(0)
-    if source.kind != "f":
-        if result.kind != "f":
+    if not is_float(source):
+        if not is_float(result):
             return x.resize(type, signed=source.kind == "i")
-        return rounded(x.cast("sitofp" if source.kind == "i" else "uitofp", type), result)
-    if result.kind != "f":
+        operator = "sitofp" if source.kind == "i" else "uitofp"
+        if result == BFLOAT16 and source.itemsize >= 4:  # by way of float32 it would be rounded twice
+            return convert(_fitting_a_double(x, source).cast(operator, F64), FLOAT64, result)
+        return rounded(x.cast(operator, type), result)
+    if not is_float(result):
         return _to_integer(x, result)
-    if source == FLOAT64 and result == FLOAT16:
+    if source == FLOAT64 and result in HALVES:
         return rounded(_round_to_odd(x), result)
     return rounded(x.cast("fpext" if type.bits > x.type.bits else "fptrunc", type), result)
 
@@ -73,10 +78,45 @@ def _to_integer(x: Val, result: DType) -> Val:
 
 
 def _round_to_odd(x: Val) -> Val:
-    """A float32 that rounds to the same float16 as the float64 `x`, which the nearest may not."""
+    """A float32 that rounds to the same half as the float64 `x`, which the nearest may not."""
     bits, dropped = x.bitcast(), (1 << 29) - 1
     sticky = (bits & dropped).ne(0).resize(I64) << 29
     return ((bits & ~dropped) | sticky).bitcast(F64).cast("fptrunc", F32)
+
+
+def _fitting_a_double(x: Val, dtype: DType) -> Val:
+    """An integer of at most 53 significant bits that rounds to the same half as `x`."""
+    if dtype.itemsize < 8:
+        return x
+    size = x.intrinsic("abs", extra="i1 false") if dtype.kind == "i" else x
+    return (size >> 53).eq(0).select(x, (x & ~0x7FF) | ((x & 0x7FF).ne(0).resize(I64) << 11))
+
+
+def _has_instructions(x: Val) -> bool:
+    return x.f.module.target is not None and x.f.module.target.converts_float16
+
+
+def _widened(bits: Val, dtype: DType) -> Val:
+    """The float32 of a half's bits."""
+    if dtype == BFLOAT16:
+        wide = (bits.resize(I32) << 16).bitcast(F32)
+    else:
+        wide = bits.bitcast(_HALF).cast("fpext", F32) if _has_instructions(bits) else _widen_half(bits)
+    # A value that is only moved then costs no conversion, and keeps all its bits, even as a signalling NaN.
+    if (key := ("narrowed", dtype, wide.text)) not in bits.f.known:
+        bits.f.remember(key, bits)
+    return wide
+
+
+def _narrowed(x: Val, dtype: DType) -> Val:
+    """The bits of the half nearest to a float32, with ties to even."""
+    if (origin := x.f.known.get(("narrowed", dtype, x.text))) is not None:
+        return origin
+    if dtype == BFLOAT16:
+        bits = x.bitcast()
+        nearest = bits + 0x7FFF + ((bits >> 16) & 1)
+        return (x.ne(x).select(bits | (1 << 22), nearest) >> 16).resize(I16)  # a NaN must not carry into infinity
+    return x.cast("fptrunc", _HALF).bitcast(I16) if _has_instructions(x) else _narrow_half(x)
 
 
 def _widen_half(half: Val) -> Val:

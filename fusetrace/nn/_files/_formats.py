@@ -5,19 +5,17 @@ import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
 from fusetrace._io.npz import read_npz, write_npz
 from fusetrace._io.saving import replacing
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, TracingError
-from fusetrace.ir.types import DTYPE_NAMES, Array
+from fusetrace.ir.types import BFLOAT16, DTYPE_NAMES, Array
 from fusetrace.nn._module import File
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _RAW_PAIR = np.dtype("V2")  # npz has no name for bfloat16, and this is what NumPy and MLX write
 _FORMATS = ("safetensors", "npz")
 _PICKLED = "it is a pickle, as from torch.save, and reading one can run code. Convert it to safetensors"
@@ -59,7 +57,7 @@ def source(path: File, format: str | None) -> Path:
 def storable(name: str, array: Array) -> Array:
     """`array` as plain memory, which is all that the safetensors library looks at."""
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    if dtype not in (*DTYPE_NAMES, BFLOAT16, np.complex64):
+    if dtype not in DTYPE_NAMES:
         raise InvalidTypeError(f"cannot save {name!r}, which has the dtype {dtype}", user_source())
     return np.asarray(array, dtype, order="C")
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fusetrace.ir.errors import InvalidValueError
-from fusetrace.ir.types import Array
-from fusetrace.nn._files._formats import BFLOAT16
+from fusetrace.ir.types import BFLOAT16, Array
 from fusetrace.nn._module import overflows
 from fusetrace.tracer.sources import user_source
 

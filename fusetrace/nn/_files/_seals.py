@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError
-from fusetrace.ir.types import Array
+from fusetrace.ir.types import Array, dtype_kind
 from fusetrace.nn._files._formats import unreadable
 from fusetrace.tracer.sources import user_source
 
@@ -68,7 +68,7 @@ def _digest(arrays: Mapping[str, Array]) -> str:
 
 
 def _as_json(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+    if isinstance(value, np.generic | np.ndarray) and dtype_kind(value.dtype) in "biufU":
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)

@@ -10,7 +10,7 @@ from fusetrace.nn import init
 from fusetrace.nn._declarations import param
 from fusetrace.nn._layers.basic import Linear, affine, dropout
 from fusetrace.nn._module import Module
-from fusetrace.nn._precision import narrowed, widened
+from fusetrace.nn._precision import matmul, narrowed, widened
 
 
 def _mask(user: object, name: str, mask: Any, *patterns: checks.Pattern) -> Any:
@@ -64,7 +64,7 @@ def scaled_dot_product_attention(
         mask = _mask(user, "attn_mask", attn_mask, (...,))
         masks.append(~mask if mask.dtype == bool else mask)
     weights = _weights(query, key, query.shape[-1] ** -0.5 if scale is None else scale, masks)
-    return dropout(weights, dropout_p) @ value
+    return matmul(dropout(weights, dropout_p), value)
 
 
 class MultiheadAttention(Module):
@@ -136,7 +136,7 @@ class MultiheadAttention(Module):
             masks = [np.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, extra)]) for mask in masks]
         weights = _weights(self._heads(query), self._heads(key), self.head_dim**-0.5, masks)
         weights = dropout(weights, self.dropout, self.training)
-        output = self.out_proj(np.swapaxes(weights @ self._heads(value), -2, -3).reshape(query.shape))
+        output = self.out_proj(np.swapaxes(matmul(weights, self._heads(value)), -2, -3).reshape(query.shape))
         output = output if self.batch_first else np.swapaxes(output, 0, -2)
         return output, (weights.mean(-3) if average_attn_weights else weights) if need_weights else None
 

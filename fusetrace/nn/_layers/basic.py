@@ -12,11 +12,12 @@ from fusetrace.nn import init
 from fusetrace.nn._declarations import param
 from fusetrace.nn._layers.activations import stored
 from fusetrace.nn._module import Module
+from fusetrace.nn._precision import matmul
 
 
 def affine(x: Any, weight: Any, bias: Any) -> Any:
     """The last axis of `x` through a weight of shape (outputs, inputs), plus a bias if there is one."""
-    return x @ weight.T if bias is None else x @ weight.T + bias
+    return matmul(x, weight.T) if bias is None else matmul(x, weight.T) + bias
 
 
 class Linear(Module):

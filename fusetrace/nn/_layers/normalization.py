@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fusetrace._transforms.derivatives import stop_gradient
+from fusetrace.ir.types import float_limits
 from fusetrace.nn import _checks as checks
 from fusetrace.nn._declarations import buffer, param
 from fusetrace.nn._module import Module
@@ -79,7 +80,7 @@ class RMSNorm(Module):
     def __call__(self, x: Any) -> Any:
         x = checks.shaped(self, "input", x, (..., *self.normalized_shape))
         power = np.square(widened(x)).mean(tuple(range(-len(self.normalized_shape), 0)), keepdims=True)
-        eps = float(np.finfo(power.dtype).eps) if self.eps is None else self.eps
+        eps = float(float_limits(power.dtype).eps) if self.eps is None else self.eps
         return _rescaled(x * (1 / np.sqrt(power + eps)), self.weight, None, x)
 
 

@@ -13,6 +13,7 @@ from fusetrace.nn._declarations import param
 from fusetrace.nn._layers.activations import relu, sigmoid
 from fusetrace.nn._layers.basic import affine, dropout
 from fusetrace.nn._module import Module
+from fusetrace.nn._precision import matmul
 
 State = tuple[Any, ...]  # the output first
 
@@ -195,4 +196,4 @@ class LSTM(_Recurrent):
         admit, forget, new, emit = np.split(from_input + from_state, 4, -1)
         cell = sigmoid(forget) * state[1] + sigmoid(admit) * np.tanh(new)
         output = sigmoid(emit) * np.tanh(cell)
-        return output if weights.weight_hr is None else output @ weights.weight_hr.T, cell
+        return output if weights.weight_hr is None else matmul(output, weights.weight_hr.T), cell

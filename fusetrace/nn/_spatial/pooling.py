@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fusetrace._transforms.custom import custom_function
 from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.types import is_float
 from fusetrace.nn._module import Module
 from fusetrace.nn._precision import narrowed, widened
 from fusetrace.nn._spatial.arguments import Sizes, check_counts, check_input, per_axis
@@ -76,7 +77,7 @@ class _MaxPool(_Pool):
     def __call__(self, input: Any) -> Any:
         """`input` is `([batch,] channels, *spatial)`."""
         x = check_input(type(self).__name__, input, self._axes)
-        lowest = -np.inf if x.dtype.kind == "f" else 0 if x.dtype.kind == "b" else np.iinfo(x.dtype).min
+        lowest = -np.inf if is_float(x.dtype) else 0 if x.dtype.kind == "b" else np.iinfo(x.dtype).min
         return _greatest(self._windows(x, lowest), axes=self._axes)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fusetrace import tree
 from fusetrace._jit.jitted import jit
 from fusetrace._parameters.paths import parameters_of
-from fusetrace.ir.types import Array
+from fusetrace.ir.types import Array, is_float
 from fusetrace.nn._gradients import value_and_grad
 from fusetrace.nn._module import Module
 from fusetrace.nn._training._arguments import require, require_type
@@ -211,7 +211,7 @@ def _buffers(model: Module) -> dict[str, Array]:
     return {
         p.path: p.array
         for p in parameters_of(model)
-        if p.array.dtype.kind != "f" or any(place.name in place.owner._buffers for place in p.places)
+        if not is_float(p.array.dtype) or any(place.name in place.owner._buffers for place in p.places)
     }
 
 
@@ -253,7 +253,7 @@ def _merged_buffers(shares: list[_Share]) -> dict[str, Array]:
     merged = {}
     for path in {path for share in shares for path in share.buffers}:
         values, sizes = zip(*[(share.buffers[path], share.size) for share in shares if path in share.buffers])
-        merged[path] = np.average(values, 0, sizes) if values[0].dtype.kind == "f" else values[0]
+        merged[path] = np.average(values, 0, sizes) if is_float(values[0].dtype) else values[0]
     return merged
 
 

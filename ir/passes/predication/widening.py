@@ -16,7 +16,7 @@ from fusetrace.ir.passes.predication.legality import Selection, symbols_in
 from fusetrace.ir.resize import Resizer
 from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import Atom, Binary, Size, substitute, symbols_of, terms_of
-from fusetrace.ir.types import INEXACT, INT64, DType
+from fusetrace.ir.types import INT64, DType, is_inexact
 
 _BINARY = {"//": elementwise.floor_divide, "%": elementwise.remainder, "min": elementwise.minimum}
 
@@ -152,7 +152,7 @@ class _Widener(Builder):
 def _neutral(combine: str, dtype: DType) -> Constant:
     """What leaves every value as it is under `combine`. Adding 0.0 would change -0.0."""
     identity = reduction.identity(combine, dtype)
-    return Constant(np.negative(identity) if combine == "add" and dtype.kind in INEXACT else identity)
+    return Constant(np.negative(identity) if combine == "add" and is_inexact(dtype) else identity)
 
 
 _RULES: dict[Primitive, Callable[..., Operand]] = {

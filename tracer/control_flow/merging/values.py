@@ -9,7 +9,7 @@ from fusetrace.ir.errors import Source
 from fusetrace.ir.graph import Value
 from fusetrace.ir.scopes import Local, locals_in
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import DTYPE_NAMES, INT64, ArrayType, DType
+from fusetrace.ir.types import DTYPE_NAMES, INT64, ArrayType, DType, float_limits
 from fusetrace.tracer.array import Form, Tracer, VaryingSize
 from fusetrace.tracer.capture.reach import reach
 from fusetrace.tracer.control_flow.merging.one_of import OneOf
@@ -101,7 +101,7 @@ def have_one_type(numbers: Sequence[Any]) -> bool:
     known = [abs(x) for x in pythons if not isinstance(x, Tracer)]
     if dtype.kind in "iu":
         return dtype == np.int32 and all(x < 2**15 for x in known)
-    limits = np.finfo(dtype)
+    limits = float_limits(dtype)
     return all(float(limits.tiny) <= x <= float(limits.max) for x in known if 0 < x < np.inf)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusetrace.ir.foreign import special
-from fusetrace.ir.types import BOOL, DType
+from fusetrace.ir.types import BOOL, DType, dtype_kind
 from fusetrace.tracer.array import PYTHON_TYPES, Tracer, as_number, new
 from fusetrace.tracer.numpy.base import (
     broadcasts_to,
@@ -102,7 +102,7 @@ def call_ufunc(
 def _kind(x: Numeric) -> Kind:
     if isinstance(x, Tracer) and x.form != "python":
         return x.dtype
-    kind = PYTHON_TYPES[x.dtype.kind] if isinstance(x, Tracer) else type(x)
+    kind = PYTHON_TYPES[dtype_kind(x.dtype)] if isinstance(x, Tracer) else type(x)
     return BOOL if kind is bool else kind
 
 

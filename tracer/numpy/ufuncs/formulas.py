@@ -11,7 +11,19 @@ import numpy as np
 
 from fusetrace.ir.graph import PRIMITIVES, Constant
 from fusetrace.ir.ops import elementwise
-from fusetrace.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64
+from fusetrace.ir.types import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT32,
+    INT64,
+    UINT8,
+    UINT64,
+    float_limits,
+    is_float,
+)
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.numpy.base import apply, cast, check, each
 from fusetrace.tracer.numpy.typed import ArrayLike, tnp
@@ -35,10 +47,10 @@ def _formula(*names: str) -> Callable[[F], F]:
 
 
 def _in_float32(function: Callable[..., Tracer]) -> Callable[..., Tracer]:
-    """A formula of several steps, which for float16 rounds only at the end."""
+    """A formula of several steps, which for a half rounds only at the end."""
 
     def widened(*xs: Tracer) -> Tracer:
-        return cast(function(*[cast(x, FLOAT32) if x.dtype == FLOAT16 else x for x in xs]), xs[0].dtype)
+        return cast(function(*[cast(x, FLOAT32) if x.dtype in HALVES else x for x in xs]), xs[0].dtype)
 
     return widened
 
@@ -54,7 +66,7 @@ def _same(x: Tracer) -> Tracer:
 
 
 def _rounding(name: str) -> Callable[..., Tracer]:
-    return lambda x: each(PRIMITIVES[name], x) if x.dtype.kind == "f" else _same(x)
+    return lambda x: each(PRIMITIVES[name], x) if is_float(x.dtype) else _same(x)
 
 
 def _comparison(name: str, swapped: bool = False) -> Callable[..., Tracer]:
@@ -97,8 +109,8 @@ FORMULAS.update(
     fmin=lambda x, y: _choose(x != x, y, _choose(y != y, x, tnp.minimum(x, y))),
     clip=lambda x, low, high: tnp.minimum(tnp.maximum(x, low), high),
     isnan=lambda x: x != x,
-    isinf=lambda x: abs(x) == math.inf if x.dtype.kind == "f" else x != x,
-    isfinite=lambda x: abs(x) < math.inf if x.dtype.kind == "f" else x == x,
+    isinf=lambda x: abs(x) == math.inf if is_float(x.dtype) else x != x,
+    isfinite=lambda x: abs(x) < math.inf if is_float(x.dtype) else x == x,
     signbit=lambda x: _bits(x) < 0,
     heaviside=lambda x, at_zero: _choose(x == 0, at_zero, _choose(x < 0, 0, tnp.sign(x))),
     lcm=lambda x, y: abs(x) // tnp.gcd(x, y) * abs(y),
@@ -110,7 +122,7 @@ FORMULAS.update(
 
 @_formula("reciprocal")
 def _reciprocal(x: Tracer) -> Tracer:
-    return 1 / x if x.dtype.kind == "f" else cast(1 / cast(x, FLOAT64), x.dtype)
+    return 1 / x if is_float(x.dtype) else cast(1 / cast(x, FLOAT64), x.dtype)
 
 
 @_formula("power", "float_power")
@@ -190,7 +202,7 @@ def _ldexp(x: Tracer, n: Tracer) -> Tracer:
 def _nextafter(x: Tracer, y: Tracer) -> Tracer:
     bits = _bits(x)
     moved = apply(elementwise.bitcast, _choose((x < y) == (x > 0), bits + 1, bits - 1), dtype=x.dtype)
-    moved = _choose(x == 0, tnp.copysign(np.finfo(x.dtype).smallest_subnormal, y), moved)
+    moved = _choose(x == 0, tnp.copysign(float_limits(x.dtype).smallest_subnormal, y), moved)
     moved = _choose(tnp.isnan(x) | tnp.isnan(y), math.nan, _choose(x == y, x if x.dtype == FLOAT16 else y, moved))
     return each(elementwise.graft, moved, x)  # with the derivative of `x`, which the bit casts lost
 

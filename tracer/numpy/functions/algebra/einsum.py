@@ -12,6 +12,7 @@ import numpy as np
 
 from fusetrace.ir.ops import contraction
 from fusetrace.ir.sizes import Size, product
+from fusetrace.ir.types import BFLOAT16, FLOAT32
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.lengths import require_equal
 from fusetrace.tracer.numpy.base import (
@@ -22,6 +23,7 @@ from fusetrace.tracer.numpy.base import (
     deliver,
     lift,
     only,
+    result_type,
     stretch,
     supported,
     working_dtype,
@@ -159,6 +161,8 @@ def _einsum(
     terms = [_without_repeats(term) for term in terms]
     if len(terms) == 1 and labels and len(labels) == len(terms[0].labels) and out is None:
         return terms[0].transposed_to(labels)
+    if dtype is None and optimize and len(terms) > 1 and result_type(*[t.array for t in terms]) == BFLOAT16:
+        dtype = FLOAT32  # NumPy then goes through `matmul`
     if dtype is not None:
         for term in terms:
             check_cast(term.array.dtype, np.dtype(dtype), casting)

@@ -47,7 +47,7 @@ def _gradient(
         raise TypeError("takes one spacing, or one for each axis")
     if edge_order not in (1, 2) or not all(at_least(f.shape[n], edge_order + 1) for n in axes):
         raise ValueError("edge_order must be 1 or 2, and each axis must have more elements than that")
-    f = cast(f, FLOAT64) if f.dtype.kind in "iu" else f
+    f = cast(f, FLOAT64) if f.dtype.kind in "iuV" else f
     slopes = tuple(_slopes(f, n, spacing, edge_order) for n, spacing in zip(axes, spacings))
     return slopes[0] if len(slopes) == 1 else slopes
 
@@ -138,7 +138,9 @@ def _overhang(x: Tracer, kernel: Tracer, count: Size) -> Tracer:
     length, zero = kernel.shape[0], cast(0, x.dtype)
     padded = concatenate([filled(0, count, x.dtype), x[: length - 1]])
     views = apply(windows, padded, axis=0, count=count, length=length, step=1, dilation=1)
-    return tnp.vecdot(tnp.where(iota(count, 0, 2) + iota(length) >= count, conjugated(kernel), zero), views)
+    return cast(
+        tnp.vecdot(tnp.where(iota(count, 0, 2) + iota(length) >= count, conjugated(kernel), zero), views), x.dtype
+    )
 
 
 @implements(np.correlate)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.ops import elementwise
-from fusetrace.ir.types import BOOL, FLOAT64
+from fusetrace.ir.types import BOOL, FLOAT64, float_limits, is_float, is_inexact
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.numpy.base import (
     as_array,
@@ -128,8 +128,8 @@ def _nan_to_num(
     result = x = lift(x)
     if x.dtype.kind == "c":
         result = by_parts(lambda part: _nan_to_num(part, True, nan, posinf, neginf), x)
-    if x.dtype.kind == "f":
-        limits = np.finfo(x.dtype)
+    if is_float(x.dtype):
+        limits = float_limits(x.dtype)
         high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
         for found, number in ((x != x, nan), (x == np.inf, high), (x == -np.inf, low)):
             result = tnp.where(found, cast(number, x.dtype), result)
@@ -140,7 +140,7 @@ def _nan_to_num(
 @implements(np.sinc)
 def _sinc(x: ArrayLike) -> Tracer:
     x = lift(x)
-    angle = np.pi * (x if x.dtype.kind in "fc" else cast(x, FLOAT64))
+    angle = np.pi * (x if is_inexact(x.dtype) else cast(x, FLOAT64))
     quotient = tnp.sin(angle) / angle
     # Near 0 the derivative of the quotient is a difference of large terms, so it comes from the Taylor series.
     square = angle * angle

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusetrace.ir.ops import indexing
 from fusetrace.ir.sizes import product
-from fusetrace.ir.types import INT64
+from fusetrace.ir.types import INT64, is_inexact
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy import base
 from fusetrace.tracer.numpy.base import apply, axis_argument, iota, lift
@@ -43,7 +43,7 @@ def _starts_run(ordered: Tracer, equal_nan: bool = False) -> Tracer:
     steps = iota(ordered.shape[0])
     before = pick(ordered, steps - 1)
     differs = ordered != before
-    if equal_nan and ordered.dtype.kind in "fc":
+    if equal_nan and is_inexact(ordered.dtype):
         differs &= ~(tnp.isnan(ordered) & tnp.isnan(before))
     return (steps == 0) | differs.any(tuple(range(1, ordered.ndim)))
 

@@ -18,6 +18,7 @@ from fusetrace.tracer.numpy.typed import ArrayLike, Axes, DTypeLike, Numeric, Ou
 
 def _replaced(a: ArrayLike, value: float) -> Tracer:
     a = lift(a)
+    # By the dtype's own kind, here and below: NumPy leaves the NaNs of bfloat16 in.
     return tnp.where(a != a, value, a) if a.dtype.kind in "fc" else a
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusetrace.ir.forking import cached_property
 from fusetrace.ir.sizes import Shape, product
-from fusetrace.ir.types import FLOAT64, INT64
+from fusetrace.ir.types import FLOAT64, INT64, is_float
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.lengths import require_at_least
 from fusetrace.tracer.numpy.base import (
@@ -66,7 +66,7 @@ class _Samples:
         self.a = lift_real(a)
         self.axes = axes_argument(axis, self.a.ndim)
         self.rows = self.as_rows(self.a)
-        self.skips_nan = skips_nan and self.a.dtype.kind == "f"
+        self.skips_nan = skips_nan and is_float(self.a.dtype)
         self.needed: Tracer | None = None  # the ranks that will be read, if they are few and known beforehand
         size = self.rows.shape[-1]
         self.may_be_empty = is_local(size) and not proves(size, 1)  # which only the program finds out
@@ -99,7 +99,7 @@ class _Samples:
         """
         if self.a.dtype.kind == "f" and not (self.skips_nan or self.is_empty):
             values = tnp.where(tnp.isnan(self.rows).any(-1, keepdims=True), np.nan, values)
-        if self.may_be_empty and values.dtype.kind == "f":
+        if self.may_be_empty and is_float(values.dtype):
             values = tnp.where(self.count == 0, np.nan, values)
         rest = [1 if n in self.axes else size for n, size in enumerate(self.a.shape) if keepdims or n not in self.axes]
         return deliver(new(copied(tnp.moveaxis(values, -1, 0)).reshape([*lead, *rest]).read()), out)
@@ -138,7 +138,7 @@ def _quantile(
     """`whole` is the `q` of the largest element: 1 for quantiles, and 100 for percentiles."""
     samples, is_weak = _Samples(a, axis, skips_nan), is_python_number(q)
     is_rounded = is_weak or (whole == 1 and isinstance(q, float))  # as an np.float64 is
-    if ROUNDS_QUANTILE_LEVELS and is_rounded and samples.a.dtype.kind == "f":
+    if ROUNDS_QUANTILE_LEVELS and is_rounded and is_float(samples.a.dtype):
         q = cast(q, samples.a.dtype)
     q = lift_real(q) if whole == 1 else lift_real(q) / whole
     if method not in _PICKING | _BLENDING:
@@ -151,11 +151,11 @@ def _quantile(
     if samples.is_empty:
         return samples.finish(samples.rows.mean(-1, keepdims=True), (), keepdims, out)
     levels = q.flatten()
-    count = cast(samples.count, q.dtype if q.dtype.kind == "f" else INT64)
+    count = cast(samples.count, q.dtype if is_float(q.dtype) else INT64)
     if weights is not None:
         values = _weighted(samples, levels, weights_along(samples.a, axis, weights))
         return as_array(samples.finish(values, q.shape, keepdims, out))
-    if method in _PICKING or (method == "linear" and q.dtype.kind != "f"):
+    if method in _PICKING or (method == "linear" and not is_float(q.dtype)):
         values = samples.at((_PICKING | _BLENDING)[method](count, levels))
     else:
         values = _blended(samples, _BLENDING[method](count, levels), method, is_weak)

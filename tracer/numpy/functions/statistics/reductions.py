@@ -9,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.ops import complex_parts, reduction
 from fusetrace.ir.sizes import Size, product
-from fusetrace.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, part_dtype
+from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, DType, is_inexact, part_dtype
 from fusetrace.tracer.array import Tracer, as_number, new
 from fusetrace.tracer.lengths import require_at_least
 from fusetrace.tracer.numpy.base import (
@@ -102,7 +102,7 @@ def _combine(combine: str, x: Tracer, axes: tuple[int, ...], where: ArrayLike) -
     if where is not True:
         check_cast(lift(where).dtype, BOOL, "safe")
         x = tnp.where(new(stretch(lift(where), x.shape)), x, reduction.identity(combine, x.dtype))
-    wide = cast(x, FLOAT32) if x.dtype == FLOAT16 else x
+    wide = cast(x, FLOAT32) if x.dtype in HALVES else x
     return cast(apply(reduction.reduce, wide, combine=combine, axes=axes), x.dtype)
 
 
@@ -224,7 +224,7 @@ def _count(a: Tracer, axis: Axes | None, keepdims: bool, where: ArrayLike) -> Nu
 
 def _moment_dtypes(a: Tracer, dtype: DTypeLike | None) -> tuple[DType, DType]:
     """The dtype to compute a mean in, and that of the result."""
-    default = a.dtype if a.dtype.kind in "fc" else FLOAT64
+    default = a.dtype if is_inexact(a.dtype) else FLOAT64
     result = default if dtype is None else supported(dtype)
     return working_dtype(result), result
 
@@ -324,7 +324,7 @@ def _average(
         total = cast(_count(a, axis, keepdims, True), mean.dtype)
     else:
         weights = weights_along(a, axis, weights)
-        dtype = result_type(a, weights, *([] if a.dtype.kind in "fc" else [np.float64(0)]))
+        dtype = result_type(a, weights, *([] if is_inexact(a.dtype) else [np.float64(0)]))
         total = weights.sum(axis, dtype, keepdims=keepdims)
         check((total != 0).all(), ZeroDivisionError, "Weights sum to zero, can't be normalized")
         mean = tnp.multiply(a, weights, dtype=dtype).sum(axis, keepdims=keepdims) / total

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from fusetrace.ir.ops import indexing, sorting
-from fusetrace.ir.types import BOOL, FLOAT64, INT64
+from fusetrace.ir.types import BOOL, FLOAT64, INT64, dtype_kind, is_float
 from fusetrace.tracer.array import Tracer, as_number, new
 from fusetrace.tracer.lengths import require_at_least
 from fusetrace.tracer.numpy.base import (
@@ -38,7 +38,7 @@ _MOST_RANKS = 16
 
 def lift_real(x: ArrayLike) -> Tracer:
     """`x` as a traced array of real numbers, which has a dtype of its own even if it was a Python number."""
-    if (x := lift(x)).dtype.kind not in "biuf":
+    if dtype_kind((x := lift(x)).dtype) not in "biuf":
         raise UnsupportedError(f"with dtype {x.dtype}")
     return cast(x, x.dtype)
 
@@ -93,7 +93,7 @@ def sort(
     """`np.sort`."""
     rows, axis = _rows(a, axis)
     # Only the signs of zeros can show whether a sort was stable.
-    if (_wants_stable(kind, order, stable) and rows.dtype.kind == "f") or is_complex(rows):
+    if (_wants_stable(kind, order, stable) and is_float(rows.dtype)) or is_complex(rows):
         result = pick_in_rows(rows, _order(rows))
     else:
         result = apply(sorting.sort, rows)
