@@ -21,7 +21,7 @@ from typing import NamedTuple
 from fusetrace.codegen.loop_ir.costs import NARROW_PIECE
 from fusetrace.codegen.loop_ir.loops import Body, Compute, Counter, Loop, Position, Scalar, Statement, counter
 from fusetrace.codegen.loop_ir.traversal import addresses, map_bodies, substitute_body, walk, without_unused
-from fusetrace.ir.ops.elementwise import select
+from fusetrace.ir.ops.elementwise import convert, select
 from fusetrace.ir.sizes import (
     Binary,
     Size,
@@ -127,6 +127,6 @@ def _chosen(body: Body, known: dict[Scalar, Size]) -> Body:
             known[s.result] = s.value
         elif isinstance(s, Compute) and s.primitive is select and s.args[0] in known:
             side = s.args[1 if known[s.args[0]] else 2]
-            s = s._replace(args=(s.args[0], side, side))  # the loop IR has no move, and LLVM makes this one
+            s = Compute(s.result, convert, (side,))  # the loop IR has no move, and this is one
         result.append(map_bodies(s, lambda inner: _chosen(inner, known)))
     return tuple(result)

@@ -95,14 +95,18 @@ def _stream_hints(body: Body, path: Path) -> list[Prefetch]:
     foremost: dict[tuple[Buffer, Size], int] = {}
     for s in body:
         if isinstance(s, Load | Store) and _is_streamed(s.buffer) and s.buffer not in has_hint:
-            (at,) = s.at
-            if _contiguous_run(at, path) * s.buffer.type.dtype.itemsize >= 4 * _AHEAD_BYTES:
+            (at,), itemsize = s.at, s.buffer.type.dtype.itemsize
+            if _contiguous_run(at, path) * itemsize >= 4 * _AHEAD_BYTES:
                 offset = terms_of(at).get((), 0)
-                foremost[s.buffer, at - offset] = max(offset, foremost.get((s.buffer, at - offset), offset))
-    return [
-        Prefetch(buffer, (at + offset + _AHEAD_BYTES // buffer.type.dtype.itemsize,), is_near=True)
-        for (buffer, at), offset in foremost.items()
-    ]
+                ahead = offset + max(_AHEAD_BYTES // itemsize, _jammed_span(at, path))
+                foremost[s.buffer, at - offset] = max(ahead, foremost.get((s.buffer, at - offset), ahead))
+    return [Prefetch(buffer, (at + ahead,), is_near=True) for (buffer, at), ahead in foremost.items()]
+
+
+def _jammed_span(at: Size, path: Path) -> int:
+    """The elements in the rows that are read side by side. A hint within those would come too late for most."""
+    strides = [(stride_of(at, loop.counter), loop) for loop in path if loop.mode == "unrolled"]
+    return max((stride * estimate(loop.extent) for stride, loop in strides if isinstance(stride, int)), default=0)
 
 
 def _contiguous_run(at: Size, path: Path) -> int:
@@ -111,7 +115,8 @@ def _contiguous_run(at: Size, path: Path) -> int:
     if stride_of(at, vector.counter) != 1 or any(isinstance(atom, Indirect) for atom in atoms_of(at)):
         return 0
     run = estimate(vector.extent)
-    for loop in reversed(path):
-        if loop is not vector and isinstance(stride := stride_of(at, loop.counter), int) and 0 < stride <= 1.25 * run:
-            run += stride * (estimate(loop.extent) - 1)
+    strides = [(stride_of(at, loop.counter), estimate(loop.extent)) for loop in path if loop is not vector]
+    for stride, extent in sorted((stride, extent) for stride, extent in strides if isinstance(stride, int)):
+        if 0 < stride <= 1.25 * run:
+            run += stride * (extent - 1)
     return run

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+from fusetrace.codegen.cpu.scaled_sums import scaled_term
 from fusetrace.codegen.loop_ir.costs import code_size, estimate, is_short
 from fusetrace.codegen.loop_ir.loops import Body, Buffer, Load, Loop, Statement, Store, counter, enclose
 from fusetrace.codegen.loop_ir.traversal import (
@@ -117,6 +118,8 @@ def _can_jam(loop: Loop) -> bool:
         return False
     chain = _only_loops(loop)
     if not chain or chain[-1].mode != "vector" or code_size(loop.body) > _LIGHT_BODY or branches(loop.body):
+        return False
+    if scaled_term(chain[-1]):  # `factor_scales` saves it more
         return False
     if any(loop.counter in symbols_of(s.extent) for s in chain) or any(len(s.body) > 1 for s in chain[:-1]):
         return False

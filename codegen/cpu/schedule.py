@@ -12,8 +12,10 @@ from fusetrace.codegen.cpu.partition import partition
 from fusetrace.codegen.cpu.polls import add_polls
 from fusetrace.codegen.cpu.prefetch import prefetch_rows, prefetch_streams
 from fusetrace.codegen.cpu.rows import block_rows, jam_rows
+from fusetrace.codegen.cpu.scaled_sums import factor_scales, hold_totals
 from fusetrace.codegen.cpu.transposing import tile_transposes
 from fusetrace.codegen.cpu.vectorize import vector_widths, vectorize
+from fusetrace.codegen.cpu.widening import widen_integers
 from fusetrace.codegen.loop_ir.costs import PARALLEL_COST
 from fusetrace.codegen.loop_ir.loops import Body
 from fusetrace.codegen.loop_ir.pass_list import Context, Pass, run_passes
@@ -43,6 +45,9 @@ PASSES: dict[str, Pass] = {
     "prefetch_rows": lambda body, context: prefetch_rows(body, context.target.cache_bytes),
     "partition": lambda body, context: partition(body, lambda loop: vector_widths(loop, context.target)),
     "prefetch_streams": lambda body, _: prefetch_streams(body),  # once `partition` has made the indices affine
+    "factor_scales": lambda body, context: factor_scales(body, context.target),  # of each piece of a packed block
+    "hold_totals": lambda body, _: hold_totals(body),
+    "widen_integers": lambda body, _: widen_integers(body),
     "privatize_lanes": lambda body, _: privatize_lanes(body),  # once no pass adds a local buffer any more
     "add_polls": lambda body, _: add_polls(body),
 }

@@ -10,6 +10,8 @@ after it:
                                         m1[0] += the lanes of total, added as a tree
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import assert_never
 
 from fusetrace.codegen.llvm import builder
@@ -69,9 +71,10 @@ class Writer:
         self.temps: dict[Temp, Val] = {}
         self.memory = Addressing(self.f, self.temps)
         self.registers: dict[tuple[Buffer, Size], Val] = {}
-        # The open vector loop's reductions, which stay in registers with one total for each lane.
-        self.totals: dict[tuple[Buffer, Size], tuple[Store, Variable]] = {}
-        self.vector_loop: tuple[Loop, int] | None = None  # with the depth around it
+        # The reductions of vector loops, which stay in registers with one total for each lane. Each loop has its own.
+        self.totals: dict[tuple[int, Buffer, Size], tuple[Store, Variable]] = {}
+        self.totals_depth: int | None = None  # around the outermost open loop that keeps such totals
+        self.vector_loop: Loop | None = None
         self.budget: Variable | None = None  # the context's, while a kernel that polls runs
 
     def write(self) -> None:
@@ -152,7 +155,7 @@ class Writer:
         return compute(s.combine, [value, old], s.value.dtype, s.value.dtype, self.target)
 
     def store(self, s: Store, value: Val) -> None:
-        if self.vector_loop and self.vector_loop[0].counter in s.over - symbols_of(s.at[0]):  # all lanes, one element
+        if self.vector_loop and self.vector_loop.counter in s.over - symbols_of(s.at[0]):  # all lanes, one element
             self.add_to_total(s, value)
             return
         if s.combine:
@@ -172,9 +175,9 @@ class Writer:
     def add_to_total(self, s: Store, value: Val) -> None:
         """Combine `value` into the lanes' totals. A step narrower than the widest is padded with neutral lanes."""
         assert self.vector_loop and self.memory.lanes
-        (loop, depth), count = self.vector_loop, self.memory.lanes.width
+        loop, depth, count = self.vector_loop, self.totals_depth, self.memory.lanes.width
         widest = loop.widths[0]
-        key = s.buffer, s.at[0]
+        key = id(loop), s.buffer, s.at[0]
         if key not in self.totals:
             self.totals[key] = s, self.f.variable(self.neutral(s).spread(widest), depth)
         total = self.totals[key][1]
@@ -260,7 +263,11 @@ class Writer:
             for n in range(loop.extent):
                 self.body(substitute_body(loop.body, {loop.counter: n}))
         elif loop.mode == "vector":
-            self.vector(loop)
+            with self.keeping_totals():
+                self.vector(loop)
+        elif loop.mode == "summing":
+            with self.keeping_totals():
+                self.steps(loop, 0, loop.extent, 1)
         elif loop.role == "serial":
             with self.memory.holding(holdable(loop, self.target)):
                 self.steps(loop, 0, 2**63 - 1 if loop.mode == "endless" else loop.extent, 1)
@@ -284,7 +291,7 @@ class Writer:
 
     def vector(self, loop: Loop) -> None:
         """Each width takes as many whole steps as are left, and the last must finish the loop."""
-        self.vector_loop = loop, self.f.depth
+        self.vector_loop = loop
         start: Size = 0
         for width in loop.widths:
             self.memory.lanes = VectorLanes(loop.counter, width)
@@ -293,6 +300,16 @@ class Writer:
             self.steps(loop, start, stop, width)
             start = stop
         self.vector_loop = self.memory.lanes = None
+
+    @contextmanager
+    def keeping_totals(self) -> Iterator[None]:
+        """Around a loop whose reductions have a total for each lane. The outermost such loop folds them."""
+        if self.totals_depth is not None:
+            yield
+            return
+        self.totals_depth = self.f.depth
+        yield
+        self.totals_depth = None
         for s, total in self.totals.values():
             self.store(s, self.fold_lanes(s, total.get()))
         self.totals.clear()

@@ -20,7 +20,7 @@
     atom      ::= counter | symbol | Indirect(temp) | size // size | size % size | min(size, size)
     buffer    ::= Buffer(type, memory | local | register | lanes | shared | private)
     role      ::= free | reduce | serial
-    mode      ::= plain | steps | endless | unrolled | vector | masked | parallel | grid | blocks | threads
+    mode      ::= plain | steps | endless | unrolled | vector | summing | masked | parallel | grid | blocks | threads
 
 Statements are plain tuples, so equal bodies compare and hash as equal. `verifier.py` holds every pass to these rules:
 
@@ -240,7 +240,7 @@ class Call(NamedTuple):
 
 Role: TypeAlias = Literal["free", "reduce", "serial"]
 Mode: TypeAlias = Literal[
-    "plain", "steps", "endless", "unrolled", "vector", "masked", "parallel", "grid", "blocks", "threads"
+    "plain", "steps", "endless", "unrolled", "vector", "summing", "masked", "parallel", "grid", "blocks", "threads"
 ]
 TASK_MODES: tuple[Mode, ...] = ("parallel", "grid", "blocks")
 
@@ -251,6 +251,7 @@ class Loop(NamedTuple):
     The `role` says how iterations depend on each other: not at all, only through reductions, or in
     any way. The `mode` says how they run. A vector loop takes as many steps of each of its `widths`
     as fit, in turn. Parallel loops come outermost, and each of their joint iterations is a task.
+    A `summing` loop holds only vector loops, whose reductions keep a total in each lane until it ends.
 
     A free loop may move out of a plain serial one that holds nothing else, but nothing moves out of a loop of `steps`.
     An `endless` loop is one of steps that ends only by a break. Its extent is a guess, for the costs.

@@ -30,7 +30,7 @@ from fusetrace.ir.types import ArrayType, is_float
 
 # The most terms that are added one after another. A longer sum is a tree of such runs, which is
 # about as accurate as pairwise summation and nearly as fast as a plain loop.
-_RUN = 32
+RUN = 32
 _LONG_AXIS = 2**20  # a varying loop within one task is planned for as this; past it, the last run of a sum grows
 
 
@@ -113,9 +113,9 @@ def _split_vector_sum(loop: Loop) -> Loop | None:
 
     Each lane has a total of its own until the loop ends. So a run is 32 steps, and needs no buffer for its part.
     """
-    if loop.mode != "vector" or _longest(loop) <= _RUN * loop.widths[0] or not _float_sums(loop):
+    if loop.mode != "vector" or _longest(loop) <= RUN * loop.widths[0] or not _float_sums(loop):
         return None
-    header, chunk = strip(loop, _RUN * loop.widths[0])
+    header, chunk = strip(loop, RUN * loop.widths[0])
     return header._replace(body=(chunk,))
 
 
@@ -123,9 +123,9 @@ def _split_sum(loop: Loop) -> Loop | None:
     """Sum each chunk of a plain `loop` into a local buffer, and add that to the total. None if its sums are short."""
     sums = _float_sums(loop) if loop.mode == "plain" else {}
     inner = max((_terms(store, path[1:]) for store, path in sums.items()), default=0)
-    if inner * _longest(loop) <= _RUN:
+    if inner * _longest(loop) <= RUN:
         return None
-    header, chunk = strip(loop, max(1, _RUN // inner))
+    header, chunk = strip(loop, max(1, RUN // inner))
     parts: dict[Statement, Store] = {}
     merges: list[Statement] = []
     for store, path in _float_sums(header._replace(body=(chunk,))).items():

@@ -79,6 +79,8 @@ def _shift(instruction: str) -> Callable[[Val, Val], Val]:
     """A count past the width shifts everything out, where LLVM's result would be poison."""
 
     def shift(x: Val, count: Val) -> Val:
+        if count.number is not None and 0 <= count.number < x.type.bits:
+            return x.binary(instruction, count)
         shifted = x.binary(instruction, count.intrinsic("umin", x.type.bits - 1))
         return shifted if instruction == "ashr" else count.binary("icmp ult", x.type.bits, I1).select(shifted, 0)
 

@@ -48,6 +48,8 @@ def bitcast(x: Val, source: DType, result: DType) -> Val:
 def convert(x: Val, source: DType, result: DType) -> Val:
     """`x.astype(result)`."""
     type = register_type(result)
+    if source == result:
+        return x
     if result == BOOL:
         return x.ne(0)
     if not is_float(source):
