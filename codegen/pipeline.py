@@ -5,6 +5,7 @@
 | `GRAPH_PASSES`  | a graph with fewer checks and branches, and with more independent loops        |
 | `LEGALIZE`      | a graph that the target can run                                                |
 | lower           | a loop nest for each value that is stored                                      |
+| prepack         | the right operands of products in panels, where those can be made just once    |
 | fuse            | groups of nests that share their outer loops                                   |
 | prepare         | one or more bodies for each group; a large product gets its tiles here         |
 | shrink_buffers  | flat indices, and a row or a scalar for each buffer that never leaves its body |
@@ -21,10 +22,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
+from collections.abc import Mapping
+from fusetrace.codegen.cpu.prepacking import Layout, constant_layouts, pack_constants, pack_invariants
 from fusetrace.codegen.cpu import schedule as cpu
 from fusetrace.codegen.cpu.module import Emitted, emit
 from fusetrace.codegen.cuda import module as cuda_module
 from fusetrace.codegen.cuda import schedule as cuda
+from fusetrace.codegen.graph_passes.blocking import block_products
 from fusetrace.codegen.graph_passes.columns import transpose_columns
 from fusetrace.codegen.graph_passes.distribution import distribute_loops
 from fusetrace.codegen.graph_passes.if_conversion import convert_branches
@@ -78,6 +82,7 @@ GRAPH_PASSES: dict[str, GraphPass] = {
     "convert_checked_branches": lambda graph, _: convert_branches(graph),  # those that have lost their checks
     "hoist_step_products": lambda graph, _: hoist_step_products(graph),
     "transpose_columns": lambda graph, _: transpose_columns(graph),
+    "block_products": block_products,
     "split_scatters": lambda graph, target: graph if target.is_gpu else split_scatters(graph),
     "distribute_loops": lambda graph, target: graph if target.is_gpu else distribute_loops(graph),
 }
@@ -110,12 +115,20 @@ def _has_checks(graph: Graph) -> bool:
     return any(op.primitive is check for op in graph.walk())
 
 
-def plan(graph: Graph, written: Sequence[int], target: Target) -> Program:
-    """Plan a legal `graph`, whose last outputs go back into the parameters at the positions `written`."""
+def plan(graph: Graph, written: Sequence[int], target: Target, layouts: Mapping[int, Layout]) -> Program:
+    """Plan a legal `graph`, whose last outputs go back into the parameters at the positions `written`.
+
+    Its constants at some positions come packed, in these `layouts`.
+    """
     name, scheduler = graph.name, cuda if target.is_gpu else cpu
 
     lowered = lower(graph, written, is_cpu=not target.is_gpu)
     observe(name, "lower", _nests_of(lowered.steps), symbols_bound_by(lowered.steps), is_flat=False)
+
+    if not target.is_gpu:
+        pack_constants(lowered, layouts)
+        lowered.steps = pack_invariants(lowered.steps, target)
+        observe(name, "prepack", _nests_of(lowered.steps), symbols_bound_by(lowered.steps), is_flat=False)
 
     fused = fuse(lowered.steps, set(lowered.inputs), scheduler.FUSION_LIMITS)
     groups, outer = list[Group](leaves(fused)), symbols_bound_by(fused)
@@ -169,11 +182,16 @@ class Stages:
         self.written, self.target = written, target or host()
         self.improved = improve(graph, self.target)
         self.graph = legalize(self.improved, self.target)
+        self.layouts: dict[int, Layout] = {}  # of the constants that a library packs; set before asking for `program`
+
+    def wanted_layouts(self) -> list[Layout | None]:
+        """For each constant of `graph`, the packed layout that the program could take it in, if there is one."""
+        return constant_layouts(lower(self.graph, self.written, is_cpu=True), self.target)
 
     @cached_property
     def program(self) -> Program:
         """The kernels, their launches and their memory."""
-        return plan(self.graph, self.written, self.target)
+        return plan(self.graph, self.written, self.target, self.layouts)
 
     @cached_property
     def emitted(self) -> Emitted:

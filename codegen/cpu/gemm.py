@@ -16,7 +16,8 @@ micro-kernel that computes one *tile*: a strip by a panel. For `np.maximum(a @ b
             for nn < 64: y[24*mb + 6*strip + mm, nn] = maximum(sums[mm, nn], 0.0)
 
 `m`, `n` and `k` count the rows, the columns and the *terms* of each sum. Many terms are taken in blocks too. Packing
-goes through the operands' index expressions, so views cost no further copy.
+goes through the operands' index expressions and prologues, so views and narrow weights cost no further copy. A right
+operand that is stored in panels already, as `prepacking.py` leaves a library's weights, is read where it lies.
 
 There may be two more launches. One before packs the left operand, if its rows are neither contiguous nor close
 together. One after adds up partial results, if the result is so small that the tasks shared out the terms instead.
@@ -26,7 +27,7 @@ Of a symmetric product, such as `a.T @ a`, only the tiles up to the diagonal are
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from fusetrace.codegen.cpu.transposing import TransposingPack
 from fusetrace.codegen.loop_ir.costs import PARALLEL_COST, TASK_COST, estimate, is_unbounded
@@ -43,18 +44,20 @@ from fusetrace.codegen.loop_ir.loops import (
     Statement,
     Store,
     Temp,
+    changing_symbols,
     counter,
     enclose,
     if_positive,
     whole_loop,
 )
-from fusetrace.codegen.loop_ir.products import TiledProduct
-from fusetrace.codegen.loop_ir.traversal import buffers_of, substitute_body
-from fusetrace.codegen.routines.microkernel import Tile
+from fusetrace.codegen.loop_ir.products import Factor, TiledProduct
+from fusetrace.codegen.loop_ir.traversal import buffers_of, sizes_of, substitute_body
+from fusetrace.codegen.routines.microkernel import DotTile, Tile
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Constant
+from fusetrace.ir.layout import flat_index
 from fusetrace.ir.ops.elementwise import add
-from fusetrace.ir.sizes import Size, ceil_div, maximum, minimum, product, stride_of
+from fusetrace.ir.sizes import Binary, Size, atoms_of, ceil_div, maximum, minimum, product, stride_of
 from fusetrace.ir.types import ArrayType
 
 _LEAST_TASKS = 8  # if each is worth handing over
@@ -65,6 +68,9 @@ _DEPTHS = (1024, 512, 256, 128, 64)  # a longer run of sums would lose accuracy
 _PACK_COST, _REREAD_COST, _RESUME_COST, _ROW_COST = 6, 2, 8, 500
 _VARYING_SIDE = 512
 _LEAST_HEIGHT = 64  # fewer rows do not repay packing, so they are cut only for want of other tasks
+_FEW_ROWS = 128  # with more, waiting for the right operand is a small part of the time
+_MOST_UNPACKED_ROWS, _LEAST_DOT_TERMS = 48, 128  # past these, adding up lanes costs more than packing
+_LEAST_WIDTH = 48  # for fewer columns, reading the left operand again costs too much
 _LEAST_SYMMETRIC = 96  # rows, and terms; with fewer, storing the mirror image costs what is saved
 _ROWS_AHEAD = 8  # how far packing prefetches
 _PACKED_STRIPS = 8  # the strips of the left operand that are packed together, to use whole cache lines
@@ -123,6 +129,37 @@ def _even(size: Size, most: int, multiple: int) -> int:
     return math.ceil(_side(size) / blocks / multiple) * multiple
 
 
+def _positions(operand: Factor) -> list[Size]:
+    return [size for statement in operand.body for size in sizes_of(statement)]
+
+
+def _block_terms(of: TiledProduct) -> int:
+    """How many terms a prologue takes as one block, with one scale: 32, if it has an index `k // 32`. Else 1."""
+    positions = [p for operand in (of.left, of.right) if operand.has_prologue for p in _positions(operand)]
+    divisions = [atom for p in positions for atom in atoms_of(p) if isinstance(atom, Binary) and atom.operator != "min"]
+    terms = math.lcm(*[x.b for x in divisions if isinstance(x.b, int) and of.summed[-1] in x.symbols])
+    return terms if terms <= _DEPTHS[2] and of.sides[2] % terms == 0 else 1
+
+
+def panel_width(of: TiledProduct, target: Target) -> int:
+    """The width that suits panels of the right operand. It does not depend on the rows, so products can share them."""
+    return Tile.fitting(of.result.dtype, _VARYING_SIDE, _side(of.sides[1]), target).columns
+
+
+def stored_panel_width(of: TiledProduct, target: Target) -> int:
+    """The width of the panels that the right operand is stored in, if it is, and otherwise 0."""
+    buffer, at = of.right.address
+    width = buffer.type.shape[-1] if at else 0
+    if width not in Tile.widths(of.result.dtype, target) or not isinstance(width, int):
+        return 0
+    panel, lane, term = counter("panel", of.sides[1]), counter("nn", width), counter("k_", of.sides[2])
+    read = of.read(of.right, n=panel.size * width + lane.size, k=term.size).address
+    position = flat_index(read.at, buffer.type.shape)
+    is_in_panels = stride_of(position, lane) == 1 and (of.right.has_prologue or stride_of(position, term) == width)
+    # An array that is just one panel wide may be read from its middle, and a tile would then run past its end.
+    return width if is_in_panels and read.at[-1] == lane.size and of.strides(of.right)[1] is None else 0
+
+
 class _Tiling:
     """Chooses the tile and the blocks of one product, and writes its loops."""
 
@@ -131,7 +168,10 @@ class _Tiling:
         self.m, self.n, self.k = of.sides
         # The right operand's columns may be contiguous only in runs, as the windows of a convolution are.
         row = estimate(of.columns[-1].limit) if self.of.strides(of.right)[1] is None else 0
-        self.tile = Tile.fitting(self.dtype, _side(self.m), _side(self.n), target, row)
+        stored = stored_panel_width(of, target)
+        self.tile = Tile.fitting(self.dtype, _side(self.m), _side(self.n), target, row, stored)
+        self.is_prepacked = bool(stored) and not of.right.has_prologue
+        self.block_terms = _block_terms(of)
         self.depths: tuple[int, ...] = self.contiguous_depths() or _DEPTHS
         self.batches = math.prod(1 if is_unbounded(c.limit) else estimate(c.limit) for c in of.batch)
         self.run_cost = self.batches * _side(self.m) * _side(self.n) * _side(self.k) * self.dtype.itemsize // 4
@@ -139,6 +179,8 @@ class _Tiling:
         self.may_be_large = self.run_cost >= PARALLEL_COST or is_unbounded(result_size)
         self.room = target.cache_bytes // 2 // self.dtype.itemsize  # the elements of a block that stays in cache
         tasks = min(self.run_cost // (4 * TASK_COST) + 1, max(_LEAST_TASKS, self.run_cost // _LARGE_TASK))
+        if changing_symbols(self.n):  # it is planned for its most columns, and must still have tasks with fewer
+            tasks = min(self.run_cost // (4 * TASK_COST) + 1, 4 * tasks)
         self.wanted = math.ceil(tasks / self.batches)  # the tasks for each matrix of the batch
         # A small result of many terms is shared out by its terms, into parts that are then added up.
         has_many_terms = _side(self.k) >= 8 * max(self.wanted * 32, _side(self.m), _side(self.n))
@@ -156,10 +198,10 @@ class _Tiling:
         room = self.room
         m, n, k = _side(self.m), _side(self.n), math.ceil(_side(self.k) / self.parts)
         wanted, streams = math.ceil(self.wanted / self.parts), len(buffers_of(self.of.epilogue))
-        has_rows = self.of.strides(self.of.right)[1] == 1
+        has_rows, multiple = self.of.strides(self.of.right)[1] == 1, math.lcm(self.tile.lanes, self.block_terms)
 
         def blocks(columns: int, deepest: int) -> tuple[int, int, int]:
-            depth = _even(k, min(deepest, room // self.tile.columns), 4) if self.depths is _DEPTHS else deepest
+            depth = _even(k, min(deepest, room // self.tile.columns), multiple) if self.depths is _DEPTHS else deepest
             width = _even(n, min(room // depth, math.ceil(n / columns)), self.tile.columns)
             height = math.ceil(m / math.ceil(wanted / math.ceil(n / width)))
             if math.ceil(n / width) >= _LEAST_TASKS:
@@ -171,25 +213,29 @@ class _Tiling:
         def overhead(block: tuple[int, int, int]) -> float:
             height, width, depth = block
             packing = _PACK_COST + _ROW_COST / (width if has_rows else depth)
+            packing = _PACK_COST if self.is_prepacked else packing  # the panels must still come into this core's cache
             return k * (packing / height + _REREAD_COST / width + _RESUME_COST / depth) + streams * _ROW_COST / width
 
-        candidates = [blocks(2**power, depth) for power in range(wanted.bit_length() + 1) for depth in self.depths]
+        # Rows that vary may turn out to be few, and then the columns alone must give the tasks.
+        fewest = min(wanted, _LEAST_TASKS, math.ceil(n / _LEAST_WIDTH)).bit_length() - 1 if is_unbounded(self.m) else 0
+        powers = range(fewest, wanted.bit_length() + 1)
+        candidates = [blocks(2**power, depth) for power in powers for depth in self.depths]
         return min(candidates, key=overhead)
 
     def contiguous_depths(self) -> tuple[int, ...]:
         """If the left operand's terms are contiguous only in runs, the depths at which no block crosses their ends."""
-        if self.of.strides(self.of.left)[2] is not None:
+        if self.of.left.has_prologue or self.of.strides(self.of.left)[2] is not None:
             return ()
         limits = [c.limit for c in self.of.summed]
         runs = (product(limits[n:]) for n in range(len(limits)))
         run = next((run for run in runs if isinstance(run, int) and self.of.strides(self.of.left, run)[2] == 1), 0)
         return tuple(depth for depth in range(_DEPTHS[-1] // 2, min(run, _DEPTHS[0]) + 1) if run % depth == 0)
 
-    def ahead(self, operand: Load, m: Size = 0, n: Size = 0, k: Size = 0) -> list[Prefetch]:
+    def ahead(self, operand: Factor, m: Size = 0, n: Size = 0, k: Size = 0) -> list[Prefetch]:
         """A hint for a later term, if the operand's rows run across the terms."""
         *across, term_stride = self.of.strides(operand)
         is_useful = 1 in across and term_stride is not None
-        return [Prefetch(operand.buffer, self.of.read(operand, m, n, k + _ROWS_AHEAD).at)] if is_useful else []
+        return [Prefetch(*self.of.read(operand, m, n, k + _ROWS_AHEAD).address)] if is_useful else []
 
     def tasks(self, headers: list[Loop], body: list[Statement] | Body) -> Body:
         """`body` in loops whose iterations are tasks, unless the product is too small for threads."""
@@ -220,7 +266,9 @@ class _Tiling:
     def left_layout(self) -> tuple[Buffer | None, Size, int]:
         """A buffer to pack the left operand into, or None to read it where it lies, and its row and term strides."""
         row_stride, _, term_stride = self.of.strides(self.of.left, None if self.depths is _DEPTHS else self.depth)
-        if row_stride is not None and isinstance(term_stride, int):
+        if self.of.left.has_prologue and row_stride != 1:  # each strip is widened into rows of a buffer of the task's
+            return None, self.depth, 1
+        if row_stride is not None and isinstance(term_stride, int) and not self.of.left.has_prologue:
             # With any stride, a block that is this small stays in cache from one strip to the next.
             is_compact = abs(term_stride) * self.depth <= self.room
             if term_stride == 1 or is_compact:
@@ -244,7 +292,7 @@ class _Tiling:
 
     def left_batch(self) -> list[Counter]:
         """The batch axes along which the left operand varies. It is packed only once for the others."""
-        return [c for c in self.of.batch if any(stride_of(p, c) != 0 for p in self.of.left.at)]
+        return [c for c in self.of.batch if any(stride_of(p, c) != 0 for p in _positions(self.of.left))]
 
     def packed_index(self, strip: Part, k: Size, row: Size) -> tuple[Size, ...]:
         return (*[c.size for c in self.left_batch()], strip.start // self.tile.rows, k, row)
@@ -256,31 +304,50 @@ class _Tiling:
         terms, k = run.each("kk")
         strips, strip = block.cut("strip", self.tile.rows)
         rows, m = strip.each("mm")
-        load = self.of.read(self.of.left, m=m, k=k)
-        store = Store(packed, self.packed_index(strip, k, m - strip.start), load.result)
-        body = enclose([terms, strips, _in_one_step(rows, self.m)], [*self.ahead(self.of.left, m=m, k=k), load, store])
+        element = self.of.read(self.of.left, m=m, k=k)
+        store = Store(packed, self.packed_index(strip, k, m - strip.start), element.value)
+        hints = self.ahead(self.of.left, m=m, k=k)
+        body = enclose([terms, strips, _in_one_step(rows, self.m)], [*hints, *element.body, store])
         return self.tasks([*map(whole_loop, self.left_batch()), blocks, term_blocks], body)
+
+    def widen(self, side: Literal["m", "n"], rows: Part, terms: Part) -> tuple[Body, Address]:
+        """Run a prologue along the terms of some `rows` of the left operand, or columns of the right, into a buffer."""
+        operand = self.of.left if side == "m" else self.of.right
+        wide = Buffer(ArrayType(self.dtype, (rows.limit, self.depth)), "local")
+        (row_loop, row), (term_loop, k) = rows.each(2 * side), terms.each("kk")
+        headers = [row_loop, term_loop]
+        if self.block_terms > 1 and self.depth % self.block_terms == 0:  # a loop for each block saves the divisions
+            blocks, block = terms.cut("k0", self.block_terms)
+            term_loop, k = block.each("k1")
+            headers = [row_loop, blocks, term_loop]
+        element = self.of.read(operand, k=k, **{side: row})
+        store = Store(wide, (row - rows.start, k - terms.start), element.value)
+        return enclose(headers, [*element.body, store]), Address(wide, (0, 0))
 
     def pack_right(self, panels: Buffer, columns: Part, terms: Part) -> Body:
         """Copy a block of the right operand to `panels[panel, term, column]`."""
         term_loop, k = terms.each("kk")
         panel_loop, panel = columns.cut("panel", self.tile.columns)
         _, column_stride, term_stride = self.of.strides(self.of.right)
-        if term_stride == 1 and column_stride is not None:
-            source = Address(self.of.right.buffer, self.of.read(self.of.right, n=panel.start, k=terms.start).at)
+        is_widened = self.of.right.has_prologue and column_stride != 1
+        if column_stride is not None and (is_widened or term_stride == 1):
+            widening: Body = ()
+            source = self.of.read(self.of.right, n=panel.start, k=terms.start).address
+            if is_widened:
+                (widening, source), column_stride = self.widen("n", panel, terms), self.depth
             pointers = Address(panels, (panel_loop.counter.size, 0, 0)), source
             sizes = column_stride, panel.length, terms.length
             run_cost = _PACK_COST * self.tile.columns * self.depth
             routine = TransposingPack(self.dtype, self.tile.columns, self.tile.lanes)
-            return enclose([panel_loop], [Call(routine, pointers, sizes, run_cost)])
+            return enclose([panel_loop], [*widening, Call(routine, pointers, sizes, run_cost)])
         # Whole panels are copied by code that knows their width, and what is left of the block by other code.
         width, whole = self.tile.columns, columns.length // self.tile.columns
         lane = counter("nn", width)
 
         def copy(panel: Size, count: Size) -> Body:
             n, at = columns.start + panel * width + lane.size, (panel, k - terms.start, lane.size)
-            load = self.of.read(self.of.right, n=n, k=k)
-            body: list[Statement] = [*self.ahead(self.of.right, n=n, k=k), load, Store(panels, at, load.result)]
+            element = self.of.read(self.of.right, n=n, k=k)
+            body = *self.ahead(self.of.right, n=n, k=k), *element.body, Store(panels, at, element.value)
             return enclose([Loop(lane, count, ())], body)
 
         panel_loop = panel_loop._replace(extent=whole)
@@ -310,31 +377,109 @@ class _Tiling:
         sums = Buffer(ArrayType(self.dtype, (finished.limit, self.width)), "local")
         # The spare row keeps the panels, which are packed side by side, out of each other's cache sets.
         panels = Buffer(ArrayType(self.dtype, (self.width // tile.columns, self.depth + 1, tile.columns)), "local")
-        left = Address(self.of.left.buffer, self.of.read(self.of.left, m=strip.start, k=terms.start).at)
-        pointers = (
-            Address(sums, (strip.start - finished.start, panel.start - columns.start)),
-            Address(packed, self.packed_index(strip, terms.start, 0)) if packed else left,
-            Address(panels, (panel_loop.counter.size, 0, 0)),
-        )
+        widening: Body = ()
+        pack: Body
+        if packed:
+            left = Address(packed, self.packed_index(strip, terms.start, 0))
+        elif self.of.left.has_prologue:
+            widening, left = self.widen("m", strip, terms)
+        else:
+            left = self.of.read(self.of.left, m=strip.start, k=terms.start).address
+        if self.is_prepacked:
+            pack, right = (), self.of.read(self.of.right, n=panel.start, k=terms.start).address
+        else:
+            pack, right = self.pack_right(panels, columns, terms), Address(panels, (panel_loop.counter.size, 0, 0))
+        pointers = Address(sums, (strip.start - finished.start, panel.start - columns.start)), left, right
         run_cost = tile.rows * tile.columns * self.depth * self.dtype.itemsize // 4
         resumes = terms.start - share.start  # not 0 after the first block of terms
         call = Call(tile, pointers, (self.width, row_stride, strip.length, terms.length, resumes), run_cost)
+        call = self.reading_ahead(call, strips, panel, terms)
 
         if self.is_halved:
             panel_loop = panel_loop._replace(extent=ceil_div(columns.below(strip.stop).length, tile.columns))
-        pack, sweep = self.pack_right(panels, columns, terms), enclose([panel_loop], [call])
+        sweep = enclose([panel_loop], [call])
+        if self.can_skip_packing():
+            unpacked, dot = self.unpacked(call, columns, panel, terms)
+            spare_rows = _MOST_UNPACKED_ROWS + 1 - self.m
+            pack = if_positive(spare_rows, unpacked, pack)
+            sweep = if_positive(spare_rows, enclose([panel_loop], [dot]), sweep)
+        sweep = widening + sweep
         epilogue = (self.mirrored_epilogue if self.is_halved else self.epilogue)(sums, finished, columns, finish)
-        if finished is strip:
+        if finished is strip and (place := self.place_in_result(finish, strip, panel)):
+            # Whole tiles go straight to the result, and only what is left over passes through `sums`.
+            direct = call._replace(pointers=(place[0], *call.pointers[1:]), sizes=(place[1], *call.sizes[1:]))
+            whole = strip.length // tile.rows * (columns.length // tile.columns)
+            rest = Part(columns.start + whole * tile.columns, columns.length - whole * tile.columns, columns.limit)
+            is_whole = whole - panel_loop.counter.size
+            sweep = widening + enclose([panel_loop], if_positive(is_whole, [direct], [call]))
+            body = pack + enclose([strips], sweep + self.epilogue(sums, strip, rest, finish, columns.start))
+        elif finished is strip:
             body = pack + enclose([strips], sweep + epilogue)
         else:
             body = enclose([term_blocks._replace(role="serial")], pack + enclose([strips], sweep)) + epilogue
         return [row_blocks, column_blocks], if_positive(rows.stop - columns.start, body) if self.is_halved else body
 
-    def epilogue(self, sums: Buffer, rows: Part, columns: Part, finish: Finish) -> Body:
-        """The loops that `finish` each of the `sums` of these rows and columns."""
+    def can_skip_packing(self) -> bool:
+        """Whether the terms of both operands are contiguous, and fill enough whole vectors for a `DotTile`."""
+        _, column_stride, term_stride = self.of.strides(self.of.right)
+        is_along_terms = column_stride not in (1, None) and (term_stride == 1 or self.of.right.has_prologue)
+        has_whole_vectors = self.k % self.tile.lanes == 0 and self.depth % self.tile.lanes == 0
+        return is_along_terms and self.tile.term_stride == 1 and has_whole_vectors and self.depth >= _LEAST_DOT_TERMS
+
+    def unpacked(self, call: Call, columns: Part, panel: Part, terms: Part) -> tuple[Body, Call]:
+        """What a block of few rows does in place of packing, and in place of the `call` of its micro-kernel."""
+        widening: Body = ()
+        if self.of.right.has_prologue:
+            widening, (wide, _) = self.widen("n", columns, terms)
+            right, stride = Address(wide, (panel.start - columns.start, 0)), cast(Size, self.depth)
+        else:
+            right = self.of.read(self.of.right, n=panel.start, k=terms.start).address
+            stride = cast(Size, self.of.strides(self.of.right)[1])
+        assert isinstance(call.routine, Tile)
+        pointers, sizes = (*call.pointers[:2], right, *call.pointers[3:]), (*call.sizes, stride, panel.length)
+        return widening, Call(DotTile(call.routine), pointers, sizes, call.run_cost)
+
+    def reading_ahead(self, call: Call, strips: Loop, panel: Part, terms: Part) -> Call:
+        """The `call` of the micro-kernel, which on the side asks for its share of the next block's columns.
+
+        With few rows, fetching large weights takes as long as multiplying by them, and so the two had better overlap.
+        That needs each column, or each panel, to be one run of memory that the next one follows.
+        """
+        right = self.of.right.load.buffer.type
+        column = self.k if self.is_prepacked else self.of.strides(self.of.right)[1]
+        has_few_rows = is_unbounded(self.m) or _side(self.m) <= _FEW_ROWS
+        if not (
+            has_few_rows and isinstance(column, int) and isinstance(self.k, int) and self.k <= 2 * column <= 2 * self.k
+        ):
+            return call
+        if self.n == self.width or estimate(right.nbytes) <= self.room * self.dtype.itemsize or self.parts > 1:
+            return call
+        step = ceil_div(self.tile.columns * column // self.k, maximum(strips.extent, 1))  # elements for each term
+        buffer, at = self.of.read(self.of.right, n=panel.start + self.width).address
+        ahead = Address(buffer, (*at[:-1], at[-1] + step * (strips.counter.size * self.k + terms.start)))
+        pointers, sizes = (*call.pointers, ahead), (*call.sizes, step * right.dtype.itemsize)
+        return Call(self.tile._replace(prefetches=True), pointers, sizes, call.run_cost)
+
+    def place_in_result(self, finish: Finish, strip: Part, panel: Part) -> tuple[Address, Size] | None:
+        """Where a tile belongs, and the stride of its rows, if the sums are short and are stored as they are."""
+        m, n = counter("m", self.m), counter("n", self.n)
+        store, *others = finish(m.size, n.size)
+        if others or not isinstance(store, Store) or self.depth >= _LEAST_DOT_TERMS:
+            return None
+        position = flat_index(store.at, store.buffer.type.shape)
+        row_stride, (corner,) = stride_of(position, m), finish(strip.start, panel.start)
+        assert isinstance(corner, Store)
+        return (
+            (Address(corner.buffer, corner.at), row_stride)
+            if row_stride is not None and stride_of(position, n) == 1
+            else None
+        )
+
+    def epilogue(self, sums: Buffer, rows: Part, columns: Part, finish: Finish, first: Size | None = None) -> Body:
+        """The loops that `finish` the `sums` of these rows and columns, which start at column `first`, or with these."""
         row_loop, m = rows.each("mm")
         column_loop, n = columns.each("nn")
-        load = Load(self.of.result, sums, (m - rows.start, n - columns.start))
+        load = Load(self.of.result, sums, (m - rows.start, n - (columns.start if first is None else first)))
         body = (load, *finish(m, n))
         return enclose([row_loop, _in_steps(column_loop, self.tile.columns, self.n)], body)
 

@@ -154,13 +154,12 @@ class _Side:
         terms, term = self.product.sides[2], first_term + self.loaded[0]
         position = minimum(self.tile.size * self.width + self.loaded[1], self.length - 1)
         m, n = (position, 0) if self.axis == 0 else (0, position)
-        load = self.product.read(self.operand, m, n, minimum(term, terms - 1))
-        load = load._replace(result=Temp(load.result.dtype))
-        body, value = list[Statement]([load]), load.result
+        element = self.product.read(self.operand, m, n, minimum(term, terms - 1))
+        body, value = list[Statement](element.body), element.value
         if terms % _SIDE != 0:
             exists, value = Temp(BOOL), Temp(value.dtype)
             body.append(Position(exists, maximum(minimum(terms - term, 1), 0)))
-            body.append(Compute(value, elementwise.select, (exists, load.result, Constant(0, value.dtype))))
+            body.append(Compute(value, elementwise.select, (exists, element.value, Constant(0, value.dtype))))
         return enclose([self.each], [*body, Store(self.arriving, (self.own,), value)])
 
     def publish(self) -> Body:

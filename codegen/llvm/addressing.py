@@ -56,6 +56,12 @@ def _load_text(type: Type, pointer: Val) -> str:
     return f"load {type}, {pointer}, align {type.bits // 8}"
 
 
+def prefetch(pointer: Val, is_near: bool) -> None:
+    """Ask for a cache line, in the first-level cache if it `is_near` and else in the second."""
+    hints = [pointer.f.constant(I32, n) for n in (0, 3 if is_near else 2, 1)]  # for reading, its locality, as data
+    pointer.f.call("llvm.prefetch.p0", VOID, pointer, *hints)
+
+
 class Addressing:
     """Knows the value of every symbol, and which earlier loads still hold."""
 
@@ -164,9 +170,8 @@ class Addressing:
     def prefetch(self, buffer: Buffer, at: Size, is_near: bool) -> None:
         """Ask for the cache lines that the lanes' elements are in."""
         nbytes = buffer.type.dtype.itemsize * (self.lanes.width if self.lanes else 1)
-        hints = [self.f.constant(I32, n) for n in (0, 3 if is_near else 2, 1)]  # for reading, its locality, as data
         for offset in range(0, nbytes, ALIGNMENT):
-            self.f.call("llvm.prefetch.p0", VOID, self.pointer(buffer, at).at(offset), *hints)
+            prefetch(self.pointer(buffer, at).at(offset), is_near)
 
     def read(self, buffer: Buffer, pointer: Val, count: int) -> Val:
         """`count` neighbouring elements of `buffer`, in the type that they have in memory."""

@@ -343,13 +343,14 @@ def whole_loop(over: Counter) -> Loop:
     return Loop(over, over.limit, ())
 
 
-def if_positive(size: Size, body: Iterable[Statement]) -> Body:
-    """Statements that run `body` if `size > 0`. There is no test if the bounds of `size` prove that."""
-    if bounds_of(size)[0] > 0:
-        return tuple(body)
+def if_positive(size: Size, body: Iterable[Statement], otherwise: Iterable[Statement] = ()) -> Body:
+    """Statements that run `body` if `size > 0`, and else `otherwise`. There is no test if the bounds decide that."""
+    low, high = bounds_of(size)
+    if low > 0 or high <= 0:
+        return tuple(body) if low > 0 else tuple(otherwise)
     value, is_positive = Temp(INT64), Temp(BOOL)
     test = Position(value, size), Compute(is_positive, less, (Constant(0, INT64), value))
-    return *test, If(is_positive, tuple(body))
+    return *test, If(is_positive, tuple(body), tuple(otherwise))
 
 
 def index_symbols(index: Index) -> frozenset[Symbol]:

@@ -1,32 +1,35 @@
 """Matrix products that are large enough to run in register tiles, and the elementwise work that can join them.
 
-Such a product has no loops until its target tiles it. It is kept as two loads, whose indices say where the operands'
-elements are, and an epilogue: the statements that run on each finished sum. At first that is one store, and fusion
-appends to it.
+Such a product has no loops until its target tiles it. It is kept as two *factors*, the statements that give one element
+of each operand, and an epilogue: the statements that run on each finished sum. At first that is one store, and fusion
+appends to it. A factor is most often one load. If the operand is stored narrow, as quantized weights are, it also has a
+*prologue*, which widens each element on its way into a tile.
 """
 
 import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusetrace.codegen.loop_ir.costs import SHORT_AXIS, estimate
 from fusetrace.codegen.loop_ir.dependence import Footprint
 from fusetrace.codegen.loop_ir.loops import (
+    Address,
     Body,
     Buffer,
     Compute,
     Counter,
     Load,
+    Scalar,
     Store,
     Temp,
     counter,
     enclose,
-    substitute_index,
     whole_loop,
 )
 from fusetrace.codegen.loop_ir.nests import Nest
-from fusetrace.codegen.loop_ir.traversal import same_level
+from fusetrace.codegen.loop_ir.traversal import same_level, substitute_body
 from fusetrace.ir.graph import Constant, Op
 from fusetrace.ir.layout import flat_index, split_index
 from fusetrace.ir.ops import elementwise
@@ -37,6 +40,28 @@ from fusetrace.ir.types import FLOAT32, FLOAT64, ArrayType
 _LEAST_TILED = 2048  # multiply-adds; a smaller product does not repay packing
 
 
+class Factor(NamedTuple):
+    """Straight statements that set `value` to one element of an operand."""
+
+    body: Body
+    value: Scalar
+
+    @property
+    def has_prologue(self) -> bool:
+        """Whether there is more to it than one load."""
+        return len(self.body) > 1
+
+    @property
+    def load(self) -> Load:
+        """The load of its largest array, which decides the order in which it is best read."""
+        return max((s for s in self.body if isinstance(s, Load)), key=lambda s: estimate(s.buffer.type.size))
+
+    @property
+    def address(self) -> Address:
+        """Where that load reads."""
+        return Address(self.load.buffer, self.load.at)
+
+
 @dataclass(eq=False)
 class TiledProduct:
     """`result = sum(left * right)` over `summed`, then `epilogue`, for every batch, row and column."""
@@ -45,8 +70,8 @@ class TiledProduct:
     rows: tuple[Counter, ...]
     columns: tuple[Counter, ...]
     summed: tuple[Counter, ...]
-    left: Load
-    right: Load
+    left: Factor
+    right: Factor
     result: Temp
     epilogue: Body
     ops: Sequence[Op]
@@ -63,33 +88,38 @@ class TiledProduct:
             values |= zip(side, split_index(position, tuple(c.limit for c in side)))
         return values
 
-    def read(self, operand: Load, m: Size = 0, n: Size = 0, k: Size = 0) -> Load:
-        """The load of an operand at a row, column and term."""
-        return operand._replace(at=substitute_index(operand.at, self.at(m, n, k)))
+    @property
+    def footprint(self) -> Footprint:
+        """What the factors and the epilogue touch."""
+        return Footprint([*self.left.body, *self.right.body, *self.epilogue])
 
-    def strides(self, operand: Load, terms: int | None = None) -> list[Size | None]:
+    def read(self, operand: Factor, m: Size = 0, n: Size = 0, k: Size = 0) -> Factor:
+        """An operand at a row, column and term."""
+        return operand._replace(body=substitute_body(operand.body, self.at(m, n, k)))
+
+    def strides(self, operand: Factor, terms: int | None = None) -> list[Size | None]:
         """The operand's strides along rows, columns, and all terms or the first so many."""
         m, n, k = self.sides
         sides = [counter("m", m), counter("n", n), counter("k_", terms or k)]
-        address = flat_index(self.read(operand, *[c.size for c in sides]).at, operand.buffer.type.shape)
-        return [stride_of(address, c) for c in sides]
+        buffer, at = self.read(operand, *[c.size for c in sides]).address
+        return [stride_of(flat_index(at, buffer.type.shape), c) for c in sides]
 
     def is_symmetric(self) -> bool:
         """Whether one operand is the other's transpose, as in `a.T @ a`."""
         m, n, k = self.sides
         position, term = counter("m", m).size, counter("k_", k).size
         left, right = self.read(self.left, m=position, k=term), self.read(self.right, n=position, k=term)
-        return m == n and (left.buffer, left.at) == (right.buffer, right.at)
+        return m == n and left.address == right.address and not (left.has_prologue or right.has_prologue)
 
     def as_loops(self) -> Body:
         """What this product means, as plain loops. Dumps and the verifier see it so; a target tiles it instead."""
         dtype = self.result.dtype
-        left, right, term = Temp(dtype), Temp(dtype), Temp(dtype)
+        term = Temp(dtype)
         total = Buffer(ArrayType(dtype, ()), "local")
         adding: Body = (
-            self.left._replace(result=left),
-            self.right._replace(result=right),
-            Compute(term, elementwise.product, (left, right)),
+            *self.left.body,
+            *self.right.body,
+            Compute(term, elementwise.product, (self.left.value, self.right.value)),
             Store(total, (), term, elementwise.add, frozenset(self.summed), Constant(0, dtype)),
         )
         summing = enclose([whole_loop(c)._replace(role="reduce") for c in self.summed], adding)
@@ -121,7 +151,7 @@ class TiledProduct:
     def can_take(self, epilogue: Nest) -> bool:
         """Whether `epilogue` may run on each tile as soon as it is done."""
         footprint = Footprint(epilogue.body)
-        if Footprint([self.left, self.right]).depends_on(footprint):
+        if Footprint(self.left.body + self.right.body).depends_on(footprint):
             return False
         return Footprint(self.epilogue).conflict(footprint, operator.eq) is None
 

@@ -7,7 +7,7 @@ from the truth, the program reserves a *block* for the buffer once it knows the 
 
 from collections.abc import Collection
 
-from fusetrace.codegen.loop_ir.loops import ALIGNMENT, Buffer, changing_symbols, defined
+from fusetrace.codegen.loop_ir.loops import ALIGNMENT, Buffer, Counter, changing_symbols, defined
 from fusetrace.ir.errors import InternalError
 from fusetrace.ir.scopes import upper_bound
 from fusetrace.ir.sizes import Size, Symbol, ceil_div
@@ -20,7 +20,9 @@ def fixed_room(nbytes: Size) -> Size | None:
     if isinstance(nbytes, int) or not (changing := changing_symbols(nbytes := defined(nbytes))):
         return nbytes
     room = upper_bound(nbytes, changing)
-    return room if isinstance(room, int) and room <= _MOST_ROOM else None
+    if isinstance(room, int):
+        return room if room <= _MOST_ROOM else None
+    return room if all(isinstance(symbol, Counter) for symbol in changing) else None  # some step reaches that bound
 
 
 def padded_bytes(buffer: Buffer, over: Collection[Symbol] = ()) -> Size:

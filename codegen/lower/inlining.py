@@ -29,6 +29,7 @@ from fusetrace.codegen.loop_ir.products import is_tiled
 from fusetrace.codegen.routines import ROUTINES
 from fusetrace.ir.graph import Constant, Op, Operand, is_literal
 from fusetrace.ir.layout import strides_of
+from fusetrace.ir.narrow_values import widened_values
 from fusetrace.ir.ops.contraction import ContractParams, contract
 from fusetrace.ir.ops.elementwise import Elementwise
 from fusetrace.ir.ops.indexing import ConcatenateParams, concatenate, gather
@@ -54,7 +55,7 @@ class Reader(NamedTuple):
 
     nest: int  # the position of the operation that the nest belongs to
     route: int  # identifies the views between the value and the nest
-    needs_memory: bool = False  # a tiled product takes only plain loads
+    needs_memory: bool = False  # a tiled product takes only plain loads, or narrow ones that it widens
 
 
 class Overwrite(NamedTuple):
@@ -142,6 +143,7 @@ class _Chooser:
             op.result: n for n, op in enumerate(ops) if op.primitive is contract and is_tiled(op)
         }
         self.product_positions = list(self.products.values())
+        self.widened = widened_values(ops)
         self.users = collections.Counter(x for op in ops for x in set(op.operands))
         self.costs = _recomputation_costs(ops, self.users)
         self.readers: dict[Operand, Readers] = {x: {} for x in self.costs}  # of all that can be inlined
@@ -169,22 +171,28 @@ class _Chooser:
         """Charge `op` to the nests of its `readers`, which thereby become readers of its operands."""
         cost, seams = op.primitive.cost, 0 if is_stored else _seams(op)
         may_inline_operands = not self.readers.keys().isdisjoint(op.operands)
+        is_in_prologue = not is_stored and op.result in self.widened
         for reader, demand in readers.items():
             self.nest_code_sizes[reader.nest] += cost
             self.nest_seams[reader.nest] += seams
             if not may_inline_operands:
                 continue
             for operand, next_reader, next_demand in _operand_readers(op, reader, demand, is_stored):
+                if is_in_prologue and next_reader.needs_memory and operand not in self.widened:
+                    # What comes before is inlined if it is cheap enough to repeat for several blocks of the product.
+                    next_reader = next_reader._replace(needs_memory=False)
+                    next_demand = Demand(2 * estimate(operand.type.size))
                 if operand in self.readers:
                     self.readers[operand][next_reader] = next_demand
 
     def must_store(self, op: Op, readers: Readers) -> bool:
         """Whether inlining `op` would be wrong, or would give a reader that needs memory none."""
         last_read = max(reader.nest for reader in readers)
+        suits_product = op.result in self.widened or self.keeps_strides(op)
         return (
             op.result in self.forced
             or any(self.overwritten[x].position < last_read for x in op.operands if x in self.overwritten)
-            or (any(reader.needs_memory for reader in readers) and not self.keeps_strides(op))
+            or (any(reader.needs_memory for reader in readers) and not suits_product)
         )
 
     def keeps_strides(self, op: Op) -> bool:
@@ -211,6 +219,8 @@ class _Chooser:
     def pays_to_store(self, op: Op, readers: Readers) -> bool:
         """Whether a buffer is cheaper than computing `op` in each reader, in run time or in code size."""
         if op.primitive.is_view or op.primitive in (iota, count):
+            return False
+        if op.result in self.widened and all(reader.needs_memory for reader in readers):
             return False
         nests = {reader.nest for reader in readers}
         if any(self.nest_code_sizes[nest] > KERNEL_LIMIT // 3 for nest in nests):

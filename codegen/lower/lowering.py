@@ -24,20 +24,9 @@ from typing import NamedTuple, TypeAlias
 
 from fusetrace.codegen.loop_ir.control import Control, Fence
 from fusetrace.codegen.loop_ir.dependence import Footprint, same_element_only
-from fusetrace.codegen.loop_ir.loops import (
-    Address,
-    Buffer,
-    Call,
-    Check,
-    Counter,
-    Index,
-    Load,
-    Store,
-    Temp,
-    index_symbols,
-)
+from fusetrace.codegen.loop_ir.loops import Address, Buffer, Call, Check, Counter, Index, Store, Temp, index_symbols
 from fusetrace.codegen.loop_ir.nests import Nest, arrange, span
-from fusetrace.codegen.loop_ir.products import TiledProduct, is_tiled, last_run
+from fusetrace.codegen.loop_ir.products import Factor, TiledProduct, is_tiled, last_run
 from fusetrace.codegen.lower import blocks
 from fusetrace.codegen.lower.blocks import Block
 from fusetrace.codegen.lower.counters import row_at, step_counter, without_indices
@@ -256,14 +245,19 @@ class _Lowering:
         sizes = labels.sizes(*op.operands)
         every = labels.out + labels.summed
         e, counters, index = self.begin(tuple(sizes[label] for label in every))
-        term = e.run(product_term(e, op, dict(zip(every, index))))
-        buffer, at = self.buffers[op.result], index[: len(labels.out)]
+        positions, buffer, at = dict(zip(every, index)), self.buffers[op.result], index[: len(labels.out)]
         if not is_tiled(op):
-            e.body.append(_reduction(buffer, at, term, "add", counters))
+            e.body.append(_reduction(buffer, at, e.run(product_term(e, op, positions)), "add", counters))
             self.finish(e, counters, op)
             return
-        loads = [s for s in e.body if isinstance(s, Load)]
-        left, right = loads if len(loads) == 2 else loads * 2  # one load serves both sides if they are equal
+
+        def factor(x: Operand, own: Sequence[int]) -> Factor:
+            part = self.begin(())[0]
+            value = part.element(x, tuple(positions[label] for label in own))
+            e.ops |= part.ops
+            return Factor(tuple(part.body), value)
+
+        left, right = map(factor, op.operands, labels)
         named = dict(zip([label for label in every if sizes[label] != 1], counters))
         kept = [label for label in labels.out if label in named]
         rows = tuple(named[label] for label in kept if label not in labels.right)

@@ -137,8 +137,7 @@ def _nodes(steps: Sequence[Step], setting: _Setting) -> list[_Node]:
         elif isinstance(step, Control):
             items.append(_control(step, setting))
         elif isinstance(step, TiledProduct):
-            footprint = Footprint([step.left, step.right, *step.epilogue])
-            items.append(_Node(footprint, 0, PARALLEL_COST, list(step.ops), step, reason="a product starts one"))
+            items.append(_Node(step.footprint, 0, PARALLEL_COST, list(step.ops), step, reason="a product starts one"))
         else:
             leaf = _leaf(step, setting.arguments)
             if step in repeated:

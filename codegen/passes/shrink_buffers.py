@@ -5,10 +5,21 @@ import functools
 import math
 from collections.abc import Container, Sequence
 
-from fusetrace.codegen.loop_ir.loops import Body, Buffer, Index, Indirect, Load, Path, Statement, Store, index_symbols
+from fusetrace.codegen.loop_ir.loops import (
+    Body,
+    Buffer,
+    Index,
+    Indirect,
+    Load,
+    Path,
+    Statement,
+    Store,
+    changing_symbols,
+    index_symbols,
+)
 from fusetrace.codegen.loop_ir.traversal import accesses, merged_after_branches, readdress, walk
 from fusetrace.ir.layout import flat_index
-from fusetrace.ir.sizes import Size, Symbol, atoms_of, bounds_of, substitute, symbols_of
+from fusetrace.ir.sizes import Size, Symbol, atoms_of, bounds_of, substitute
 from fusetrace.ir.types import ArrayType
 
 Access = tuple[Statement, Index, Path]  # a statement, its index into some buffer, and the loops around it
@@ -101,7 +112,7 @@ def _shrink(positions: list[Size], size: Size, outer: set[Symbol]) -> tuple[Size
     inner = [substitute(position, dict.fromkeys(outer, 0)) for position in positions]
     offsets = {position - part for position, part in zip(positions, inner)}
     low, high = min(bounds_of(part)[0] for part in inner), max(bounds_of(part)[1] for part in inner)
-    if len(offsets) > 1 or not symbols_of(offsets.pop()) <= outer or high == math.inf:
+    if len(offsets) > 1 or not changing_symbols(offsets.pop()) <= outer or high == math.inf:
         return size, positions
     return int(high - low) + 1, [part - int(low) for part in inner]
 

@@ -64,7 +64,7 @@ def _loops(code: Body | TiledProduct) -> Body:
     if not isinstance(code, TiledProduct):
         return code
     counters = code.batch + code.rows + code.columns + code.summed
-    return enclose([whole_loop(c) for c in counters], (code.left, code.right, *code.epilogue))
+    return enclose([whole_loop(c) for c in counters], (*code.left.body, *code.right.body, *code.epilogue))
 
 
 def _bytes(buffer: Buffer, extents: Shape) -> Bytes:

@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from fusetrace.ir.builder import Builder, cut
 from fusetrace.ir.graph import Graph, Operands
+from fusetrace.ir.narrow_values import widening_of_weights
 from fusetrace.ir.params import Params, replace_params
 from fusetrace.ir.scopes import bound_in
 from fusetrace.ir.transforms.split import split
@@ -65,9 +66,8 @@ def hoist(b: Builder, xs: Operands, params: Loop) -> tuple[Operands, Loop]:
     """
     body, count = params.body, params.constants
     varies = [n >= count for n in range(len(xs))]
-    halves = body.recall(
-        split, varies, [True] * len(body.outputs), is_linear=False, index=next(iter(bound_in(params)), None)
-    )
+    index, staying = next(iter(bound_in(params)), None), body.recall(widening_of_weights, count)
+    halves = body.recall(split, varies, [True] * len(body.outputs), is_linear=False, index=index, staying=staying)
     if not halves.early.ops:
         return xs, params
     residuals = b.inline(halves.early, xs[:count])

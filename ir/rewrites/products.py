@@ -105,3 +105,23 @@ def sum_of_products(b: Rewriter, _: Primitive, x: Operand, combine: str, axes: t
         return None
     out = tuple(axis for axis in range(len(x.shape)) if axis not in axes)
     return b.emit(contract, first.operands[0], second.operands[0], labels=Labels(left, right, out))
+
+
+@reordering(contract)
+def late_normalization(b: Rewriter, _: Primitive, x: Operand, y: Operand, labels: Labels) -> Operand | None:
+    """`(np.exp(s) / total[:, None]) @ v` is `np.exp(s) @ v / total[:, None]`, if that divides far fewer elements."""
+    quotient = b.only_made_for(x, elementwise.divide)
+    spread = quotient and b.made_by(quotient.operands[1], movement.broadcast)
+    if not (quotient and spread and b.made_by(quotient.operands[0], elementwise.exp)) or x.dtype not in (
+        FLOAT32,
+        FLOAT64,
+    ):
+        return None
+    own, shape = [labels.left[axis] for axis in BroadcastParams.of(spread).axes], contract.infer(x, y, labels).shape
+    axes = tuple(labels.out.index(label) for label in own if label in labels.out)
+    is_fewer = proved_negative(2 * product(shape) - x.type.size) is not False
+    has_terms = proved_negative(-_work(labels.sizes(x, y), labels.summed))  # else the result is 0, and not 0 / 0
+    if len(axes) < len(own) or list(axes) != sorted(axes) or not is_fewer or not has_terms:
+        return None
+    sums = b.emit(contract, quotient.operands[0], y, labels=labels)
+    return b.emit(elementwise.divide, sums, b.emit(movement.broadcast, spread.operands[0], shape=shape, axes=axes))

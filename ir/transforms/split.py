@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fusetrace.ir.builder import Builder, pick
-from fusetrace.ir.graph import Flags, Graph, Operands, Params, Primitive
+from fusetrace.ir.graph import Flags, Graph, Op, Operands, Params, Primitive
 from fusetrace.ir.ops import movement
 from fusetrace.ir.ops.indexing import GatherParams, SliceParams
 from fusetrace.ir.passes.dead_code import remove_dead_code
@@ -59,7 +59,13 @@ class _PartialEvaluator(Splitter):
     ) -> None:
         super().__init__(memory or default_memory(), within is not None, within.lends if within else True)
         self.is_linear = is_linear
+        self.staying: frozenset[Op] = frozenset()  # late, whatever they depend on
         self.bound.update(late_symbols)  # the symbols of the late graph, to which its own bindings are added
+
+    def replay(self, op: Op, operands: Operands) -> Operands:
+        return (
+            self.apply_late(op.primitive, operands, op.params) if op in self.staying else super().replay(op, operands)
+        )
 
     def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:
         late = [x in self.late for x in operands]
@@ -81,17 +87,19 @@ def split(
     index: Local | None = None,
     within: Enclosure | None = None,
     memory: int | None = None,
+    staying: frozenset[Op] = frozenset(),
 ) -> Split:
     """Split `graph` at its `late` parameters. The `forced` outputs come from the late graph in any case.
 
     If the late graph `is_linear`, regions are split too, so that it can be transposed. If not, regions and
     effects all stay late, so that the early graph is safe to run when the whole would not have run.
-    So does all that mentions the loop's `index`.
+    So does all that mentions the loop's `index`, and what is `staying`.
 
     The halves of a body `within` a region share no symbol but its index. Loops may save about `memory` bytes.
     """
     b = _PartialEvaluator(is_linear, [index] if index else [], memory, within)
     arguments = [(b if flag else b.early).param(x.type, x.name) for x, flag in zip(graph.params, late, strict=True)]
+    b.staying = staying
     b.late.update(b.params)
     b.stable.update(pick(arguments, within.stable) if within else ())
     outputs = b.inline(graph, arguments)

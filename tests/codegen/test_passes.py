@@ -487,8 +487,8 @@ def a_large_product_runs_in_a_microkernel(plan):
 def plain_loops(product, *_):
     """A product whose operands are read and whose epilogue runs, with no tiles."""
     counters = product.batch + product.rows + product.columns
-    terms = enclose([whole_loop(c) for c in product.summed], [product.left, product.right])
-    first = Load(product.result, product.left.buffer, (0, 0))
+    terms = enclose([whole_loop(c) for c in product.summed], product.left.body + product.right.body)
+    first = Load(product.result, product.left.load.buffer, (0, 0))
     return [enclose([whole_loop(c) for c in counters], [*terms, first, *product.epilogue])]
 
 

@@ -119,7 +119,7 @@ def fill(buffer, loop):
 @pytest.mark.parametrize("function", [fill, ft.grad(fill)])
 def test_writes_in_a_loop_are_in_place(function, loop, monkeypatch):
     def work(n):
-        return plan(optimize(trace(function, (np.zeros(n), loop), {}).graph), [], host()).run_cost
+        return plan(optimize(trace(function, (np.zeros(n), loop), {}).graph), [], host(), {}).run_cost
 
     monkeypatch.setattr(Launch, "may_be_long", False)  # or else a kernel that polls for Ctrl-C counts as endless
     assert work(1000) < 12 * work(100)

@@ -1,0 +1,234 @@
+"""Finds the columns that a triangular mask hides, so that a block of rows can stop short of them.
+
+The elements past a diagonal are *hidden* if every sink would give the same result without them. Interval arithmetic
+proves that, with one range for all of them:
+
+    select(mask, s, -inf)   is -inf there, which no maximum notices
+    exp(s - max)            is 0, and so adds nothing to the sum
+    e / sum                 is 0, and so adds nothing to the product with `v`
+
+A mask of -1e9 hides only scores that are far smaller than that, and 0 times an infinity in `v` is not 0. So the proof
+assumes that the operands of the products are at most `LARGEST`, and the program takes all columns if they are not.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fusetrace.codegen.graph_passes.blocking.axes import Axes, can_follow, operand_axes
+from fusetrace.codegen.graph_passes.blocking.chains import Sink, Sweep
+from fusetrace.codegen.graph_passes.intervals import EITHER, FALSE, TRUE, Range
+from fusetrace.codegen.lower.inlining import summed_size
+from fusetrace.ir.graph import Constant, Op, Operand
+from fusetrace.ir.ops import elementwise, movement
+from fusetrace.ir.ops.contraction import contract
+from fusetrace.ir.ops.movement import SizeParams
+from fusetrace.ir.sizes import Size, Symbol, bounds_of, proved_negative, stride_of, substitute
+from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, INT64, Array
+
+LARGEST = 1024.0
+_ANY, _ZERO, _LOWEST = Range(-math.inf, math.inf), Range(0, 0), Range(-math.inf, -math.inf)
+_DEEPEST = 160  # operations between a sink and the mask
+_ROW, _COLUMN = Symbol("row"), Symbol("column")
+
+
+class Diagonal(NamedTuple):
+    """The elements with `column > row + offset` are hidden, if no element of the `bounded` arrays exceeds `LARGEST`."""
+
+    offset: Size
+    bounded: list[Operand]
+
+
+def diagonals_of(array: Array) -> Array | None:
+    """The value on each diagonal of a matrix, from the bottom left, if no diagonal has two. Leading axes of 1 aside."""
+    if array.ndim < 2 or min(array.shape[-2:]) < 2 or array.size != math.prod(array.shape[-2:]):
+        return None
+    matrix = array.reshape(array.shape[-2:])
+    bits = matrix.view(f"u{array.itemsize}") if array.itemsize <= 8 else matrix
+    is_constant = all(np.array_equal(above[:-1], below[1:]) for above, below in itertools.pairwise(bits))
+    return np.concatenate([matrix[:0:-1, 0], matrix[0]]) if is_constant else None
+
+
+def find_diagonal(sweep: Sweep) -> Diagonal | None:
+    """The diagonal past which all is hidden from the sinks of `sweep`."""
+    chain = sweep.chain
+    sinks = [sink for sink in chain.sinks if sink in sweep.sinks or chain.is_repeated(sink)]
+    survey = _Proof(sweep, 0)
+    for sink in sinks:
+        survey.of_member(sink, is_hidden=True)
+    for offset in sorted(survey.offsets, key=lambda offset: bounds_of(offset)[0]):
+        proof = _Proof(sweep, offset)
+        if proved_negative(offset) is False and all(map(proof.ignores_hidden, sinks)):
+            return Diagonal(offset, list(proof.bounded))
+    return None
+
+
+class _Proof:
+    """The ranges of values in two regions: the hidden one, and the *edge*, which is the last diagonal before that."""
+
+    def __init__(self, sweep: Sweep, offset: Size) -> None:
+        self.sweep, self.chain, self.offset = sweep, sweep.chain, offset
+        self.offsets: dict[Size, None] = {}  # of the diagonals that it has met, as an ordered set
+        self.bounded: dict[Operand, None] = {}
+        self.known: dict[tuple[Operand, Axes, bool], Range] = {}
+        self.depth = 0
+
+    def of_member(self, sink: Sink, is_hidden: bool) -> Range:
+        axes = tuple(None if size == 1 else axis for axis, size in enumerate(self.chain.shape))
+        return self.of(sink.member, axes, is_hidden)
+
+    def ignores_hidden(self, sink: Sink) -> bool:
+        hidden = self.of_member(sink, is_hidden=True)
+        if sink.combine == "maximum":
+            is_below_edge = hidden.high <= self.of_member(sink, is_hidden=False).low and hidden.high < math.inf
+            return hidden == _LOWEST or (is_below_edge and self.chain.columns not in sink.result)
+        for x, axes in zip(sink.op.operands, sink.operands):
+            is_factor = not {self.chain.rows, self.chain.columns} <= set(axes)
+            if is_factor and not self.bound(x) and self.chain.columns in axes:
+                return False
+        return sink.combine == "add" and hidden == _ZERO
+
+    def bound(self, x: Operand) -> bool:
+        """Assume that `x` is at most `LARGEST`, if it is known before the loop and can thus be tested."""
+        if x in self.sweep.waiting or x in self.chain.members:
+            return False
+        self.bounded[x] = None
+        return True
+
+    def of(self, x: Operand, axes: Axes, is_hidden: bool) -> Range:
+        if (key := (x, axes, is_hidden)) not in self.known:
+            self.depth += 1
+            found = self.compute(*key) if self.depth < _DEEPEST else _ANY
+            self.known[key] = EITHER if found == _ANY and x.dtype == BOOL else found
+            self.depth -= 1
+        return self.known[key]
+
+    def compute(self, x: Operand, axes: Axes, is_hidden: bool) -> Range:
+        if x.dtype not in (BOOL, FLOAT32, FLOAT64):
+            return _ANY
+        if isinstance(x, Constant):
+            return self.of_constant(x.array, axes, is_hidden)
+        for sink in self.chain.sinks:
+            if sink.op.result is x:  # a row's maximum is at least its element on the edge
+                is_of_row = sink.combine == "maximum" and sink.result == axes and self.chain.columns not in axes
+                return Range(self.of_member(sink, is_hidden=False).low, math.inf) if is_of_row else _ANY
+        op = self.chain.producers.get(x)
+        if op is None or not can_follow(op):
+            return _ANY
+        if op.primitive is contract:
+            most = bounds_of(summed_size(op))[1] * LARGEST**2
+            return Range(-most, most) if x in self.chain.members and all(map(self.bound, op.operands)) else _ANY
+        if op.operands[0].dtype == INT64 and op.primitive in (elementwise.less, elementwise.less_equal):
+            return self.of_comparison(op, axes, is_hidden)
+        operands = list(zip(op.operands, operand_axes(op, axes)))
+        ranges = [self.of(y, own, is_hidden) for y, own in operands]
+        if op.primitive.is_view:
+            return ranges[0]
+        # An infinity or a NaN that a whole row shares spoils the row's results anyway, so it may pass for finite.
+        ranges = [_finite(r) if self.is_shared_by_row(*y) and r.low < r.high else r for r, y in zip(ranges, operands)]
+        found = _RULES[op.primitive.name](*ranges) if op.primitive.name in _RULES else _ANY
+        is_exact = op.primitive is not elementwise.convert or x.dtype != BOOL
+        return found if is_exact and found.low <= found.high else _ANY
+
+    def is_shared_by_row(self, x: Operand, axes: Axes) -> bool:
+        op = self.chain.producers.get(x)
+        is_broadcast = op is not None and op.primitive is movement.broadcast
+        return op is not None and is_broadcast and self.chain.columns not in operand_axes(op, axes)[0]
+
+    def of_constant(self, array: Array, axes: Axes, is_hidden: bool) -> Range:
+        if axes[-2:] == (self.chain.rows, self.chain.columns) and (values := diagonals_of(array)) is not None:
+            main = array.shape[-2] - 1
+            self.offsets |= {int(n) - main: None for n in np.flatnonzero(values != values[-1])[-1:]}
+            edge = main + self.offset if isinstance(self.offset, int) else -1
+            array = values if edge < 0 else values[edge + 1 :] if is_hidden else values[edge : edge + 1]
+        return Range(float(array.min()), float(array.max())) if array.size and not np.isnan(array).any() else _ANY
+
+    def of_comparison(self, op: Op, axes: Axes, is_hidden: bool) -> Range:
+        """A test of positions, such as `np.arange(n) <= np.arange(n)[:, None]`."""
+        a, b = (self.position(x, own) for x, own in zip(op.operands, operand_axes(op, axes)))
+        if a is None or b is None:
+            return EITHER
+        gap = a - b - (op.primitive is elementwise.less_equal)  # it holds where this is negative
+        slope, rest = stride_of(gap, _COLUMN), substitute(gap, {_ROW: 0, _COLUMN: 0})
+        if slope not in (1, -1) or stride_of(gap, _ROW) != -slope:
+            return EITHER
+        self.offsets[-rest - 1 if slope == 1 else rest] = None
+        past = 1 + Symbol("past").size if is_hidden else 0
+        holds = proved_negative(slope * (self.offset + past) + rest)
+        return EITHER if holds is None else TRUE if holds else FALSE
+
+    def position(self, x: Operand, axes: Axes, depth: int = 8) -> Size | None:
+        """An integer array as a polynomial in the row and the column, if it is one."""
+        along = {self.chain.rows: _ROW.size, self.chain.columns: _COLUMN.size}
+        if isinstance(x, Constant):
+            return None if x.shape else int(x.array)
+        op = self.chain.producers.get(x)
+        if op is None or not depth:
+            return None
+        if op.primitive in (movement.iota, movement.count):
+            return SizeParams.of(op).size if not axes else None if axes[0] is None else along.get(axes[0])
+        if not (op.primitive in (elementwise.add, elementwise.subtract) or (op.primitive.is_view and can_follow(op))):
+            return None
+        first, *others = (self.position(y, own, depth - 1) for y, own in zip(op.operands, operand_axes(op, axes)))
+        if first is None or not others:
+            return first
+        return None if others[0] is None else first + others[0] * (1 if op.primitive is elementwise.add else -1)
+
+
+_HUGE = 1e300
+
+
+def _finite(a: Range) -> Range:
+    return Range(max(a.low, -_HUGE), min(a.high, _HUGE))
+
+
+def _corners(combine: Callable[[float, float], float]) -> Callable[[Range, Range], Range]:
+    """The rule of an operation that is monotonic in each operand. It knows nothing if the result may be NaN."""
+
+    def rule(a: Range, b: Range) -> Range:
+        corners = [combine(p, q) for p in a for q in b]
+        return _ANY if _ANY in (a, b) or any(map(math.isnan, corners)) else Range(min(corners), max(corners))
+
+    return rule
+
+
+_multiply = _corners(lambda p, q: p * q)
+
+
+def _divide(a: Range, b: Range) -> Range:
+    if a == _ZERO and b != _ANY and b.low < b.high and max(map(abs, b)) == _HUGE:  # by what a row shares
+        return _ZERO
+    return _multiply(a, Range(1 / b.high, 1 / b.low)) if b.low > 0 or b.high < 0 else _ANY
+
+
+def _select(condition: Range, a: Range, b: Range) -> Range:
+    return a if condition == TRUE else b if condition == FALSE else Range(min(a.low, b.low), max(a.high, b.high))
+
+
+def _equal(a: Range, b: Range) -> Range:
+    return FALSE if a.high < b.low or b.high < a.low else TRUE if len({*a, *b}) == 1 else EITHER
+
+
+def _powers(a: Range) -> Iterator[float]:
+    return (math.exp(end) if end < 700 else math.inf for end in a)
+
+
+_RULES: dict[str, Callable[..., Range]] = {
+    "add": _corners(lambda p, q: p + q),
+    "subtract": _corners(lambda p, q: p - q),
+    "multiply": _multiply,
+    "product": lambda a, b: _ZERO if _ZERO in (a, b) else _multiply(a, b),  # a derivative's, in which a zero prevails
+    "divide": _divide,
+    "negative": lambda a: Range(-a.high, -a.low),
+    "exp": lambda a: _ANY if a == _ANY else Range(*_powers(a)),
+    "tanh": lambda a: _ANY if a == _ANY else Range(-1, 1),
+    "convert": lambda a: a,
+    "select": _select,
+    "equal": _equal,
+    "invert": lambda a: Range(1 - a.high, 1 - a.low),
+    "bitwise_and": lambda a, b: Range(min(a.low, b.low), min(a.high, b.high)),
+    "bitwise_or": lambda a, b: Range(max(a.low, b.low), max(a.high, b.high)),
+}
