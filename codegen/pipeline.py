@@ -19,13 +19,12 @@ What each pass before the arena makes is verified in the tests, and is written t
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
-from collections.abc import Mapping
-from fusetrace.codegen.cpu.prepacking import Layout, constant_layouts, pack_constants, pack_invariants
 from fusetrace.codegen.cpu import schedule as cpu
-from fusetrace.codegen.cpu.module import Emitted, emit
+from fusetrace.codegen.cpu.module import Emitted, emit, new_module
+from fusetrace.codegen.cpu.prepacking import Layout, constant_layouts, pack_constants, pack_invariants
 from fusetrace.codegen.cuda import module as cuda_module
 from fusetrace.codegen.cuda import schedule as cuda
 from fusetrace.codegen.graph_passes.blocking import block_products
@@ -34,6 +33,7 @@ from fusetrace.codegen.graph_passes.distribution import distribute_loops
 from fusetrace.codegen.graph_passes.if_conversion import convert_branches
 from fusetrace.codegen.graph_passes.ranges import propagate_ranges
 from fusetrace.codegen.graph_passes.scatters import split_scatters
+from fusetrace.codegen.graph_passes.sparse_updates import sparsify_updates
 from fusetrace.codegen.graph_passes.step_products import hoist_step_products
 from fusetrace.codegen.legalize.complex_values import without_complex
 from fusetrace.codegen.legalize.draws import expand_draws
@@ -83,6 +83,7 @@ GRAPH_PASSES: dict[str, GraphPass] = {
     "hoist_step_products": lambda graph, _: hoist_step_products(graph),
     "transpose_columns": lambda graph, _: transpose_columns(graph),
     "block_products": block_products,
+    "sparsify_updates": lambda graph, target: graph if target.is_gpu else sparsify_updates(graph),
     "split_scatters": lambda graph, target: graph if target.is_gpu else split_scatters(graph),
     "distribute_loops": lambda graph, target: graph if target.is_gpu else distribute_loops(graph),
 }
@@ -198,7 +199,7 @@ class Stages:
         """The LLVM IR."""
         if self.target.is_gpu:
             return Emitted(cuda_module.emit(self.program.kernels, self.target), 0)
-        return emit(self.program, self.target)
+        return emit(self.program, self.target, new_module(self.target))
 
     def loops(self) -> str:
         """The loop IR as text."""

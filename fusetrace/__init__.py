@@ -14,7 +14,8 @@ are the compiler's stages, and are internal.
 
 from fusetrace import _migration_hints, _moved, random, tree
 from fusetrace._export.functions import ImportedFunction, export_function, exporter, import_function
-from fusetrace._export.libraries import LoadedLibrary, compile_library, load_library
+from fusetrace._export.libraries import compile_library
+from fusetrace._export.loaded import LoadedLibrary, load_library
 from fusetrace._export.spec import Spec
 from fusetrace._foreign.opaque import callback, kernel, to_numba
 from fusetrace._inspect.lowered import Lowered, export_to_dot, lower

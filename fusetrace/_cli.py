@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -41,16 +42,19 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
         sub.set_defaults(action=action)
         if name != "cache":
-            sub.add_argument("file", metavar="FILE", help="an exported function")
+            sub.add_argument(
+                "file", nargs="+" if name == "compile" else None, metavar="FILE", help="an exported function"
+            )
             sub.add_argument("--trace", type=int, metavar="N", help="which of the file's traces, counted from 0")
         return sub
 
     inspect = command("inspect", "show a file's signatures and metadata, or a stage of its compilation", _inspect)
     inspect.add_argument("--stage", choices=_STAGES, help="print the program at this stage")
     inspect.add_argument("--html", metavar="PAGE", help="write a page with the IR and the fused groups")
-    compile_ = command("compile", "compile a file to a C library and its header", _compile)
+    compile_ = command("compile", "compile files to one C library and its header", _compile)
     compile_.add_argument("-o", "--output", required=True, metavar="LIB", help="a .so, .a or .o file")
-    compile_.add_argument("--name", default="model", help="of the C function and the header (default: model)")
+    compile_.add_argument("--name", default="model", help="of the header, and of the C functions (default: model)")
+    compile_.add_argument("--weights", metavar="FILE", help="keep the weights in this file, beside the library")
     compile_.add_argument("--target", default="native", help="native, x86-64, x86-64-v2 to v4, or aarch64")
     run = command("run", "run a file on the arrays of .npy or .npz files", _run)
     run.add_argument(
@@ -121,8 +125,18 @@ def _lowered(trace: Frozen) -> Lowered:
 
 
 def _compile(options: argparse.Namespace) -> None:
-    trace = _only(files.load(options.file)[0], options)
-    libraries.write_library(Path(options.output), trace, options.name, options.target)
+    """Of several functions, each is named after its file, and after its trace if that file has several."""
+    functions: dict[str | None, Frozen] = {}
+    for file in options.file:
+        traces = _chosen(files.load(file)[0], argparse.Namespace(file=file, trace=options.trace))
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", Path(file).stem).strip("_")
+        for n, trace in enumerate(traces):
+            if (key := stem if len(traces) == 1 else f"{stem}_{n}") in functions:
+                raise InvalidValueError(f"two functions would be called {options.name}_{key}: rename {file}")
+            functions[key] = trace
+    if len(functions) == 1:
+        functions = {None: functions.popitem()[1]}
+    libraries.write_library(Path(options.output), functions, options.name, options.target, options.weights)
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -136,7 +136,7 @@ def safety_conditions(graphs: Iterable[Graph]) -> list[Size]:
     """
     found: dict[Size, None] = {}
     for graph in graphs:
-        found |= dict.fromkeys(_divisors(tuple(x.shape for x in graph.params)))
+        found |= dict.fromkeys(divisors(tuple(x.shape for x in graph.params)))
         found |= dict.fromkeys(condition for op in graph.ops for condition in conditions_of(op))
     return [condition for condition in found if bounds_of(condition)[0] < 0 and not locals_in(condition)]
 
@@ -144,7 +144,7 @@ def safety_conditions(graphs: Iterable[Graph]) -> list[Size]:
 def conditions_of(op: Op) -> Iterator[Size]:
     """What must not be negative for `op` to be safe. Divisors come first, since the rest may divide by them."""
     shapes = tuple(x.shape for x in op.results)
-    yield from _divisors((*shapes, *op.params.values(), *[symbol.limit for symbol in bound_in(op.params)]))
+    yield from divisors((*shapes, *op.params.values(), *[symbol.limit for symbol in bound_in(op.params)]))
     yield from (size for shape in shapes for size in shape)
     lengths = [param for name, param in op.params.items() if name == "length" and isinstance(param, int | Poly)]
     yield from lengths
@@ -158,7 +158,8 @@ def conditions_of(op: Op) -> Iterator[Size]:
             yield symbol.limit - 1 - int(low)
 
 
-def _divisors(params: tuple[object, ...]) -> Iterator[Size]:
+def divisors(params: tuple[object, ...]) -> Iterator[Size]:
+    """What must not be negative for no size in `params` to divide by zero."""
     atoms = (atom for size in sizes_in(params) for atom in atoms_of(size) if isinstance(atom, Binary))
     return (atom.b - 1 for atom in atoms if atom.operator != "min")
 

@@ -14,6 +14,7 @@ from fusetrace.ir.types import INT64, Array, ArrayType
 from fusetrace.runtime.executable import Compiled, Executable
 from fusetrace.runtime.native.entry import InputWord, PlanWord, ResultWord
 from fusetrace.runtime.native.guards import FIRST_ROW, KINDS, NUMBERED, Guard
+from fusetrace.runtime.native.sizing import Table
 from fusetrace.runtime.overlap import find_overlap
 from fusetrace.runtime.support import NO_FIT, support
 
@@ -30,6 +31,7 @@ class CallMapping:
     scalar_results: frozenset[int]  # the results that become NumPy scalars
     finish: Callable[..., object] | None  # takes the results and then the exposed objects; None if one result is all
     exposed: Sequence[int] = ()  # registers
+    conditions: Sequence[Size] | None = None  # of a shapeless trace, none of which may be negative
 
 
 class CallPlan:
@@ -38,9 +40,17 @@ class CallPlan:
     def __init__(self, executable: Compiled, mapping: CallMapping, run: Callable[..., Any] | None = None) -> None:
         """With `run`, a function of the leaves, the plan only checks the guards and leaves the rest to that."""
         self.executable, self.mapping = executable, mapping
+        if isinstance(executable, Executable):
+            needed = [executable.arena_bytes, *executable.scratch_needs, *[x.nbytes for x in executable.results]]
+            if (most := max(size for size in needed if isinstance(size, int))) > _MOST_BYTES:
+                executable.fail(Status.NO_MEMORY, most)
         self._kept: list[object] = []
         self.words = np.zeros(PlanWord.SIZE, INT64)
-        self.run = run or _CopyingCall(executable, mapping.scalars)
+        self._sizing = Table()
+        if mapping.conditions is not None and not run:
+            self._sizing.bind(_varying_axes(executable, mapping), mapping.conditions, executable.magnitudes)
+        self._word = (lambda size: 0) if run else self._sizing.word  # with `run`, no size is read
+        self.run = run or _CopyingCall(executable, mapping)
         self.words[PlanWord.IRREGULAR] = id(self.run)
         self.words[PlanWord.FAIL] = self._object(executable.fail)
         self.words[PlanWord.FINISH] = self._object(mapping.finish) if mapping.finish else 0
@@ -52,18 +62,22 @@ class CallPlan:
         if not run:
             assert isinstance(executable, Executable)
             addresses = [array.ctypes.data for array in executable.constants]
-            self._list(PlanWord.CONSTANTS, [*addresses, *map(_known, executable.sizes), *[0] * executable.spare_words])
-            needed = [executable.arena_bytes, executable.scratch_bytes, *[x.nbytes for x in executable.results]]
-            if max(needed) > _MOST_BYTES:
-                executable.fail(Status.NO_MEMORY, int(max(needed)))
+            sizes = [self._word(symbol.size) for symbol in executable.symbols]
+            self._list(PlanWord.CONSTANTS, [*addresses, *sizes, *[0] * executable.spare_words])
             self.words[PlanWord.PROGRAM] = executable.address
-            self.words[PlanWord.ARENA_BYTES] = executable.arena_bytes
-            self.words[PlanWord.SCRATCH_BYTES] = executable.scratch_bytes
+            self.words[PlanWord.ARENA_BYTES] = self._word(executable.arena_bytes)
+            self.words[PlanWord.SCRATCH_BYTES] = self._sizing.largest(executable.scratch_needs)
             self.words[PlanWord.IS_LONG] = executable.is_long
-        lengths = [
-            self.words[field + 1] for field in (PlanWord.LEAVES, PlanWord.RESULTS, PlanWord.CONSTANTS, PlanWord.EXPOSED)
-        ]
-        self.words[PlanWord.WORKSPACE] = self.words[PlanWord.GUARDS + 1] + Slot.FIRST_BUFFER + sum(lengths)
+        self._list(PlanWord.SIZING, self._sizing.rows)
+        lists = (
+            PlanWord.GUARDS,
+            PlanWord.SIZING,
+            PlanWord.LEAVES,
+            PlanWord.RESULTS,
+            PlanWord.CONSTANTS,
+            PlanWord.EXPOSED,
+        )
+        self.words[PlanWord.WORKSPACE] = Slot.FIRST_BUFFER + sum(self.words[field + 1] for field in lists)
 
     @property
     def failed_row(self) -> int:
@@ -92,7 +106,7 @@ class CallPlan:
     def _leaf(self, n: int, type: ArrayType) -> list[int]:
         words = {
             InputWord.REGISTER: self.mapping.leaves[n],
-            InputWord.BYTES: -1 if n in self.mapping.scalars else _known(type.nbytes),
+            InputWord.BYTES: -1 if n in self.mapping.scalars else self._word(type.nbytes),
         }
         return [words[field] for field in sorted(words)]
 
@@ -100,8 +114,10 @@ class CallPlan:
         words = {
             ResultWord.DTYPE: self._object(type.dtype),
             ResultWord.NDIM: type.ndim,
-            ResultWord.SHAPE: self._address(map(_known, type.shape)),
-            ResultWord.BYTES: _known(type.nbytes),
+            ResultWord.SHAPE: self._sizing.run(type.shape)
+            if self._sizing.rows
+            else self._address(map(self._word, type.shape)),
+            ResultWord.BYTES: self._word(type.nbytes),
             ResultWord.IS_SCALAR: n in self.mapping.scalar_results,
         }
         return [words[field] for field in sorted(words)]
@@ -134,14 +150,14 @@ class _CopyingCall:
     It copies those, calls the program through a plan with no guards, and copies back the ones that were written.
     """
 
-    def __init__(self, executable: Compiled, scalars: frozenset[int]) -> None:
-        self.executable, self.scalars = executable, scalars
+    def __init__(self, executable: Compiled, mapping: CallMapping) -> None:
+        self.executable, self.scalars, self.conditions = executable, mapping.scalars, mapping.conditions
 
     @cached_property
     def unguarded(self) -> Dispatch:
         guards = [Guard("item", 0, n) for n in range(len(self.executable.inputs))]
         leaves = range(FIRST_ROW, FIRST_ROW + len(guards))
-        mapping = CallMapping(guards, leaves, self.scalars, frozenset(), lambda *results: results)
+        mapping = CallMapping(guards, leaves, self.scalars, frozenset(), lambda *results: results, (), self.conditions)
         return Dispatch(plans=[CallPlan(self.executable, mapping)])
 
     def __call__(self, *leaves: Any) -> Any:
@@ -160,9 +176,16 @@ class _CopyingCall:
                     np.copyto(leaves[n], plain[n])
 
 
-def _known(size: Size) -> int:
-    """A size for a plan's words. Those that vary are never read, and those too large are refused."""
-    return min(size, _MOST_BYTES) if isinstance(size, int) else 0
+def _varying_axes(executable: Compiled, mapping: CallMapping) -> list[tuple[int, int, Size]]:
+    """The register, the number and the size of each axis of an input that no guard fixes."""
+    fixed = {guard.source for guard in mapping.guards if guard.kind == "array"}
+    inputs = [(register, x.shape) for register, x in zip(mapping.leaves, executable.inputs)]
+    return [
+        (register, axis, size)
+        for register, shape in inputs
+        for axis, size in enumerate(shape)
+        if register not in fixed or not isinstance(size, int)
+    ]
 
 
 def _model(type: ArrayType) -> Array:

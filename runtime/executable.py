@@ -4,11 +4,10 @@ The cache's key is the text of the optimized graph, so a hit skips planning as w
 of the plan, such as the size of the arena, is therefore stored beside the object code.
 """
 
-import copy
 import ctypes
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn, cast
 
 import numpy as np
@@ -23,9 +22,8 @@ from fusetrace.ir.ops.checks import CheckParams
 from fusetrace.ir.passes.hooks import dump, is_dumping
 from fusetrace.ir.printer import format_graph
 from fusetrace.ir.scopes import locals_in
-from fusetrace.ir.sizes import Size, substitute
 from fusetrace.ir.types import INT64, Array, ArrayType
-from fusetrace.ir.varying import Values, check_magnitudes, magnitudes, symbols_in
+from fusetrace.ir.varying import magnitudes, symbols_in
 from fusetrace.runtime import cache
 from fusetrace.runtime.externs import address_of
 from fusetrace.runtime.foreign import ForeignTable
@@ -64,6 +62,8 @@ class Compiled:
         """Raise the error that the program's `status` stands for."""
         if status == Status.NO_MEMORY:
             raise OutOfMemoryError(f"cannot allocate {details[0]:,} bytes for the intermediate arrays")
+        if status == Status.BAD_SIZE:
+            raise OutOfMemoryError("the sizes of the arguments make an array too large to index")
         params, source = self._checks[status - Status.FIRST_CHECK]
         raise checks.failure(params, details, source)
 
@@ -80,18 +80,12 @@ class Executable(Compiled):
             cache.write(name, entry := _compile(stages))
         header, _, code = entry.partition(b"\n")
         self.spare_words, self.is_long, lengths, externs, *sizes = json.loads(header)
-        self.arena_bytes, *self._scratch_needs = (decode_size(size, symbols) for size in sizes)
-        self.sizes: list[Size] = [symbol.size for symbol in symbols]
+        self.arena_bytes, *self.scratch_needs = (decode_size(size, symbols) for size in sizes)
         self._foreign = ForeignTable(graph)
         imports = {RUN_TABLE: support().code[RUN_TABLE], FOREIGN_TABLE: self._foreign.address}
         imports |= {symbol: address_of(symbol) for symbol in externs}
         self._code = LoadedCode(list(map(io.BytesIO(code).read, lengths)), [PROGRAM], imports)
         self.address = self._code[PROGRAM]
-
-    @property
-    def scratch_bytes(self) -> Size:
-        """The memory that each thread needs, once the sizes are known."""
-        return max(self._scratch_needs)
 
     def collect(self, results: Sequence[object]) -> list[object]:
         """`results`, with an array in place of each receipt, whose block is then freed."""
@@ -105,21 +99,6 @@ class Executable(Compiled):
             for n in self.handed:
                 _free(int(cast(Array, results[n])[0]))
         return collected
-
-    def at(self, values: Values) -> "Executable":
-        """The same code, with values for the sizes that vary."""
-
-        def known(sizes: Iterable[Size]) -> list[Size]:
-            return [substitute(size, values) for size in sizes]
-
-        check_magnitudes(self.magnitudes, values)
-        fixed = copy.copy(self)
-        fixed.inputs, fixed.results = (
-            [x._replace(shape=tuple(known(x.shape))) for x in types] for types in (self.inputs, self.results)
-        )
-        fixed.arena_bytes, *fixed._scratch_needs = known([self.arena_bytes, *self._scratch_needs])
-        fixed.sizes = known(self.sizes)
-        return fixed
 
 
 def dump_stages(stages: Stages) -> None:

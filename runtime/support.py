@@ -22,6 +22,7 @@ from fusetrace.runtime.native.entry import ENTRY, STATE, TRY_PLANS, State, defin
 from fusetrace.runtime.native.free_list import HANDLER, define_free_list
 from fusetrace.runtime.native.guards import define_guards
 from fusetrace.runtime.native.pool import MOST_THREADS, RESET_POOL, define_pool
+from fusetrace.runtime.native.sizing import define_sizing
 
 NO_FIT = object()  # what a plan gives for a call that it cannot serve
 _METH_VARARGS_AND_KEYWORDS, _METH_FASTCALL = 0x3, 0x80
@@ -120,6 +121,7 @@ def _object_code() -> bytes:
         quota.define_cpu_quota(module)
         define_free_list(module)
         define_guards(module)
+        define_sizing(module)
         define_entry(module)
         cache.write(name, code := machine.object_code(str(module), host))
     return code

@@ -476,7 +476,7 @@ class _Tiling:
         )
 
     def epilogue(self, sums: Buffer, rows: Part, columns: Part, finish: Finish, first: Size | None = None) -> Body:
-        """The loops that `finish` the `sums` of these rows and columns, which start at column `first`, or with these."""
+        """The loops that `finish` these rows and columns. The `sums` start at column `first`, or else with these."""
         row_loop, m = rows.each("mm")
         column_loop, n = columns.each("nn")
         load = Load(self.of.result, sums, (m - rows.start, n - (columns.start if first is None else first)))

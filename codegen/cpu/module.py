@@ -44,33 +44,37 @@ class Emitted(NamedTuple):
         return str(self.module)
 
 
-def emit(program: Program, target: Target) -> Emitted:
-    """The LLVM IR of `program`."""
+def new_module(target: Target) -> Module:
+    """An empty module for programs."""
     bits = 8 * target.vector_bytes
     tuning = f' "tune-cpu"="{target.tuned_for}"' if target.tuned_for else ""
-    module = Module(f'noinline "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"{tuning}', target)
+    return Module(f'noinline "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"{tuning}', target)
+
+
+def emit(program: Program, target: Target, module: Module, prefix: str = "") -> Emitted:
+    """Add `program` to `module`. Programs that share one have a `prefix` on their own names, and share the routines."""
     kernels = program.kernels
     for kernel in kernels:
-        write_kernel(module, kernel, target)
-    pointers = ", ".join(f"ptr @{kernel.name}" for kernel in kernels)
-    module.define("kernels", f"private constant [{len(kernels)} x ptr] [{pointers}]")
+        write_kernel(module, prefix + kernel.name, kernel, target)
+    pointers = ", ".join(f"ptr @{prefix}{kernel.name}" for kernel in kernels)
+    module.define(f"{prefix}kernels", f"private constant [{len(kernels)} x ptr] [{pointers}]")
     has_blocks = bool(program.blocks) or any(fixed_room(x.scratch_bytes) is None for x in program.launches)
-    f = module.function("run.steps" if has_blocks else PROGRAM, I32, [PTR, PTR], exported=not has_blocks)
-    entry = _Entry(f, program, has_blocks)
+    steps = prefix + ("run.steps" if has_blocks else PROGRAM)
+    entry = _Entry(f := module.function(steps, I32, [PTR, PTR], exported=not has_blocks), program, has_blocks, prefix)
     entry.steps(program.steps)
     entry.hand_over(program)
     f.ret(f.constant(I32, Status.OK))
     if has_blocks:
-        _with_blocks(module.function(PROGRAM, I32, [PTR, PTR], exported=True), entry.block_slots)
+        _with_blocks(module.function(prefix + PROGRAM, I32, [PTR, PTR], exported=True), steps, entry.block_slots)
     return Emitted(module, entry.free_slot - entry.first_spare)
 
 
-def _with_blocks(f: builder.Function, slots: Sequence[int]) -> None:
+def _with_blocks(f: builder.Function, steps: str, slots: Sequence[int]) -> None:
     """The entry of a program that has blocks, which it frees however its steps end."""
     blocks = [f.params[1].at(slot, I64) for slot in slots]
     for block in blocks:
         clear(block)
-    status = f.call("run.steps", I32, *f.params)
+    status = f.call(steps, I32, *f.params)
     for block in blocks:
         f.call("free", VOID, block.load(PTR))
     f.ret(status)
@@ -79,8 +83,8 @@ def _with_blocks(f: builder.Function, slots: Sequence[int]) -> None:
 class _Entry:
     """Writes control flow as code, and each straight run of launches as a table."""
 
-    def __init__(self, f: builder.Function, program: Program, has_blocks: bool) -> None:
-        self.f, self.frame = f, f.params[1]
+    def __init__(self, f: builder.Function, program: Program, has_blocks: bool, prefix: str) -> None:
+        self.f, self.frame, self.prefix = f, f.params[1], prefix
         given = [*program.inputs, *program.outputs, *program.constants, *[s.size for s in program.sizes]]
         self.slots: dict[Hashable, int] = {item: slot for slot, item in enumerate(given, Slot.FIRST_BUFFER)}
         self.first_spare = self.free_slot = Slot.FIRST_BUFFER + len(given)
@@ -197,9 +201,9 @@ class _Entry:
             arguments = [*map(self.place, launch.buffers), *map(self.size, launch.sizes)]
             words.extend([Row.ARGUMENTS + 2 * len(arguments), *self.heads[launch.kernel], *self.size(launch.tasks)])
             words.extend(word for argument in arguments for word in argument)
-        table = f.name("launches")
+        table = f.name(f"{self.prefix}launches")
         f.module.data(table, words.tobytes())
-        status = f.call(RUN_TABLE, I32, *f.params, f.symbol("kernels"), f.symbol(table), len(launches))
+        status = f.call(RUN_TABLE, I32, *f.params, f.symbol(f"{self.prefix}kernels"), f.symbol(table), len(launches))
         with f.when(status.ne(Status.OK), rarely=True):
             f.ret(status)
 
@@ -233,11 +237,11 @@ def _row_head(number: int, kernel: Kernel) -> list[int]:
     return [number, min(run_cost(kernel.split_tasks()[1]), 2**40) + LAUNCH_COST]
 
 
-def write_kernel(module: Module, kernel: Kernel, target: Target) -> None:
+def write_kernel(module: Module, name: str, kernel: Kernel, target: Target) -> None:
     """Add `kernel` to `module`."""
-    f = module.function(kernel.name, I32, _KERNEL_PARAMS)
+    f = module.function(name, I32, _KERNEL_PARAMS)
     if kernel.has_scalar_loops:  # for LLVM's own passes, which must know that no two buffers overlap
-        outer, name = f, kernel.name + SCALAR_CODE
+        outer, name = f, name + SCALAR_CODE
         f = module.function(name, I32, [*_KERNEL_PARAMS, *[PTR] * len(kernel.buffers)])
         f.promises = dict.fromkeys(range(len(_KERNEL_PARAMS) - 1, len(f.params)), "noalias")
         outer.ret(outer.call(name, I32, *outer.params, *buffer_addresses(outer, kernel)))

@@ -8,6 +8,7 @@ from fusetrace.ir.sizes import Size, atoms_of, stride_of, terms_of
 _HEAVY_BODY = 20  # the least code size that takes long enough to hide a fetch
 _ROWS_IN_CACHE = 16  # so many rows must fit
 _STREAMED_BYTES = 2**24  # a larger array outgrows a core's share of the last-level cache
+_STREAMED_NARROW_BYTES = 2**16
 _AHEAD_BYTES = 2048  # about what memory can deliver to one core while it answers a request
 
 
@@ -81,12 +82,15 @@ def prefetch_streams(body: Body, path: Path = ()) -> Body:
         hints = _stream_hints(s.body, (*path, s)) if is_vector else []
         return s._replace(body=(*hints, *prefetch_streams(s.body, (*path, s))))
 
-    is_needed = path or any(isinstance(s, Load | Store) and _is_streamed(s.buffer) for s, _ in walk(body))
+    is_needed = path or any(isinstance(s, Load | Store) and _is_streamed(s, own) for s, own in walk(body))
     return tuple(map(hinted, body)) if is_needed else body
 
 
-def _is_streamed(buffer: Buffer) -> bool:
-    return buffer.space == "memory" and estimate(buffer.type.nbytes) > _STREAMED_BYTES
+def _is_streamed(s: Load | Store, path: Path) -> bool:
+    """Whether an array is likely to come from memory. Quantized weights do, as one of many, whatever their own size."""
+    buffer, is_summed = s.buffer, bool(path) and path[-1].role == "reduce"
+    least = _STREAMED_NARROW_BYTES if is_summed and buffer.type.dtype.itemsize == 1 else _STREAMED_BYTES
+    return buffer.space == "memory" and estimate(buffer.type.nbytes) > least
 
 
 def _stream_hints(body: Body, path: Path) -> list[Prefetch]:
@@ -94,19 +98,15 @@ def _stream_hints(body: Body, path: Path) -> list[Prefetch]:
     has_hint = {s.buffer for s in body if isinstance(s, Prefetch)}
     foremost: dict[tuple[Buffer, Size], int] = {}
     for s in body:
-        if isinstance(s, Load | Store) and _is_streamed(s.buffer) and s.buffer not in has_hint:
-            (at,), itemsize = s.at, s.buffer.type.dtype.itemsize
-            if _contiguous_run(at, path) * itemsize >= 4 * _AHEAD_BYTES:
+        if isinstance(s, Load | Store) and _is_streamed(s, path) and s.buffer not in has_hint:
+            (at,) = s.at
+            if _contiguous_run(at, path) * s.buffer.type.dtype.itemsize >= 4 * _AHEAD_BYTES:
                 offset = terms_of(at).get((), 0)
-                ahead = offset + max(_AHEAD_BYTES // itemsize, _jammed_span(at, path))
-                foremost[s.buffer, at - offset] = max(ahead, foremost.get((s.buffer, at - offset), ahead))
-    return [Prefetch(buffer, (at + ahead,), is_near=True) for (buffer, at), ahead in foremost.items()]
-
-
-def _jammed_span(at: Size, path: Path) -> int:
-    """The elements in the rows that are read side by side. A hint within those would come too late for most."""
-    strides = [(stride_of(at, loop.counter), loop) for loop in path if loop.mode == "unrolled"]
-    return max((stride * estimate(loop.extent) for stride, loop in strides if isinstance(stride, int)), default=0)
+                foremost[s.buffer, at - offset] = max(offset, foremost.get((s.buffer, at - offset), offset))
+    return [
+        Prefetch(buffer, (at + offset + _AHEAD_BYTES // buffer.type.dtype.itemsize,), is_near=True)
+        for (buffer, at), offset in foremost.items()
+    ]
 
 
 def _contiguous_run(at: Size, path: Path) -> int:
@@ -115,8 +115,9 @@ def _contiguous_run(at: Size, path: Path) -> int:
     if stride_of(at, vector.counter) != 1 or any(isinstance(atom, Indirect) for atom in atoms_of(at)):
         return 0
     run = estimate(vector.extent)
-    strides = [(stride_of(at, loop.counter), estimate(loop.extent)) for loop in path if loop is not vector]
-    for stride, extent in sorted((stride, extent) for stride, extent in strides if isinstance(stride, int)):
-        if 0 < stride <= 1.25 * run:
-            run += stride * (extent - 1)
-    return run
+    for loop in reversed(path):
+        if loop is not vector and isinstance(stride := stride_of(at, loop.counter), int) and 0 < stride <= 1.25 * run:
+            run += stride * (estimate(loop.extent) - 1)
+    # Several runs side by side, as `jam_rows` makes of a matrix, keep memory busy enough, and hints only slow them.
+    strides = [stride_of(at, loop.counter) for loop in path if loop.mode == "unrolled"]
+    return 0 if any(isinstance(stride, int) and stride >= run for stride in strides) else run

@@ -43,7 +43,7 @@ class Layout(NamedTuple):
         """The axes that stay in front."""
         return [axis for axis in range(ndim) if axis != self.columns and axis not in self.terms]
 
-    def index(self, at: Index) -> Index:
+    def place(self, at: Index) -> Index:
         """Where an element lies once it is packed."""
         front, terms = (tuple(at[axis] for axis in axes) for axes in (self.others(len(at)), self.terms))
         return *front, at[self.columns] // self.width, *terms, at[self.columns] % self.width
@@ -77,7 +77,7 @@ def _layouts(product: TiledProduct, target: Target) -> dict[Buffer, Layout | Non
 
 
 def _repoint(product: TiledProduct, old: Buffer, new: Buffer, layout: Layout) -> None:
-    body = readdress(product.right.body, lambda b, at: (new, layout.index(at)) if b is old else (b, at))
+    body = readdress(product.right.body, lambda b, at: (new, layout.place(at)) if b is old else (b, at))
     product.right = product.right._replace(body=body)
 
 

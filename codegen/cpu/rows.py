@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from fusetrace.codegen.cpu.scaled_sums import scaled_term
+from fusetrace.codegen.cpu.scaled_sums import scaled_sums
 from fusetrace.codegen.loop_ir.costs import code_size, estimate, is_short
 from fusetrace.codegen.loop_ir.loops import Body, Buffer, Load, Loop, Statement, Store, counter, enclose
 from fusetrace.codegen.loop_ir.traversal import (
@@ -21,6 +21,7 @@ JAMMED_ROWS = 4
 _BLOCK_ROWS = 32
 _BLOCK_ELEMENTS = 2**12  # so that a block of float64 stays in the first-level cache
 _SLOW_SCALAR = 8  # the code size of a row's scalar work that is worth doing in vectors
+_LARGE_BYTES = 2**19
 _LIGHT_BODY = 80  # the most code size that is worth a copy for each jammed row
 
 
@@ -119,7 +120,7 @@ def _can_jam(loop: Loop) -> bool:
     chain = _only_loops(loop)
     if not chain or chain[-1].mode != "vector" or code_size(loop.body) > _LIGHT_BODY or branches(loop.body):
         return False
-    if scaled_term(chain[-1]):  # `factor_scales` saves it more
+    if scaled_sums(chain[-1]):  # `factor_scales` saves it more
         return False
     if any(loop.counter in symbols_of(s.extent) for s in chain) or any(len(s.body) > 1 for s in chain[:-1]):
         return False
@@ -151,13 +152,31 @@ def _shares_elements(loop: Loop) -> bool:
     return not this_row.isdisjoint(next_row)
 
 
+def _streams_rows(loop: Loop) -> bool:
+    """Whether each row reads its own part of one large array, and writes no vector: a matrix times a vector.
+
+    Then the jammed rows are taken from four parts of the loop. Memory serves four long runs faster than short ones.
+    """
+    vector = _only_loops(loop)[-1]
+    along = [s for s in vector.body if isinstance(s, Load | Store) and stride_of(s.at[0], vector.counter) == 1]
+    own = [s for s in along if stride_of(s.at[0], loop.counter) != 0]
+    return (
+        len(own) == 1
+        and isinstance(own[0], Load)
+        and loop.role == "free"
+        and estimate(own[0].buffer.type.nbytes) > _LARGE_BYTES
+    )
+
+
 def _jammed(loop: Loop) -> list[Statement]:
     """The loop over groups of rows, and the loop over the rest if there may be any."""
     name, whole = loop.counter.name, loop.extent // JAMMED_ROWS
     group, row = counter(f"{name}0", loop.counter.limit // JAMMED_ROWS), counter(f"{name}1", JAMMED_ROWS)
     rows = Loop(row, JAMMED_ROWS, (), loop.role, "unrolled")
     body: list[Statement] = []
-    for run in _runs(substitute_body(loop.body, {loop.counter: group.size * JAMMED_ROWS + row.size})):
+    is_spread = isinstance(whole, int) and _streams_rows(loop)
+    position = row.size * whole + group.size if is_spread else group.size * JAMMED_ROWS + row.size
+    for run in _runs(substitute_body(loop.body, {loop.counter: position})):
         if chain := _only_loops(loop._replace(body=run)):
             vector = chain[-1]._replace(widths=_narrower(chain[-1]))
             body += enclose([*chain[:-1], vector, rows], vector.body)

@@ -4,6 +4,8 @@ Such a sum is a long loop over blocks around a short vector loop. `factor_scales
 vectors, and `hold_totals` saves adding up the lanes after each block.
 """
 
+from typing import NamedTuple
+
 from fusetrace.codegen.loop_ir.costs import estimate
 from fusetrace.codegen.loop_ir.loops import (
     Body,
@@ -44,24 +46,35 @@ def factor_scales(body: Body, target: Target) -> Body:
     return map_loops(body, lambda loop: _factored(loop, target))
 
 
-def scaled_term(loop: Loop) -> tuple[Scalar, Scalar, Scalar] | None:
-    """The `x`, `q` and `s` of a vector loop that does nothing but add up `x * (q * s)`."""
-    if loop.mode != "vector":
+class ScaledSum(NamedTuple):
+    """A `store` that adds up `x * (q * scale)`."""
+
+    store: Store
+    x: Scalar
+    q: Scalar
+    scale: Scalar
+
+
+def scaled_sums(loop: Loop) -> list[ScaledSum]:
+    """The sums of a vector loop, if it does nothing but such ones, and else none."""
+    if loop.mode != "vector" or not all(isinstance(s, Load | Position | Compute | Prefetch | Store) for s in loop.body):
+        return []
+    made: dict[Scalar, Compute] = {s.result: s for s in loop.body if isinstance(s, Compute)}
+    stores, varying = [s for s in loop.body if isinstance(s, Store)], _varying(loop)
+
+    def as_scaled(store: Store) -> ScaledSum | None:
+        term = made.get(store.value)
+        if not (term and term.primitive is product and store.combine is add and term.result.dtype in _WIDE):
+            return None
+        for x, weight in (term.args, term.args[::-1]):
+            if (scaling := made.get(weight)) and scaling.primitive is multiply:
+                for q, scale in (scaling.args, scaling.args[::-1]):
+                    if q in made and _widens_integers(made[q]) and q in varying and scale not in varying:
+                        return ScaledSum(store, x, q, scale)
         return None
-    *statements, store = loop.body
-    if not (_is_total(store, loop) and all(isinstance(s, Load | Position | Compute | Prefetch) for s in statements)):
-        return None
-    assert isinstance(store, Store)
-    made: dict[Scalar, Compute] = {s.result: s for s in statements if isinstance(s, Compute)}
-    term, varying = made.get(store.value), _varying(loop)
-    if not term or term.primitive is not product or store.combine is not add or term.result.dtype not in _WIDE:
-        return None
-    for x, weight in (term.args, term.args[::-1]):
-        if (scaling := made.get(weight)) and scaling.primitive is multiply:
-            for q, scale in (scaling.args, scaling.args[::-1]):
-                if q in made and _widens_integers(made[q]) and q in varying and scale not in varying:
-                    return x, q, scale
-    return None
+
+    sums = [found for store in stores if _is_total(store, loop) and (found := as_scaled(store))]
+    return sums if len(sums) == len(stores) else []
 
 
 def _widens_integers(s: Compute) -> bool:
@@ -84,33 +97,32 @@ def _is_total(s: Statement, loop: Loop) -> bool:
 
 
 def _factored(loop: Loop, target: Target) -> Loop:
-    if not (found := scaled_term(loop)):
+    if not (sums := scaled_sums(loop)):
         return loop
-    (x, q, scale), (*statements, store), varying = found, loop.body, _varying(loop)
-    assert isinstance(store, Store)
-    dtype, name = store.value.dtype, loop.counter.name
-    lanes = target.vector_bytes // dtype.itemsize
+    lanes = target.vector_bytes // max(x.scale.dtype.itemsize for x in sums)
     vectors = next((n for n in (4, 2) if loop.extent % (n * lanes) == 0), 0)
     if not vectors:
         return loop
-    steps = loop.extent // (vectors * lanes)
+    steps, name, varying = loop.extent // (vectors * lanes), loop.counter.name, _varying(loop)
     step, lane, vector = counter(f"{name}0", estimate(steps)), counter(f"{name}1", lanes), counter(f"{name}2", vectors)
     first = lane.size + (0 if steps == 1 else step.size * vectors * lanes)
 
-    part, term, total, scaled = Buffer(ArrayType(dtype, ()), "register"), Temp(dtype), Temp(dtype), Temp(dtype)
-    each = [s for s in statements if isinstance(s, Load | Position | Compute) and s.result in varying]
-    adding = (*each, Compute(term, product, (x, q)), Store(part, (0,), term, add))
-    body: Body = (
-        *substitute_body([s for s in statements if s not in each], {loop.counter: first}),
-        Store(part, (0,), Constant(-0.0, dtype)),
-        Loop(
-            vector, vectors, substitute_body(adding, {loop.counter: first + lanes * vector.size}), "reduce", "unrolled"
-        ),
-        Load(total, part, (0,)),
-        Compute(scaled, product, (total, scale)),
-        store._replace(value=scaled, over=store.over - {loop.counter} | index_symbols((first,))),
+    # What comes before the unrolled loop, within it, and after it.
+    within: list[Statement] = [s for s in loop.body if isinstance(s, Load | Position | Compute) and s.result in varying]
+    before = [s for s in loop.body if s not in within and not isinstance(s, Store)]
+    after: list[Statement] = []
+    for store, x, q, scale in sums:
+        part = Buffer(ArrayType(scale.dtype, ()), "register")
+        term, total, scaled = (Temp(scale.dtype) for _ in range(3))
+        before.append(Store(part, (0,), Constant(-0.0, scale.dtype)))
+        within += [Compute(term, product, (x, q)), Store(part, (0,), term, add)]
+        after += [Load(total, part, (0,)), Compute(scaled, product, (total, scale))]
+        after.append(store._replace(value=scaled, over=store.over - {loop.counter} | index_symbols((first,))))
+    unrolled = Loop(
+        vector, vectors, substitute_body(within, {loop.counter: first + lanes * vector.size}), "reduce", "unrolled"
     )
-    inner = Loop(lane, lanes, without_unused(body), "reduce", "vector", (lanes,))
+    body = without_unused((*substitute_body(before, {loop.counter: first}), unrolled, *after))
+    inner = Loop(lane, lanes, body, "reduce", "vector", (lanes,))
     return inner if steps == 1 else Loop(step, steps, (inner,), "reduce")
 
 

@@ -60,7 +60,11 @@ class Status(IntEnum):
     OK = 0
     INTERRUPTED = 1  # a Python exception is set, by a signal's handler or by foreign code
     NO_MEMORY = 2
-    BAD_SIZE = 3  # these three come only from a standalone library
-    BAD_CPU = 4
+    BAD_SIZE = 3
+    BAD_CPU = 4  # this and the rest come only from a standalone library
     NO_ROOM = 5
+    NO_WEIGHTS = 6
+    UNREADABLE_WEIGHTS = 7
+    FOREIGN_WEIGHTS = 8
+    DAMAGED_WEIGHTS = 9
     FIRST_CHECK = 16

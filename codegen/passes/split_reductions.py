@@ -130,9 +130,10 @@ def _split_sum(loop: Loop) -> Loop | None:
     merges: list[Statement] = []
     for store, path in _float_sums(header._replace(body=(chunk,))).items():
         kept = kept_loops(store, path[1:])
-        shape = tuple(loop.counter.limit for loop in kept)
+        axes = sorted(kept, key=lambda loop: loop.mode == "vector")  # so that its lanes are neighbours in the part
+        shape = tuple(loop.counter.limit for loop in axes)
         part = Buffer(ArrayType(store.value.dtype, shape), "local")
-        at = (flat_index(tuple(loop.counter.size for loop in kept), shape),)
+        at = (flat_index(tuple(loop.counter.size for loop in axes), shape),)
         inside = store.over & {loop.counter for loop in path[1:]}
         parts[store] = store._replace(buffer=part, at=at, over=inside)
         value = Temp(store.value.dtype)

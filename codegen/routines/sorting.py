@@ -19,7 +19,8 @@ from fusetrace.ir.ops import sorting
 from fusetrace.ir.types import INT64, ArrayType, DType, float_limits, is_float
 
 _SHORT = 24  # insertion is faster for this many keys
-_LANES = 4
+_LANES = 8
+_SAMPLES = 128
 _MOST_BITS = 10  # of one round, whose counts are on the stack
 _ELEMENT_COST = 100  # the run cost of sorting, for each element
 
@@ -65,7 +66,9 @@ class RowSort:
         result, spare, keys, spare_keys, row = f.params[:5]
         # A partition need not be stable, and must move its elements as it does without their positions.
         _convert(keys, row, n, key, lambda x: _encoded(x if self.is_partial else _canonical(x, self.dtype), self.dtype))
-        with f.count(0, n) as i:
+        with f.count(0, n & -_LANES, _LANES) as i:
+            result.at(i, I64).store(f.vector([i.like(lane) for lane in range(_LANES)]) + i)
+        with f.count(n & -_LANES, n) as i:
             result.at(i, I64).store(i)
         self._arrange(f, [key, I64], n, keys, result, spare_keys, spare)
 
@@ -173,17 +176,16 @@ def _selector(module: Module, types: Sequence[Type]) -> str:
         return name
     f = module.function(name, VOID, [I64, I64, I64, PTR, I64] + [PTR] * (2 * len(types)))
     n, first, depth, ranks, count, *pointers = f.params
-    table, is_wanted = _Table(pointers[: len(types)], types), f.variable(n < 0)
+    table, rank = _Table(pointers[: len(types)], types), f.variable(n)  # some rank that is wanted within the table
     with f.count(0, count) as i:
-        is_wanted.set(is_wanted.get() | (ranks.at(i, I64).load(I64) - first).compare("ult", "", n))
-    with f.when(~is_wanted.get()):
+        rank.set(rank.get().intrinsic("umin", ranks.at(i, I64).load(I64) - first))
+    with f.when(rank.get().eq(n)):
         f.ret()
     with f.when((n <= _SHORT) | depth.eq(0)):
         f.call(_sorter(module, types), VOID, n, *pointers)
         f.ret()
-    a, b, c = (table.key((n * k) >> 2) for k in (1, 2, 3))
-    pivot = a.intrinsic("umin", b).intrinsic("umax", a.intrinsic("umax", b).intrinsic("umin", c))
-    less = _gather(f, table, n, lambda key: key.compare("ult", "", pivot))
+    pivot = _pivot(f, table, n, rank.get())
+    less = _split(f, table, n, rank.get(), pivot)
     f.call(name, VOID, less, first, depth - 1, ranks, count, *pointers)
     done = f.variable(less)
     with f.when(less.eq(0)):  # the least key may be there many times, and those are in their places
@@ -192,6 +194,41 @@ def _selector(module: Module, types: Sequence[Type]) -> str:
     f.call(name, VOID, n - rest, first + rest, depth - 1, ranks, count, *table.at(rest), *pointers[len(types) :])
     f.ret()
     return name
+
+
+def _pivot(f: Function, table: _Table, n: Val, rank: Val) -> Val:
+    """The median of three keys, or for a long table, a key of a sample that leaves `rank` in a small part.
+
+    That is Floyd and Rivest's idea. For the top 50 of 50,000, one pass then leaves a few percent and not a half.
+    """
+    a, b, c = (table.key((n * k) >> 2) for k in (1, 2, 3))
+    pivot = f.variable(a.intrinsic("umin", b).intrinsic("umax", a.intrinsic("umax", b).intrinsic("umin", c)))
+    with f.when(n > 16 * _SAMPLES):
+        sample, stride = f.stack(2 * 8 * _SAMPLES), n.binary("udiv", _SAMPLES)
+        with f.count(0, _SAMPLES) as i:
+            sample.at(i, I64).store(table.key(i * stride))
+        f.call(_sorter(f.module, [I64]), VOID, _SAMPLES, sample, sample.at(_SAMPLES, I64))
+        place = rank.binary("udiv", stride + 1)
+        pivot.set(sample.at(place + (place < _SAMPLES // 2).select(place.like(3), -3), I64).load(I64))  # inwards
+    return pivot.get()
+
+
+def _split(f: Function, table: _Table, n: Val, rank: Val, pivot: Val) -> Val:
+    """Move the keys below `pivot` in front of the others, and return their number."""
+    count, is_long = f.variable(n.like(0)), n > 16 * _SAMPLES
+    is_low, is_high = is_long & (rank < (n >> 5)), is_long & (n - rank < (n >> 5))
+    # Near either end few keys need to move, so a branch for each is well predicted.
+    for is_near, at_back in ((is_low, False), (is_high, True)):
+        with f.when(is_near), f.count(0, n) as step:
+            i = n - 1 - step if at_back else step
+            with f.when(table.key(i).compare("uge" if at_back else "ult", "", pivot), rarely=True):
+                entry, end = table.load(i), n - 1 - count.get() if at_back else count.get()
+                table.store(i, table.load(end))
+                table.store(end, entry)
+                count.set(count.get() + 1)
+    with f.when(~(is_low | is_high)):
+        count.set(_gather(f, table, n, lambda key: key.compare("ult", "", pivot)))
+    return is_high.select(n - count.get(), count.get())
 
 
 def _gather(f: Function, table: _Table, n: Val, is_chosen: Callable[[Val], Val]) -> Val:

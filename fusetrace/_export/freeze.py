@@ -48,7 +48,7 @@ def freeze(
     if active():
         raise TracingError("a function cannot be exported from inside one that is being traced", user_source())
     calls = list(readings(args, kwargs))
-    first, *unpacked = [call for call in calls if _binds(fun, *call)] or calls[:1]
+    first, *unpacked = [call for call in calls if binds(fun, *call)] or calls[:1]
     try:
         return _Freezer(fun, *first, shapeless, with_rules).frozen()
     except Exception:
@@ -58,7 +58,8 @@ def freeze(
         raise
 
 
-def _binds(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def binds(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether `fun` can take these arguments, as far as its signature tells."""
     try:
         inspect.signature(fun).bind(*args, **kwargs)
     except (TypeError, ValueError) as error:

@@ -1,7 +1,7 @@
 """The C header of a compiled library."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fusetrace._export.signature import Leaf, Signature
@@ -51,14 +51,7 @@ _TEMPLATE = """\
 extern "C" {{
 #endif
 
-/*
-{comment}
- *
- * Buffers are C-contiguous and must not overlap. Calls are safe from several threads.
- * Returns 0 on success, and otherwise a status for {name}_error.
- */
-int {name}({parameters});
-
+{declarations}
 /* What a status means. The text is static. */
 const char *{name}_error(int status);
 
@@ -68,6 +61,23 @@ const char *{name}_error(int status);
 
 #endif
 """
+_FUNCTION = """\
+/*
+{comment}
+ *
+ * Buffers are C-contiguous and must not overlap. Calls are safe from several threads.
+ * Returns 0 on success, and otherwise a status for {name}_error.
+ */
+int {symbol}({parameters});
+"""
+_LOAD = """\
+/*
+ * Maps the weights file, and checks that it is this library's and is whole. Call it before the functions below.
+ * The file must not be overwritten while it is mapped, but it may be renamed, replaced by a rename, or deleted.
+ * Returns 0 on success, and otherwise a status for {name}_error.
+ */
+int {name}_load(const char *path);
+"""
 
 
 class _Parameter(NamedTuple):
@@ -76,9 +86,16 @@ class _Parameter(NamedTuple):
     meaning: str
 
 
-def header(name: str, signature: Signature) -> str:
-    """The text of `name.h`."""
-    parameters, taken = list(_parameters(signature)), {name}
+def header(name: str, signatures: Mapping[str, Signature], has_weights_file: bool) -> str:
+    """The text of `name.h`, given the signature of each C function."""
+    declarations = [_LOAD.format(name=name)] if has_weights_file else []
+    declarations += [_declaration(name, symbol, signature) for symbol, signature in signatures.items()]
+    has_complex = any(leaf.type.dtype.kind == "c" for x in signatures.values() for leaf in x.inputs + x.outputs)
+    return _TEMPLATE.format(name=name, types=_COMPLEX if has_complex else "", declarations="\n".join(declarations))
+
+
+def _declaration(name: str, symbol: str, signature: Signature) -> str:
+    parameters, taken = list(_parameters(signature)), {symbol}
     # Outputs and sizes choose their names first, since the documentation promises those.
     names = [_identifier(parameter.name, taken) for parameter in reversed(parameters)][::-1]
     width = max(map(len, names), default=0)
@@ -87,8 +104,7 @@ def header(name: str, signature: Signature) -> str:
         lines += ["", "Sizes that do not fit the first line give an error status."]
     declarations = ", ".join(p.declaration.format(n) for n, p in zip(names, parameters)) or "void"
     comment = "\n".join(f" * {_comment_text(line)}".rstrip() for line in lines)
-    has_complex = any(leaf.type.dtype.kind == "c" for leaf in signature.inputs + signature.outputs)
-    return _TEMPLATE.format(name=name, types=_COMPLEX * has_complex, comment=comment, parameters=declarations)
+    return _FUNCTION.format(name=name, symbol=symbol, comment=comment, parameters=declarations)
 
 
 def _parameters(signature: Signature) -> Iterator[_Parameter]:

@@ -117,7 +117,8 @@ class _Program:
         for y, leaf in zip(outputs, signature.outputs):
             yield f"{y} = np.empty({leaf.type.shape}, {_dtype_source(leaf)})"
         yield "count = threads()"
-        yield f"arena = np.empty({executable.arena_bytes + ALIGNMENT} + count * {executable.scratch_bytes}, np.uint8)"
+        scratch_bytes = max(executable.scratch_needs)
+        yield f"arena = np.empty({executable.arena_bytes + ALIGNMENT} + count * {scratch_bytes}, np.uint8)"
         yield f"run(count, ({', '.join(['arena', *arrays, *outputs])},))"
         results = [y if leaf.form == "array" else f"{y}[()]" for y, leaf in zip(outputs, signature.outputs)]
         yield f"return {trees.show(signature.results, results)}"
@@ -153,7 +154,7 @@ class _Program:
         fields = {
             Context.THREADS: args[0],
             Context.SCRATCH: builder.add(arena, WORD(executable.arena_bytes)),
-            Context.SCRATCH_BYTES: WORD(executable.scratch_bytes),
+            Context.SCRATCH_BYTES: WORD(max(executable.scratch_needs)),
             Context.BUDGET: WORD(POLL_COST),
         }
         settings = _on_stack(builder, [fields.get(Context(n), WORD(0)) for n in range(Context.SIZE)])

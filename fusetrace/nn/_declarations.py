@@ -11,6 +11,7 @@ import numpy as np
 from fusetrace import random
 from fusetrace._parameters.paths import is_module, parameters_of, reachable
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
+from fusetrace.nn import init as initializers
 from fusetrace.tracer.sources import package_of, user_source
 
 _REQUIRED: Any = object()
@@ -134,6 +135,7 @@ class State(Declaration):
         value = _resolved(self.init, module)
         if value is None:
             value = 0 if self.is_buffer else random.uniform(-0.05, 0.05, shape)
+        is_new = getattr(getattr(value, "func", value), "__module__", None) == initializers.__name__
         value = value(shape, dtype) if callable(value) else value
         if dtype.kind in "biu" and np.any(np.mod(value, 1)):
             message = f"{name!r} has the dtype {dtype}, which cannot hold the fractions that its init gives"
@@ -141,6 +143,8 @@ class State(Declaration):
         if np.shape(value) not in (shape, ()):
             message = f"{name!r} has the shape {shape}, but its init gives {np.shape(value)}"
             raise InvalidValueError(message, user_source())
+        if is_new and np.shape(value) == shape:  # nothing else holds what our own make, and a table may be huge
+            return np.asarray(value, dtype, order="C")
         return np.array(np.broadcast_to(value, shape), dtype, order="C")
 
 

@@ -236,6 +236,7 @@ class Module(metaclass=_Completing):
     def load_weights(self, path: File, strict: bool = True) -> Self:
         """Read what `save_weights` or PyTorch wrote. With `strict`, the names must be exactly this module's.
 
+        `path` may also be a Hugging Face index of shards, or a folder that holds one.
         Everything is checked first, so a failure changes nothing.
         """
         from fusetrace.nn._files import load_weights

@@ -65,9 +65,9 @@ def _drawn(is_normal: bool, first: float, second: float, shape: _Shape, dtype: A
     """Compiled code draws the same bits, without NumPy's many passes over a large array."""
     if np.dtype(dtype).kind in "biu":
         raise InvalidTypeError(f"random weights need a float dtype, not {np.dtype(dtype)}", user_source())
-    out = np.zeros(math.prod(shape), dtype)
-    (_compiled_fill if out.size >= _WORTH_COMPILING else _fill)(out, is_normal, float(first), float(second))
-    return out.reshape(shape)
+    out = np.zeros(shape, dtype)
+    (_compiled_fill if out.size >= _WORTH_COMPILING else _fill)(out.reshape(-1), is_normal, float(first), float(second))
+    return out
 
 
 @_takes_options

@@ -3,7 +3,8 @@
 from fusetrace.optim._clipping import clip_grad_norm, clip_grad_value
 from fusetrace.optim._groups import MultiOptimizer
 from fusetrace.optim._optimizer import Optimizer
-from fusetrace.optim._rules import SGD, Adagrad, Adam, AdamW, Lion, RMSprop
+from fusetrace.optim._plateau import ReduceLROnPlateau
+from fusetrace.optim._rules import SGD, Adagrad, Adam, AdamW, Lion, RMSprop, SparseAdam
 from fusetrace.optim._schedules import cosine_decay, exponential_decay, join_schedules, linear_schedule, step_decay
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "MultiOptimizer",
     "Optimizer",
     "RMSprop",
+    "ReduceLROnPlateau",
+    "SparseAdam",
     "clip_grad_norm",
     "clip_grad_value",
     "cosine_decay",

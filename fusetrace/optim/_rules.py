@@ -101,6 +101,45 @@ class AdamW(Adam):
         super().__init__(lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
 
 
+class SparseAdam(Optimizer):
+    """Adam for embeddings: only the rows whose gradient is not all zeros move, and only their running means do.
+
+    >>> model = {"table": np.ones((2, 1))}
+    >>> optimizer = SparseAdam(lr=0.25)
+    >>> for grad in ([[1.0], [1.0]], [[1.0], [0.0]]):
+    ...     optimizer.update(model, {"table": np.array(grad)})
+    >>> model["table"].round(4).ravel()
+    array([0.5 , 0.75])
+    """
+
+    def __init__(
+        self,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(lr)
+        self.betas, self.eps, self.maximize = _betas(betas), number("eps", eps), maximize
+
+    def initial_state(self, shape: tuple[int, ...]) -> Mapping[str, float]:
+        return {"exp_avg": 0, "exp_avg_sq": 0}
+
+    def apply(self, parameter: np.ndarray, grad: np.ndarray, state: Arrays, lr: np.floating) -> np.ndarray:
+        grad = _of_objective(parameter, grad, 0, self.maximize)
+        is_used = (grad != 0).any(tuple(range(1, grad.ndim)), keepdims=True)
+        mean, square = (
+            _mean(state["exp_avg"], grad, self.betas[0]),
+            _mean_square(state["exp_avg_sq"], grad, self.betas[1]),
+        )
+        state["exp_avg"] = np.where(is_used, mean, state["exp_avg"])
+        state["exp_avg_sq"] = np.where(is_used, square, state["exp_avg_sq"])
+        first, second = ((1 - beta ** state["step"]).astype(grad.dtype) for beta in self.betas)
+        return np.where(
+            is_used, parameter - lr * np.sqrt(second) / first * mean / (np.sqrt(square) + self.eps), parameter
+        )
+
+
 class RMSprop(Optimizer):
     """Divides the gradient by its running root mean square, or if `centered`, by its running standard deviation."""
 
@@ -162,7 +201,9 @@ class Adagrad(Optimizer):
         total = state["sum"] = state["sum"] + grad * grad
         if self.lr_decay:
             lr = (lr / (1 + (state["step"] - 1) * self.lr_decay)).astype(grad.dtype)
-        return parameter - lr * grad / (np.sqrt(total) + self.eps)
+        moved = parameter - lr * grad / (np.sqrt(total) + self.eps)
+        # This changes no value, but shows the compiler that the unused rows of a table stay as they are.
+        return np.where(grad == 0, parameter, moved) if self.eps else moved
 
 
 class Lion(Optimizer):

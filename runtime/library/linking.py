@@ -54,7 +54,7 @@ def linker(path: Path, triple: str) -> Callable[[Sequence[Any], Path], None]:
         # The pool's threads outlive a dlclose, so their code must too.
         flags = ["-Wl,-z,nodelete,--as-needed", "-lm", "-lpthread"] if is_elf else []
         return functools.partial(_link, lambda code, made: [*tool, "-shared", "-o", made, code, *flags], is_elf)
-    return _write
+    return write
 
 
 def _tool(variable: str, names: Sequence[str], package: str) -> list[str]:
@@ -66,14 +66,15 @@ def _tool(variable: str, names: Sequence[str], package: str) -> list[str]:
     raise ToolError(f"linking needs `{(chosen or names)[0]}`, which was not found. {advice}, or write a .o file.")
 
 
-def _write(pieces: Sequence[Any], path: Path) -> None:
+def write(pieces: Sequence[Any], path: Path) -> None:
+    """Write a file of these pieces."""
     with path.open("wb") as file:
         file.writelines(pieces)
 
 
 def _link(command: Callable[[str, str], list[str]], seals: bool, pieces: Sequence[Any], path: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _write(pieces, Path(folder, "model.o"))
+        write(pieces, Path(folder, "model.o"))
         done = subprocess.run(command("model.o", "linked"), cwd=folder, capture_output=True, text=True)
         if done.returncode:
             raise ToolError(f"`{done.args[0]}` failed: {' '.join(done.stderr.split())}")

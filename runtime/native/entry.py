@@ -5,7 +5,7 @@ out. In Python it would read:
 
     def entry(*args, **kwargs):
         for plan in plans:
-            if guards_pass(plan, args, kwargs):  # which also finds the leaves: the objects that are the inputs
+            if guards_pass(plan, args, kwargs) and sizes_fit(plan):  # the first finds the leaves, which are the inputs
                 if some_leaf_is_strided_or_overlaps:
                     return plan.irregular(*leaves)
                 results = [np.empty(shape, dtype) for shape, dtype in plan.results]
@@ -26,6 +26,7 @@ from fusetrace.runtime.native.cpython import NativeArray, NativeDType, call_obje
 from fusetrace.runtime.native.free_list import GIVE, LEAST_KEPT, TAKE
 from fusetrace.runtime.native.guards import FIRST_ROW, RUN_GUARDS
 from fusetrace.runtime.native.pool import new_context
+from fusetrace.runtime.native.sizing import FIRST_VALUE, RUN_SIZING, Outcome, resolved
 from fusetrace.runtime.native.words import Words
 
 # Two built-in functions whose `self` is (plans, miss, hits). `ENTRY` takes the call's own arguments and keywords.
@@ -65,8 +66,11 @@ class PlanWord(IntEnum):
     RESULTS = 14
     CONSTANTS = 16  # the rest of the frame
     EXPOSED = 18  # the registers whose objects `FINISH` needs, such as a `self` that is returned
-    WORKSPACE = 20  # the words that a call needs: a register for each guard, and then a frame or a list of objects
-    SIZE = 21
+    SIZING = (
+        20  # the table of a shapeless trace. Any number of bytes, shape or size here may stand for one of its values
+    )
+    WORKSPACE = 22  # the words that a call needs: a register for each guard, those values, and a frame or some objects
+    SIZE = 23
 
 
 class InputWord(IntEnum):
@@ -93,8 +97,8 @@ def define_entry(module: Module) -> None:
     module.define(STATE, f"global [{State.SIZE} x i64] zeroinitializer")
     _poll(module.function("poll_signals", I32, [PTR]))
     _bind_leaves(module.function("bind_leaves", I1, [PTR, PTR, PTR]))
-    _new_array(module.function("new_array", PTR, [PTR]))
-    _execute(module.function("execute", I32, [PTR, PTR]))
+    _new_array(module.function("new_array", PTR, [PTR, PTR]))
+    _execute(module.function("execute", I32, [PTR, PTR, PTR]))
     _compute(module.function("compute", PTR, [PTR, PTR]))
     _finish(module.function("finish", PTR, [PTR, PTR, PTR]))
     _attempt(module.function("attempt", PTR, [PTR, PTR]))
@@ -117,6 +121,11 @@ def _length(plan: Words, field: PlanWord) -> Val:
 
 def _after_registers(plan: Words, registers: Words) -> Words:
     """The part of the workspace that holds a frame or a list of objects."""
+    return Words(_values(plan, registers).at(_length(plan, PlanWord.SIZING)))
+
+
+def _values(plan: Words, registers: Words) -> Words:
+    """The part of the workspace that holds what follows from the sizes."""
     return Words(registers.at(_length(plan, PlanWord.GUARDS)))
 
 
@@ -200,15 +209,15 @@ def _bind_leaves(f: Function) -> None:
         leaf = _record(plan, PlanWord.LEAVES, n, InputWord.SIZE)
         obj = registers.get(leaf.get(InputWord.REGISTER), PTR)
         frame.set(n, cpython.scalar_address(obj))
-        with f.when(leaf.get(InputWord.BYTES) >= 0):
+        with f.when(leaf.get(InputWord.BYTES).ne(-1)):
             array = NativeArray(obj)
             with f.when((array.flags & plain_flags).ne(plain_flags) | NativeDType(array.dtype).is_swapped):
                 f.ret(no)
             frame.set(n, array.data)
 
     def extent(n: Val) -> tuple[Val, Val]:
-        start = frame.get(n)
-        return start, start + _record(plan, PlanWord.LEAVES, n, InputWord.SIZE).get(InputWord.BYTES)
+        start, nbytes = frame.get(n), _record(plan, PlanWord.LEAVES, n, InputWord.SIZE).get(InputWord.BYTES)
+        return start, start + resolved(nbytes, _values(plan, registers))
 
     with f.count(0, _length(plan, PlanWord.WRITTEN)) as w:
         written = _record(plan, PlanWord.WRITTEN, w).get(0)
@@ -227,7 +236,8 @@ def _compute(f: Function) -> None:
     leaves, results, constants = (
         _length(plan, field) for field in (PlanWord.LEAVES, PlanWord.RESULTS, PlanWord.CONSTANTS)
     )
-    frame = _after_registers(plan, registers)
+    frame, values = _after_registers(plan, registers), _values(plan, registers)
+    _check_sizes(plan, registers)
     buffers = Words(frame.at(Slot.FIRST_BUFFER))
     is_plain = f.call("bind_leaves", I1, plan.address, registers.address, buffers.address)
     with f.when(~is_plain | plan.get(PlanWord.PROGRAM).eq(0), rarely=True):
@@ -254,34 +264,54 @@ def _compute(f: Function) -> None:
 
     give_up_if(arrays.eq(0))
     with f.count(0, results) as n:
-        array = f.call("new_array", PTR, _record(plan, PlanWord.RESULTS, n, ResultWord.SIZE).address)
+        array = f.call("new_array", PTR, _record(plan, PlanWord.RESULTS, n, ResultWord.SIZE).address, values.address)
         give_up_if(array.eq(0))
         tuple_item(arrays, n).store(array)
         buffers.set(leaves + n, NativeArray(array).data)
     with f.count(0, constants) as n:
-        buffers.set(leaves + results + n, _record(plan, PlanWord.CONSTANTS, n).get(0))
-    status = f.call("execute", I32, plan.address, frame.address)
+        buffers.set(leaves + results + n, resolved(_record(plan, PlanWord.CONSTANTS, n).get(0), values))
+    status = f.call("execute", I32, plan.address, frame.address, values.address)
     with f.when(status.ne(Status.OK) & status.ne(Status.INTERRUPTED), rarely=True):
-        details = [frame.get(Slot.DETAIL + n) for n in range(MOST_DETAILS)]
-        numbers = [f.call("PyLong_FromLongLong", PTR, x) for x in (status.resize(I64), *details)]
-        with f.when(functools.reduce(operator.and_, [number.ne(0) for number in numbers])):
-            release(call_object(plan.get(PlanWord.FAIL, PTR), *numbers))
-        for number in numbers:
-            release(number)
+        _fail(plan, status, [frame.get(Slot.DETAIL + n) for n in range(MOST_DETAILS)])
     give_up_if(status.ne(Status.OK))
     f.ret(arrays)
 
 
+def _check_sizes(plan: Words, registers: Words) -> None:
+    """Run the plan's sizing table, and return from `compute` unless the sizes fit."""
+    f, rows = plan.f, _length(plan, PlanWord.SIZING)
+    with f.when(rows.ne(0)):
+        table, values = plan.get(PlanWord.SIZING, PTR), _values(plan, registers)
+        outcome = f.call(RUN_SIZING, I32, table, rows, registers.address, values.address)
+        with f.when(outcome.eq(Outcome.NO_FIT)):
+            f.ret(retain(_state(f).get(State.NO_FIT, PTR)))
+        with f.when(outcome.eq(Outcome.TOO_LARGE), rarely=True):
+            _fail(plan, f.constant(I32, Status.BAD_SIZE), [])
+            f.ret(f.constant(PTR, 0))
+
+
+def _fail(plan: Words, status: Val, details: list[Val]) -> None:
+    """Set the exception for a status."""
+    f = plan.f
+    numbers = [f.call("PyLong_FromLongLong", PTR, x) for x in (status.resize(I64), *details)]
+    with f.when(functools.reduce(operator.and_, [number.ne(0) for number in numbers])):
+        release(call_object(plan.get(PlanWord.FAIL, PTR), *numbers))
+    for number in numbers:
+        release(number)
+
+
 def _new_array(f: Function) -> None:
     """An uninitialized result. A large one takes its memory from the free list, and gives it back when it dies."""
-    result, null = Words(f.params[0]), f.constant(PTR, 0)
+    (result, values), null = map(Words, f.params), f.constant(PTR, 0)
     usual_handler = f.variable(null)
-    with f.when(result.get(ResultWord.BYTES) >= LEAST_KEPT):
+    with f.when(resolved(result.get(ResultWord.BYTES), values) >= LEAST_KEPT):
         usual_handler.set(f.call("PyDataMem_SetHandler", PTR, _state(f).get(State.MEMORY_HANDLER, PTR)))
         with f.when(usual_handler.get().eq(0)):
             f.ret(null)
     kind = _state(f).get(State.NDARRAY, PTR), retain(result.get(ResultWord.DTYPE, PTR))
-    shape = result.get(ResultWord.NDIM).resize(I32), result.get(ResultWord.SHAPE, PTR)
+    place = result.get(ResultWord.SHAPE)
+    sizes = (place <= FIRST_VALUE).select(values.at(FIRST_VALUE - place), place.cast("inttoptr", PTR))
+    shape = result.get(ResultWord.NDIM).resize(I32), sizes
     array = f.call("PyArray_NewFromDescr", PTR, *kind, *shape, null, null, f.constant(I32, 0), null)
     with f.when(usual_handler.get().ne(0)):
         release(f.call("PyDataMem_SetHandler", PTR, usual_handler.get()))
@@ -291,10 +321,10 @@ def _new_array(f: Function) -> None:
 
 def _execute(f: Function) -> None:
     """Run the program in an arena, without the GIL if it is long."""
-    plan, frame = map(Words, f.params)
+    plan, frame, values = map(Words, f.params)
     state, null = _state(f), f.constant(PTR, 0)
     threads = state.get(State.THREADS)
-    scratch_bytes, arena_bytes = plan.get(PlanWord.SCRATCH_BYTES), plan.get(PlanWord.ARENA_BYTES)
+    scratch_bytes, arena_bytes = (resolved(plan.get(x), values) for x in (PlanWord.SCRATCH_BYTES, PlanWord.ARENA_BYTES))
     needed = arena_bytes + threads * scratch_bytes
     arena = f.variable(null)
     with f.when(needed.ne(0)):

@@ -16,7 +16,7 @@ get a second loop, which computes its blocks of the scores again. The words here
 | chain | such products, and the elementwise work on them. All its *members* have one shape | `chains.py` |
 | sink | a reduction or a product that sums over a member | `chains.py` |
 | sweep | one loop over the blocks of a chain, which computes some of its sinks | `sweeps.py` |
-| axes | for each axis of a value, the axis of the chain that it runs along, or None | `axes.py` |
+| axes | for each axis of a value, the axis of the chain that it runs along, or None | `../axes.py` |
 | hidden | of an element, that a triangular mask keeps it from mattering to any sink | `masks.py` |
 """
 

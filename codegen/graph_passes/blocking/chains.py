@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fusetrace.codegen.graph_passes.blocking.axes import Axes, by_label, can_follow, operand_axes
+from fusetrace.codegen.graph_passes.axes import Axes, by_label, can_follow, operand_axes
 from fusetrace.codegen.loop_ir.costs import estimate, is_unbounded
 from fusetrace.codegen.loop_ir.products import is_tiled
 from fusetrace.ir.graph import Graph, Op, Operand

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusetrace.codegen.graph_passes.blocking.axes import Axes, can_follow, operand_axes
+from fusetrace.codegen.graph_passes.axes import Axes, can_follow, operand_axes
 from fusetrace.codegen.graph_passes.blocking.chains import Sink, Sweep
 from fusetrace.codegen.graph_passes.intervals import EITHER, FALSE, TRUE, Range
 from fusetrace.codegen.lower.inlining import summed_size

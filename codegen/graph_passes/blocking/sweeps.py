@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-from fusetrace.codegen.graph_passes.blocking.axes import Axes, can_follow, operand_axes
+from fusetrace.codegen.graph_passes.axes import Axes, can_follow, on_blocks, operand_axes
 from fusetrace.codegen.graph_passes.blocking.chains import Sink, Sweep
 from fusetrace.codegen.graph_passes.blocking.masks import LARGEST, diagonals_of, find_diagonal
 from fusetrace.ir.builder import Builder, build, types_of
@@ -11,7 +11,6 @@ from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, Value
 from fusetrace.ir.ops import elementwise, indexing, movement, reduction, sizing
 from fusetrace.ir.ops.contraction import contract
 from fusetrace.ir.ops.indexing import Span, Window
-from fusetrace.ir.ops.movement import BroadcastParams
 from fusetrace.ir.ops.sizing import BindParams
 from fusetrace.ir.ops.windows import windows
 from fusetrace.ir.regions.scan import ScanParams, scan
@@ -133,12 +132,8 @@ class _Step(Builder):
 
     def repeat(self, op: Op, operands: Operands, axes: Axes) -> Operand:
         """`op` on blocks of its operands."""
-        shape, self.source = indexing.window_shape(self.window(op.result, axes)), op.source
-        if op.primitive is movement.broadcast:
-            return self.emit(movement.broadcast, operands[0], shape=shape, axes=BroadcastParams.of(op).axes)
-        if op.primitive is movement.reshape:
-            return movement.reshape_to(self, operands[0], shape)
-        return self.apply(op.primitive, operands, op.params)[0]
+        self.source = op.source
+        return on_blocks(self, op, operands, indexing.window_shape(self.window(op.result, axes)))
 
     def whole(self, x: Operand) -> Operand:
         """All of `x`, as a view where that saves storing it. A constant mask keeps one value for each diagonal."""

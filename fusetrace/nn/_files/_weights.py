@@ -7,7 +7,7 @@ from pathlib import Path
 from fusetrace._parameters.paths import parameters_of
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.types import Array
-from fusetrace.nn._files import _formats, _seals
+from fusetrace.nn._files import _formats, _seals, _shards
 from fusetrace.nn._files._loading import Loading
 from fusetrace.nn._module import File, Module
 from fusetrace.tracer.sources import user_source
@@ -22,10 +22,17 @@ def save_weights(model: Module, path: File) -> Path:
 
 def load_weights(model: Module, path: File, strict: bool = True) -> None:
     """See `Module.load_weights`."""
-    path = _formats.source(path, None)
-    arrays, loading = _formats.read(path), Loading(strict)
+    path, loading = _source(path), Loading(strict)
+    arrays = _shards.read(path) if path.suffix.lower() == ".json" else _formats.read(path)
     plan_weights(loading, model, _seals.unsealed(path, arrays)[0] if _seals.is_sealed(arrays) else arrays)
     loading.finish(path, model)
+
+
+def _source(path: File) -> Path:
+    try:
+        return _formats.source(path, None)
+    except IsADirectoryError:
+        return _shards.in_folder(Path(path))
 
 
 def weights_of(model: Module) -> dict[str, Array]:

@@ -48,11 +48,18 @@ from fusetrace.nn._layers.activations import (
     tanh,
 )
 from fusetrace.nn._layers.attention import MultiheadAttention, RotaryEmbedding, scaled_dot_product_attention
-from fusetrace.nn._layers.basic import Dropout, Embedding, Flatten, Identity, Linear, dropout
+from fusetrace.nn._layers.basic import Dropout, Dropout2d, Flatten, Identity, Linear, dropout
 from fusetrace.nn._layers.builders import Lambda, Parallel, Repeat, Residual, Sequential
+from fusetrace.nn._layers.embedding import Embedding, EmbeddingBag, one_hot
 from fusetrace.nn._layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from fusetrace.nn._layers.quantized import QuantizedEmbedding, QuantizedLinear, quantize
 from fusetrace.nn._layers.recurrent import GRU, LSTM, RNN
-from fusetrace.nn._layers.transformer import TransformerEncoderLayer
+from fusetrace.nn._layers.transformer import (
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
 __all__ = [
     "CELU",
@@ -66,7 +73,9 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "Dropout",
+    "Dropout2d",
     "Embedding",
+    "EmbeddingBag",
     "Flatten",
     "GroupNorm",
     "Hardsigmoid",
@@ -83,6 +92,8 @@ __all__ = [
     "MultiheadAttention",
     "PReLU",
     "Parallel",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
     "RMSNorm",
     "ReLU",
     "ReLU6",
@@ -96,6 +107,9 @@ __all__ = [
     "Softplus",
     "Softsign",
     "Tanh",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
     "TransformerEncoderLayer",
     "celu",
     "dropout",
@@ -111,7 +125,9 @@ __all__ = [
     "logsigmoid",
     "losses",
     "mish",
+    "one_hot",
     "prelu",
+    "quantize",
     "relu",
     "relu6",
     "scaled_dot_product_attention",

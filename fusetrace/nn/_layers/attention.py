@@ -45,11 +45,13 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Any:
     """`softmax(query @ key.mT * scale + attn_mask) @ value`, for arrays of shape (..., length, features).
 
     Here, unlike in `MultiheadAttention`, a bool mask is True where a key may be seen. `scale` is by default
-    `features ** -0.5`.
+    `features ** -0.5`. With `enable_gqa`, the axis before the length counts heads, and each head of `key` and `value`
+    serves a group of neighbouring ones of `query`.
 
     >>> x = np.array([[1.0], [3.0]])
     >>> scaled_dot_product_attention(0 * x, x, x, is_causal=True).ravel()
@@ -63,8 +65,40 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         mask = _mask(user, "attn_mask", attn_mask, (...,))
         masks.append(~mask if mask.dtype == bool else mask)
+    if enable_gqa:
+        query, key, value, *masks = _in_groups(user, query, key, value, masks)
     weights = _weights(query, key, query.shape[-1] ** -0.5 if scale is None else scale, masks)
-    return matmul(dropout(weights, dropout_p), value)
+    output = matmul(dropout(weights, dropout_p), value)
+    return (
+        output.reshape(*output.shape[:-4], output.shape[-4] * output.shape[-3], *output.shape[-2:])
+        if enable_gqa
+        else output
+    )
+
+
+def _in_groups(
+    user: str, query: np.ndarray, key: np.ndarray, value: np.ndarray, masks: list[np.ndarray]
+) -> list[np.ndarray]:
+    """All of these with their heads as (groups, heads of a group), so that the keys and values broadcast uncopied."""
+    if min(query.ndim, key.ndim, value.ndim) < 3 or any(query.shape[-3] % x.shape[-3] for x in (key, value)):
+        shapes = ", ".join(str(x.shape) for x in (query, key, value))
+        raise checks.refuse(
+            user, f"needs (..., heads, length, features), with a multiple of heads in query, not {shapes}"
+        )
+    heads = query.shape[-3]
+    if key.shape[-3] != value.shape[-3]:
+        key, value = (np.repeat(x, heads // x.shape[-3], -3) for x in (key, value))
+    groups = key.shape[-3]
+
+    def split(x: np.ndarray) -> np.ndarray:
+        is_shared = x.shape[-3:-2] == (1,)
+        return (
+            x.reshape(*x.shape[:-3], *((1, 1) if is_shared else (groups, heads // groups)), *x.shape[-2:])
+            if x.ndim > 2
+            else x
+        )
+
+    return [split(query), key[..., None, :, :], value[..., None, :, :], *map(split, masks)]
 
 
 class MultiheadAttention(Module):

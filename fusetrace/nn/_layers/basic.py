@@ -1,4 +1,4 @@
-"""Linear maps, embeddings, dropout and reshaping."""
+"""Linear maps, dropout and reshaping."""
 
 import math
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from fusetrace import random
-from fusetrace._transforms.derivatives import stop_gradient
 from fusetrace.nn import _checks as checks
 from fusetrace.nn import init
 from fusetrace.nn._declarations import param
@@ -38,41 +37,17 @@ class Linear(Module):
         return affine(checks.shaped(self, "input", input, (..., self.weight.shape[1])), self.weight, self.bias)
 
 
-class Embedding(Module):
-    """The rows of `weight` that integers name. The row `padding_idx` starts as zeros and gets no gradient.
-
-    >>> Embedding(10, 2, padding_idx=0)(np.array([0]))
-    array([[0., 0.]], dtype=float32)
-    """
-
-    def __init__(
-        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, dtype: Any = np.float32
-    ) -> None:
-        self.num_embeddings = checks.count(self, "num_embeddings", num_embeddings)
-        self.embedding_dim = checks.count(self, "embedding_dim", embedding_dim)
-        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
-            raise checks.refuse(self, f"has {num_embeddings} rows, so padding_idx cannot be {padding_idx}")
-        self.padding_idx = None if padding_idx is None else int(padding_idx % num_embeddings)
-        self.weight = param((num_embeddings, embedding_dim), init.normal(), dtype)
-        if padding_idx is not None:
-            self.weight[padding_idx] = 0
-
-    def __call__(self, input: Any) -> Any:
-        ids = checks.of_kind(self, "input", np.asarray(input), "iu", "integers").astype(np.int64)
-        checks.positions(self, "the ids of its rows", ids, self.weight.shape[0])
-        rows = np.take(self.weight, ids, 0)
-        if self.padding_idx is None:
-            return rows
-        return np.where(ids[..., None] == self.padding_idx, stop_gradient(rows), rows)
-
-
 def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     """If `training`, zero each element with probability `p`, and scale up the rest so that the mean stays."""
     p = checks.fraction("dropout", "p", p)
     if not training or p == 0:
         return input
     is_kept = random.random(input.shape, np.float32) >= p
-    return stored(np.where(is_kept, input * (1 / (1 - p) if p < 1 else 0.0), 0), input, inplace)
+    return stored(_thinned(input, is_kept, p), input, inplace)
+
+
+def _thinned(x: np.ndarray, is_kept: np.ndarray, p: float) -> np.ndarray:
+    return np.where(is_kept, x * (1 / (1 - p) if p < 1 else 0.0), 0)
 
 
 class Dropout(Module):
@@ -83,6 +58,20 @@ class Dropout(Module):
 
     def __call__(self, input: Any) -> Any:
         return dropout(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(Dropout):
+    """Dropout of whole channels, for (batch, channels, height, width) or (batch, channels, length)."""
+
+    def __call__(self, input: np.ndarray) -> np.ndarray:
+        x: np.ndarray = checks.shaped(
+            self, "input", input, ("batch", "channels", "height", "width"), ("batch", "channels", "length")
+        )
+        if not self.training or self.p == 0:
+            return input
+        is_kept = random.random((*x.shape[:2], *[1] * (x.ndim - 2)), np.float32) >= self.p
+        dropped: np.ndarray = stored(_thinned(x, is_kept, self.p), input, self.inplace)
+        return dropped
 
 
 class Flatten(Module):

@@ -1,6 +1,15 @@
-"""Convolution and pooling."""
+"""Convolution, pooling and resizing."""
 
-from fusetrace.nn._spatial.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, conv1d, conv2d
+from fusetrace.nn._spatial.convolution import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    conv1d,
+    conv2d,
+    conv3d,
+)
 from fusetrace.nn._spatial.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -11,6 +20,7 @@ from fusetrace.nn._spatial.pooling import (
     MaxPool1d,
     MaxPool2d,
 )
+from fusetrace.nn._spatial.resizing import Upsample, interpolate
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -21,10 +31,14 @@ __all__ = [
     "AvgPool2d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
     "MaxPool1d",
     "MaxPool2d",
+    "Upsample",
     "conv1d",
     "conv2d",
+    "conv3d",
+    "interpolate",
 ]

@@ -26,9 +26,8 @@ def check_input(layer: str, x: Any, axes: int, channels: int | None = None) -> A
     """`x` as an array, which must be `(channels, *spatial)`, with or without a batch axis in front."""
     x = checks.shaped(layer, "input", x, (...,))
     if x.ndim not in (axes + 1, axes + 2) or (channels is not None and x.shape[-axes - 1] != channels):
-        wanted = (
-            f"([batch,] {'channels' if channels is None else channels}, {'length' if axes == 1 else 'height, width'})"
-        )
+        spatial = ("length", "height, width", "depth, height, width")[axes - 1]
+        wanted = f"([batch,] {'channels' if channels is None else channels}, {spatial})"
         raise InvalidValueError(f"{layer} takes the shape {wanted}, not {x.shape}", user_source())
     return x
 

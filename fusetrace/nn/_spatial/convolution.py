@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fusetrace import random
 from fusetrace._jit.tracing import in_trace
@@ -48,6 +49,19 @@ def conv2d(
             [2., 4., 4., 2.]]])
     """
     return _conv(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    input: ArrayLike,
+    weight: np.ndarray,
+    bias: ArrayLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> np.ndarray:
+    """What `Conv3d` computes, for weights of your own."""
+    return np.asarray(_conv(3, input, weight, bias, stride, padding, dilation, groups))
 
 
 def _conv(axes: int, x: Any, w: Any, bias: Any, stride: Sizes, padding: Any, dilation: Sizes, groups: int) -> Any:
@@ -157,6 +171,12 @@ class Conv2d(_Conv):
     """
 
     _axes = 2
+
+
+class Conv3d(_Conv):
+    """A convolution of volumes or videos, which are `([batch,] in_channels, depth, height, width)`."""
+
+    _axes = 3
 
 
 class _ConvTranspose(_Convolution):

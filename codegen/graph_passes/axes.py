@@ -1,4 +1,4 @@
-"""Follows the axes of a chain backwards through an operation: which part of each operand one block of the result needs.
+"""Follows some numbered axes backwards through an operation: which part of each operand one block of the result needs.
 
 For `contract(q, k, 'ad,bd->ab')` with the axes `(0, 1)`, `q` has the axes `(0, None)` and `k` has `(1, None)`.
 """
@@ -6,10 +6,11 @@ For `contract(q, k, 'ad,bd->ab')` with the axes `(0, 1)`, `q` has the axes `(0, 
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from fusetrace.ir.graph import Op
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.graph import Op, Operand, Operands
 from fusetrace.ir.ops.contraction import ContractParams, contract
 from fusetrace.ir.ops.elementwise import Elementwise
-from fusetrace.ir.ops.movement import BroadcastParams, TransposeParams, broadcast, reshape, transpose
+from fusetrace.ir.ops.movement import BroadcastParams, TransposeParams, broadcast, reshape, reshape_to, transpose
 from fusetrace.ir.ops.reduction import ReduceParams, reduce
 from fusetrace.ir.sizes import Shape
 
@@ -39,6 +40,15 @@ def operand_axes(op: Op, axes: Axes) -> list[Axes]:
     if op.primitive is contract:
         return by_label(op, dict(zip(ContractParams.of(op).labels.out, axes)))[:2]
     return [axes if x.shape else () for x in op.operands]
+
+
+def on_blocks(b: Builder, op: Op, operands: Operands, shape: Shape) -> Operand:
+    """The block of the result of `op` that has this `shape`, from the blocks of its `operands`."""
+    if op.primitive is broadcast:
+        return b.emit(broadcast, operands[0], shape=shape, axes=BroadcastParams.of(op).axes)
+    return (
+        reshape_to(b, operands[0], shape) if op.primitive is reshape else b.apply(op.primitive, operands, op.params)[0]
+    )
 
 
 def by_label(op: Op, axis_of: Mapping[int, int | None]) -> list[Axes]:
