@@ -1,7 +1,7 @@
 # Each target sets up its own virtual environment, so all it needs is Python 3.11 or later.
 PYTHON ?= python3
 
-.PHONY: demo test oracles lint bench gpt2 clean
+.PHONY: demo test oracles lint bench gpt2 smollm clean
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
@@ -28,10 +28,15 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/overheads.py
 	.venv-bench/bin/python benchmarks/loops.py
 	.venv-bench/bin/python benchmarks/loops.py --gradients
+	.venv-bench/bin/python benchmarks/inference.py
+	.venv-bench/bin/python benchmarks/encoder.py
 
 gpt2: .venv-examples/ready
 	.venv-examples/bin/python examples/gpt2.py
 	.venv-examples/bin/python examples/gpt2_library.py
+
+smollm: .venv-examples/ready
+	.venv-examples/bin/python examples/smollm_library.py
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -25,6 +25,7 @@ from typing import cast
 from fusetrace.codegen.cpu import schedule as cpu
 from fusetrace.codegen.cpu.module import Emitted, emit, new_module
 from fusetrace.codegen.cpu.prepacking import Layout, constant_layouts, pack_constants, pack_invariants
+from fusetrace.codegen.cpu.versions import versions
 from fusetrace.codegen.cuda import module as cuda_module
 from fusetrace.codegen.cuda import schedule as cuda
 from fusetrace.codegen.graph_passes.blocking import block_products
@@ -147,7 +148,7 @@ def plan(graph: Graph, written: Sequence[int], target: Target, layouts: Mapping[
     uses = merge_kernels(bodies)
     observe(name, "merge_kernels", {id(use.body): use.body for use in uses}.values(), outer)
 
-    kernels = _Kernels(lambda body, kernel_name: scheduler.schedule(body, target, f"{name}_{kernel_name}"))
+    kernels = _Kernels(lambda body, kernel_name: scheduler.schedule(body, target, f"{name}_{kernel_name}"), target)
     remaining = iter(uses)
     launches = [kernels.launches(itertools.islice(remaining, len(of_group))) for of_group in prepared]
     steps = _with_launches(fused, iter(launches))
@@ -258,9 +259,10 @@ def _buffers_used(steps: Sequence[Planned]) -> Iterator[list[Buffer]]:
 class _Kernels:
     """Schedules each distinct body once, and binds the kernels' parameters for each use of it."""
 
-    def __init__(self, schedule: Callable[[Body, str], list[Body]]) -> None:
-        self.schedule = schedule
-        self.by_body: dict[int, list[Kernel]] = {}  # by identity, since bodies are slow to hash; the uses keep them
+    def __init__(self, schedule: Callable[[Body, str], list[Body]], target: Target) -> None:
+        self.schedule, self.target = schedule, target
+        # Each kernel, with whether it applies. By identity, since bodies are slow to hash; the uses keep them.
+        self.by_body: dict[int, list[tuple[Kernel, Size]]] = {}
         self.count = 0
 
     def launches(self, uses: Iterable[Use]) -> list[Launch]:
@@ -269,17 +271,21 @@ class _Kernels:
 
     def bind(self, use: Use) -> Iterator[Launch]:
         if id(use.body) not in self.by_body:
-            self.by_body[id(use.body)] = [self.kernel(body) for body in self.schedule(use.body, f"kernel{self.count}")]
+            self.by_body[id(use.body)] = [
+                (self.kernel(body), applies)
+                for version, applies in ([(use.body, 1)] if self.target.is_gpu else versions(use.body))
+                for body in self.schedule(version, f"kernel{self.count}")
+            ]
 
         def actual(size: Size) -> Size:
             return substitute(defined(size), use.sizes)
 
-        for kernel in self.by_body[id(use.body)]:
+        for kernel, applies in self.by_body[id(use.body)]:
             for b in kernel.buffers:
                 if b not in use.buffers:  # one that the schedule added is new for each use
                     use.buffers[b] = Buffer(ArrayType(b.type.dtype, tuple(map(actual, b.type.shape))))
             buffers, sizes = [use.buffers[b] for b in kernel.buffers], [actual(s.size) for s in kernel.sizes]
-            yield Launch(kernel, buffers, sizes, actual(kernel.tasks), actual(kernel.scratch_bytes))
+            yield Launch(kernel, buffers, sizes, actual(kernel.tasks * applies), actual(kernel.scratch_bytes))
 
     def kernel(self, body: Body) -> Kernel:
         name = f"kernel{self.count}"

@@ -73,6 +73,7 @@ class Symbol(Atom):
     """
 
     solver: Solver | None = None
+    example: int | None = None  # its value in the call that was traced, which later calls are likely to share
 
     def __init__(self, name: str, low: float = 0, high: float = math.inf, limit: Size | None = None) -> None:
         self.name, self.limit = name, limit

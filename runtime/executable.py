@@ -12,6 +12,7 @@ from typing import NoReturn, cast
 
 import numpy as np
 
+from fusetrace.codegen.cpu.versions import short_examples
 from fusetrace.codegen.llvm.abi import EXTERN, FOREIGN_TABLE, PROGRAM, RUN_TABLE, Status
 from fusetrace.codegen.pipeline import Stages
 from fusetrace.ir.errors import OutOfMemoryError
@@ -74,7 +75,8 @@ class Executable(Compiled):
     def __init__(self, graph: Graph, written: Sequence[int]) -> None:
         super().__init__(graph, stages := Stages(graph, written))
         graph, symbols = stages.graph, self.symbols
-        name = cache.key(format_graph(graph, sources=False), self.written, [s.bounds for s in symbols], stages.target)
+        facts = [(symbol.bounds, short_examples([symbol]).get(symbol)) for symbol in symbols]
+        name = cache.key(format_graph(graph, sources=False), self.written, facts, stages.target)
         entry = None if is_dumping() else cache.read(name)
         if entry is None:
             cache.write(name, entry := _compile(stages))

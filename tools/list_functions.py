@@ -171,7 +171,7 @@ def names_of(function: Any) -> list[str]:
 
 def functions() -> list[Entry]:
     """The functions that are not elementwise ufuncs, besides the scalar types."""
-    listed = [f for f in RULES if f not in ALWAYS_REFUSED and f not in scalar_types() and not RULES[f].name]
+    listed = [f for f in RULES if f not in ALWAYS_REFUSED and not _is_scalar_type(f) and not RULES[f].name]
     entries = [Entry(names_of(f)[0], f, RULES[f].function) for f in listed]
     return sorted(entries, key=lambda entry: (entry.name.count("."), entry.name))
 
@@ -194,8 +194,12 @@ def differentiable(ufunc: np.ufunc) -> str:
 
 
 def scalar_types() -> list[Any]:
-    """Those that convert a traced array."""
-    return [f for f in RULES if isinstance(f, type) and issubclass(f, np.generic)]
+    """Those of NumPy's own that convert a traced array."""
+    return [f for f in RULES if _is_scalar_type(f) and hasattr(np, f.__name__)]
+
+
+def _is_scalar_type(f: object) -> bool:
+    return isinstance(f, type) and issubclass(f, np.generic)
 
 
 def ufuncs(module: Any) -> list[np.ufunc]:

@@ -98,7 +98,7 @@ class Sizes:
         """End the trace. Stale sizes can still be resolved, but nothing more is assumed."""
         self._is_closed = True
         for symbol in self._examples.keys() - self.substitution.keys():
-            symbol.solver = None
+            symbol.solver, symbol.example = None, self._examples[symbol]
         self.named = {name: self.resolve(size) for name, size in self.named.items()}
         self.conditions = [size for size in dict.fromkeys(self.conditions) if bounds_of(size)[0] < 0]
 

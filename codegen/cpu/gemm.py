@@ -15,8 +15,7 @@ micro-kernel that computes one *tile*: a strip by a panel. For `np.maximum(a @ b
           for mm < 6:
             for nn < 64: y[24*mb + 6*strip + mm, nn] = maximum(sums[mm, nn], 0.0)
 
-`m`, `n` and `k` count the rows, the columns and the *terms* of each sum. Many terms are taken in blocks too. Packing
-goes through the operands' index expressions and prologues, so views and narrow weights cost no further copy. A right
+`m`, `n` and `k` count the rows, the columns and the *terms* of each sum. Many terms are taken in blocks too. A right
 operand that is stored in panels already, as `prepacking.py` leaves a library's weights, is read where it lies.
 
 There may be two more launches. One before packs the left operand, if its rows are neither contiguous nor close
@@ -27,20 +26,19 @@ Of a symmetric product, such as `a.T @ a`, only the tiles up to the diagonal are
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, cast
+from typing import cast
 
-from fusetrace.codegen.cpu.transposing import TransposingPack
+from fusetrace.codegen.cpu.packing import DEPTHS, PACK_COST, Packing, block_terms
+from fusetrace.codegen.cpu.parts import Part, in_steps
 from fusetrace.codegen.loop_ir.costs import PARALLEL_COST, TASK_COST, estimate, is_unbounded
 from fusetrace.codegen.loop_ir.loops import (
     Address,
     Body,
     Buffer,
     Call,
-    Counter,
     Load,
     Loop,
     Mode,
-    Prefetch,
     Statement,
     Store,
     Temp,
@@ -50,67 +48,30 @@ from fusetrace.codegen.loop_ir.loops import (
     if_positive,
     whole_loop,
 )
-from fusetrace.codegen.loop_ir.products import Factor, TiledProduct
-from fusetrace.codegen.loop_ir.traversal import buffers_of, sizes_of, substitute_body
+from fusetrace.codegen.loop_ir.products import TiledProduct
+from fusetrace.codegen.loop_ir.traversal import buffers_of, substitute_body
 from fusetrace.codegen.routines.microkernel import DotTile, Tile
 from fusetrace.codegen.target import Target
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.layout import flat_index
 from fusetrace.ir.ops.elementwise import add
-from fusetrace.ir.sizes import Binary, Size, atoms_of, ceil_div, maximum, minimum, product, stride_of
+from fusetrace.ir.sizes import Size, ceil_div, maximum, product, stride_of
 from fusetrace.ir.types import ArrayType
 
 _LEAST_TASKS = 8  # if each is worth handing over
 _LARGE_TASK = 2**26  # more tasks of this size serve more cores, at little cost in packing
-_DEPTHS = (1024, 512, 256, 128, 64)  # a longer run of sums would lose accuracy
-# Costs in multiply-adds: of packing an element, of reading one of the left operand again, of taking up a
-# sum again, and of starting on a new row in memory, where the CPU has not yet begun to prefetch.
-_PACK_COST, _REREAD_COST, _RESUME_COST, _ROW_COST = 6, 2, 8, 500
+# Costs in multiply-adds: of reading an element of the left operand again, of taking up a sum again,
+# and of starting on a new row in memory, where the CPU has not yet begun to prefetch.
+_REREAD_COST, _RESUME_COST, _ROW_COST = 2, 8, 500
 _VARYING_SIDE = 512
 _LEAST_HEIGHT = 64  # fewer rows do not repay packing, so they are cut only for want of other tasks
 _FEW_ROWS = 128  # with more, waiting for the right operand is a small part of the time
 _MOST_UNPACKED_ROWS, _LEAST_DOT_TERMS = 48, 128  # past these, adding up lanes costs more than packing
 _LEAST_WIDTH = 48  # for fewer columns, reading the left operand again costs too much
 _LEAST_SYMMETRIC = 96  # rows, and terms; with fewer, storing the mirror image costs what is saved
-_ROWS_AHEAD = 8  # how far packing prefetches
-_PACKED_STRIPS = 8  # the strips of the left operand that are packed together, to use whole cache lines
 
 
 Finish = Callable[[Size, Size], Body]  # what to do with the sum at a row and column
-
-
-class Part(NamedTuple):
-    """A run of `length` positions from `start`, which is never longer than `limit`."""
-
-    start: Size
-    length: Size
-    limit: Size
-
-    @property
-    def stop(self) -> Size:
-        """The position after the last."""
-        return self.start + self.length
-
-    def below(self, position: Size) -> "Part":
-        """The piece that comes before `position`."""
-        return self._replace(length=maximum(minimum(self.length, position - self.start), 0))
-
-    def above(self, position: Size) -> "Part":
-        """The piece that comes after `position`."""
-        start = maximum(self.start, position + 1)
-        return Part(start, maximum(self.stop - start, 0), self.limit)
-
-    def cut(self, name: str, size: int) -> tuple[Loop, "Part"]:
-        """The header of a loop over pieces of `size`, and the piece in each iteration."""
-        piece = counter(name, ceil_div(self.limit, size))
-        offset = piece.size * size if piece.bounds[1] > 0 else 0
-        length = size if self.length % size == 0 else minimum(size, self.length - offset)
-        return Loop(piece, ceil_div(self.length, size), ()), Part(self.start + offset, length, size)
-
-    def each(self, name: str) -> tuple[Loop, Size]:
-        """The header of a loop over the positions, and the position in each iteration."""
-        position = counter(name, self.limit)
-        return Loop(position, self.length, ()), self.start + position.size
 
 
 def tile_product(product: TiledProduct, target: Target) -> list[Body]:
@@ -127,18 +88,6 @@ def _even(size: Size, most: int, multiple: int) -> int:
     """The block size, at most about `most`, that cuts `size` into nearly equal multiples of `multiple`."""
     blocks = math.ceil(_side(size) / max(most, multiple))
     return math.ceil(_side(size) / blocks / multiple) * multiple
-
-
-def _positions(operand: Factor) -> list[Size]:
-    return [size for statement in operand.body for size in sizes_of(statement)]
-
-
-def _block_terms(of: TiledProduct) -> int:
-    """How many terms a prologue takes as one block, with one scale: 32, if it has an index `k // 32`. Else 1."""
-    positions = [p for operand in (of.left, of.right) if operand.has_prologue for p in _positions(operand)]
-    divisions = [atom for p in positions for atom in atoms_of(p) if isinstance(atom, Binary) and atom.operator != "min"]
-    terms = math.lcm(*[x.b for x in divisions if isinstance(x.b, int) and of.summed[-1] in x.symbols])
-    return terms if terms <= _DEPTHS[2] and of.sides[2] % terms == 0 else 1
 
 
 def panel_width(of: TiledProduct, target: Target) -> int:
@@ -171,8 +120,7 @@ class _Tiling:
         stored = stored_panel_width(of, target)
         self.tile = Tile.fitting(self.dtype, _side(self.m), _side(self.n), target, row, stored)
         self.is_prepacked = bool(stored) and not of.right.has_prologue
-        self.block_terms = _block_terms(of)
-        self.depths: tuple[int, ...] = self.contiguous_depths() or _DEPTHS
+        self.depths: tuple[int, ...] = self.contiguous_depths() or DEPTHS
         self.batches = math.prod(1 if is_unbounded(c.limit) else estimate(c.limit) for c in of.batch)
         self.run_cost = self.batches * _side(self.m) * _side(self.n) * _side(self.k) * self.dtype.itemsize // 4
         result_size = product([self.m, self.n, *[c.limit for c in of.batch]])
@@ -188,6 +136,7 @@ class _Tiling:
         self.parts = self.wanted if is_deep and isinstance(self.k, int) else 1
         self.is_halved = min(_side(self.m), _side(self.k)) >= _LEAST_SYMMETRIC and of.is_symmetric()
         self.height, self.width, self.depth = self.choose_blocks()
+        self.packing = Packing(of, self.tile, self.depth)
 
     def choose_blocks(self) -> tuple[int, int, int]:
         """The rows, columns and terms of a block.
@@ -198,10 +147,10 @@ class _Tiling:
         room = self.room
         m, n, k = _side(self.m), _side(self.n), math.ceil(_side(self.k) / self.parts)
         wanted, streams = math.ceil(self.wanted / self.parts), len(buffers_of(self.of.epilogue))
-        has_rows, multiple = self.of.strides(self.of.right)[1] == 1, math.lcm(self.tile.lanes, self.block_terms)
+        has_rows, multiple = self.of.strides(self.of.right)[1] == 1, math.lcm(self.tile.lanes, block_terms(self.of))
 
         def blocks(columns: int, deepest: int) -> tuple[int, int, int]:
-            depth = _even(k, min(deepest, room // self.tile.columns), multiple) if self.depths is _DEPTHS else deepest
+            depth = _even(k, min(deepest, room // self.tile.columns), multiple) if self.depths is DEPTHS else deepest
             width = _even(n, min(room // depth, math.ceil(n / columns)), self.tile.columns)
             height = math.ceil(m / math.ceil(wanted / math.ceil(n / width)))
             if math.ceil(n / width) >= _LEAST_TASKS:
@@ -212,8 +161,8 @@ class _Tiling:
 
         def overhead(block: tuple[int, int, int]) -> float:
             height, width, depth = block
-            packing = _PACK_COST + _ROW_COST / (width if has_rows else depth)
-            packing = _PACK_COST if self.is_prepacked else packing  # the panels must still come into this core's cache
+            packing = PACK_COST + _ROW_COST / (width if has_rows else depth)
+            packing = PACK_COST if self.is_prepacked else packing  # the panels must still come into this core's cache
             return k * (packing / height + _REREAD_COST / width + _RESUME_COST / depth) + streams * _ROW_COST / width
 
         # Rows that vary may turn out to be few, and then the columns alone must give the tasks.
@@ -229,13 +178,7 @@ class _Tiling:
         limits = [c.limit for c in self.of.summed]
         runs = (product(limits[n:]) for n in range(len(limits)))
         run = next((run for run in runs if isinstance(run, int) and self.of.strides(self.of.left, run)[2] == 1), 0)
-        return tuple(depth for depth in range(_DEPTHS[-1] // 2, min(run, _DEPTHS[0]) + 1) if run % depth == 0)
-
-    def ahead(self, operand: Factor, m: Size = 0, n: Size = 0, k: Size = 0) -> list[Prefetch]:
-        """A hint for a later term, if the operand's rows run across the terms."""
-        *across, term_stride = self.of.strides(operand)
-        is_useful = 1 in across and term_stride is not None
-        return [Prefetch(*self.of.read(operand, m, n, k + _ROWS_AHEAD).address)] if is_useful else []
+        return tuple(depth for depth in range(DEPTHS[-1] // 2, min(run, DEPTHS[0]) + 1) if run % depth == 0)
 
     def tasks(self, headers: list[Loop], body: list[Statement] | Body) -> Body:
         """`body` in loops whose iterations are tasks, unless the product is too small for threads."""
@@ -247,7 +190,7 @@ class _Tiling:
         bodies = []
         packed, row_stride, term_stride = self.left_layout()
         if packed:
-            bodies.append(self.pack_left(packed))
+            bodies.append(self.tasks(*self.packing.pack_left(packed)))
         self.tile = self.tile._replace(term_stride=term_stride)
         batch, terms = [whole_loop(c) for c in self.of.batch], Part(0, self.k, self.k)
         if self.parts <= 1 and not (self.is_halved and len(self.of.epilogue) > 1):  # which is not written twice
@@ -265,7 +208,7 @@ class _Tiling:
 
     def left_layout(self) -> tuple[Buffer | None, Size, int]:
         """A buffer to pack the left operand into, or None to read it where it lies, and its row and term strides."""
-        row_stride, _, term_stride = self.of.strides(self.of.left, None if self.depths is _DEPTHS else self.depth)
+        row_stride, _, term_stride = self.of.strides(self.of.left, None if self.depths is DEPTHS else self.depth)
         if self.of.left.has_prologue and row_stride != 1:  # each strip is widened into rows of a buffer of the task's
             return None, self.depth, 1
         if row_stride is not None and isinstance(term_stride, int) and not self.of.left.has_prologue:
@@ -273,7 +216,12 @@ class _Tiling:
             is_compact = abs(term_stride) * self.depth <= self.room
             if term_stride == 1 or is_compact:
                 return None, row_stride, term_stride
-        shape = (*[c.limit for c in self.left_batch()], ceil_div(self.m, self.tile.rows), self.k, self.tile.rows)
+        shape = (
+            *[c.limit for c in self.packing.left_batch()],
+            ceil_div(self.m, self.tile.rows),
+            self.k,
+            self.tile.rows,
+        )
         return Buffer(ArrayType(self.dtype, shape)), 1, self.tile.rows
 
     def finish(self, m: Size, n: Size) -> Body:
@@ -289,78 +237,6 @@ class _Tiling:
         epilogue = (Load(self.of.result, total, (n,)), *self.finish(m, n))
         body = enclose([share._replace(role="reduce"), columns], [load, summing]) + enclose([columns], epilogue)
         return enclose([*map(whole_loop, self.of.batch), rows], body)
-
-    def left_batch(self) -> list[Counter]:
-        """The batch axes along which the left operand varies. It is packed only once for the others."""
-        return [c for c in self.of.batch if any(stride_of(p, c) != 0 for p in _positions(self.of.left))]
-
-    def packed_index(self, strip: Part, k: Size, row: Size) -> tuple[Size, ...]:
-        return (*[c.size for c in self.left_batch()], strip.start // self.tile.rows, k, row)
-
-    def pack_left(self, packed: Buffer) -> Body:
-        """Copy the left operand to `packed[strip, term, row]`, the order in which the micro-kernel reads it."""
-        blocks, block = Part(0, self.m, self.m).cut("mb", _PACKED_STRIPS * self.tile.rows)
-        term_blocks, run = Part(0, self.k, self.k).cut("kb", _DEPTHS[0])
-        terms, k = run.each("kk")
-        strips, strip = block.cut("strip", self.tile.rows)
-        rows, m = strip.each("mm")
-        element = self.of.read(self.of.left, m=m, k=k)
-        store = Store(packed, self.packed_index(strip, k, m - strip.start), element.value)
-        hints = self.ahead(self.of.left, m=m, k=k)
-        body = enclose([terms, strips, _in_one_step(rows, self.m)], [*hints, *element.body, store])
-        return self.tasks([*map(whole_loop, self.left_batch()), blocks, term_blocks], body)
-
-    def widen(self, side: Literal["m", "n"], rows: Part, terms: Part) -> tuple[Body, Address]:
-        """Run a prologue along the terms of some `rows` of the left operand, or columns of the right, into a buffer."""
-        operand = self.of.left if side == "m" else self.of.right
-        wide = Buffer(ArrayType(self.dtype, (rows.limit, self.depth)), "local")
-        (row_loop, row), (term_loop, k) = rows.each(2 * side), terms.each("kk")
-        headers = [row_loop, term_loop]
-        if self.block_terms > 1 and self.depth % self.block_terms == 0:  # a loop for each block saves the divisions
-            blocks, block = terms.cut("k0", self.block_terms)
-            term_loop, k = block.each("k1")
-            headers = [row_loop, blocks, term_loop]
-        element = self.of.read(operand, k=k, **{side: row})
-        store = Store(wide, (row - rows.start, k - terms.start), element.value)
-        return enclose(headers, [*element.body, store]), Address(wide, (0, 0))
-
-    def pack_right(self, panels: Buffer, columns: Part, terms: Part) -> Body:
-        """Copy a block of the right operand to `panels[panel, term, column]`."""
-        term_loop, k = terms.each("kk")
-        panel_loop, panel = columns.cut("panel", self.tile.columns)
-        _, column_stride, term_stride = self.of.strides(self.of.right)
-        is_widened = self.of.right.has_prologue and column_stride != 1
-        if column_stride is not None and (is_widened or term_stride == 1):
-            widening: Body = ()
-            source = self.of.read(self.of.right, n=panel.start, k=terms.start).address
-            if is_widened:
-                (widening, source), column_stride = self.widen("n", panel, terms), self.depth
-            pointers = Address(panels, (panel_loop.counter.size, 0, 0)), source
-            sizes = column_stride, panel.length, terms.length
-            run_cost = _PACK_COST * self.tile.columns * self.depth
-            routine = TransposingPack(self.dtype, self.tile.columns, self.tile.lanes)
-            return enclose([panel_loop], [*widening, Call(routine, pointers, sizes, run_cost)])
-        # Whole panels are copied by code that knows their width, and what is left of the block by other code.
-        width, whole = self.tile.columns, columns.length // self.tile.columns
-        lane = counter("nn", width)
-
-        def copy(panel: Size, count: Size) -> Body:
-            n, at = columns.start + panel * width + lane.size, (panel, k - terms.start, lane.size)
-            element = self.of.read(self.of.right, n=n, k=k)
-            body = *self.ahead(self.of.right, n=n, k=k), *element.body, Store(panels, at, element.value)
-            return enclose([Loop(lane, count, ())], body)
-
-        panel_loop = panel_loop._replace(extent=whole)
-        outer = [term_loop, panel_loop] if column_stride == 1 else [panel_loop, term_loop]
-        full = enclose(outer, copy(panel_loop.counter.size, width))
-        if self.n % width == 0:
-            return full
-        # The lanes past the last column are never stored, but leftover denormals there would be slow.
-        clear = enclose(
-            [whole_loop(lane)], [Store(panels, (whole, k - terms.start, lane.size), Constant(0, self.dtype))]
-        )
-        rest = enclose([term_loop], clear + copy(whole, self.n % width))
-        return full + if_positive(columns.length % width, rest)
 
     def multiply(self, packed: Buffer | None, row_stride: Size, share: Part, finish: Finish) -> tuple[list[Loop], Body]:
         """The loops over the blocks, and what each does for a `share` of the terms."""
@@ -380,15 +256,18 @@ class _Tiling:
         widening: Body = ()
         pack: Body
         if packed:
-            left = Address(packed, self.packed_index(strip, terms.start, 0))
+            left = Address(packed, self.packing.packed_index(strip, terms.start, 0))
         elif self.of.left.has_prologue:
-            widening, left = self.widen("m", strip, terms)
+            widening, left = self.packing.widen("m", strip, terms)
         else:
             left = self.of.read(self.of.left, m=strip.start, k=terms.start).address
         if self.is_prepacked:
             pack, right = (), self.of.read(self.of.right, n=panel.start, k=terms.start).address
         else:
-            pack, right = self.pack_right(panels, columns, terms), Address(panels, (panel_loop.counter.size, 0, 0))
+            pack, right = (
+                self.packing.pack_right(panels, columns, terms),
+                Address(panels, (panel_loop.counter.size, 0, 0)),
+            )
         pointers = Address(sums, (strip.start - finished.start, panel.start - columns.start)), left, right
         run_cost = tile.rows * tile.columns * self.depth * self.dtype.itemsize // 4
         resumes = terms.start - share.start  # not 0 after the first block of terms
@@ -430,7 +309,7 @@ class _Tiling:
         """What a block of few rows does in place of packing, and in place of the `call` of its micro-kernel."""
         widening: Body = ()
         if self.of.right.has_prologue:
-            widening, (wide, _) = self.widen("n", columns, terms)
+            widening, (wide, _) = self.packing.widen("n", columns, terms)
             right, stride = Address(wide, (panel.start - columns.start, 0)), cast(Size, self.depth)
         else:
             right = self.of.read(self.of.right, n=panel.start, k=terms.start).address
@@ -481,7 +360,7 @@ class _Tiling:
         column_loop, n = columns.each("nn")
         load = Load(self.of.result, sums, (m - rows.start, n - (columns.start if first is None else first)))
         body = (load, *finish(m, n))
-        return enclose([row_loop, _in_steps(column_loop, self.tile.columns, self.n)], body)
+        return enclose([row_loop, in_steps(column_loop, self.tile.columns, self.n)], body)
 
     def mirrored_epilogue(self, sums: Buffer, rows: Part, columns: Part, finish: Finish) -> Body:
         """The same for the `sums` up to the diagonal, and then for their mirror images."""
@@ -495,14 +374,3 @@ class _Tiling:
         column_loop, n = columns.each("nn")
         row_loop, m = rows.above(n).each("mm")
         return lower + enclose([column_loop, row_loop], [total(m, n), *finish(n, m)])
-
-
-def _in_one_step(loop: Loop, total: Size) -> Loop:
-    """`loop`, a piece of `total`, with its whole extent as its vector width."""
-    return _in_steps(loop, estimate(loop.counter.limit), total)
-
-
-def _in_steps(loop: Loop, width: int, total: Size) -> Loop:
-    """`loop` with its vector widths chosen, knowing that it is a piece of `total` cut at multiples."""
-    tail = total % width if isinstance(total, int) else 1
-    return loop._replace(widths=(width, tail) if tail else (width,))

@@ -109,7 +109,7 @@ def _factored(loop: Loop, target: Target) -> Loop:
 
     # What comes before the unrolled loop, within it, and after it.
     within: list[Statement] = [s for s in loop.body if isinstance(s, Load | Position | Compute) and s.result in varying]
-    before = [s for s in loop.body if s not in within and not isinstance(s, Store)]
+    before: list[Statement] = [s for s in loop.body if s not in within and not isinstance(s, Store)]
     after: list[Statement] = []
     for store, x, q, scale in sums:
         part = Buffer(ArrayType(scale.dtype, ()), "register")

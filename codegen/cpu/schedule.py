@@ -14,7 +14,7 @@ from fusetrace.codegen.cpu.prefetch import prefetch_rows, prefetch_streams
 from fusetrace.codegen.cpu.rows import block_rows, jam_rows
 from fusetrace.codegen.cpu.scaled_sums import factor_scales, hold_totals
 from fusetrace.codegen.cpu.transposing import tile_transposes
-from fusetrace.codegen.cpu.vectorize import vector_widths, vectorize
+from fusetrace.codegen.cpu.vectorize import overlap_tails, vector_widths, vectorize
 from fusetrace.codegen.cpu.widening import widen_integers
 from fusetrace.codegen.loop_ir.costs import PARALLEL_COST
 from fusetrace.codegen.loop_ir.loops import Body
@@ -48,6 +48,7 @@ PASSES: dict[str, Pass] = {
     "factor_scales": lambda body, context: factor_scales(body, context.target),  # of each piece of a packed block
     "hold_totals": lambda body, _: hold_totals(body),
     "widen_integers": lambda body, _: widen_integers(body),
+    "overlap_tails": lambda body, _: overlap_tails(body),
     "privatize_lanes": lambda body, _: privatize_lanes(body),  # once no pass adds a local buffer any more
     "add_polls": lambda body, _: add_polls(body),
 }

@@ -12,7 +12,7 @@ import math
 
 from fusetrace.codegen.loop_ir.costs import KERNEL_LIMIT, code_size
 from fusetrace.codegen.loop_ir.loops import Body, Call, Check, Compute, If, Load, Loop, Statement, Store
-from fusetrace.codegen.loop_ir.traversal import addresses, map_bodies, walk
+from fusetrace.codegen.loop_ir.traversal import addresses, buffers_of, map_bodies, map_loops, walk
 from fusetrace.codegen.passes.reshape_loops import copies
 from fusetrace.codegen.target import Target
 from fusetrace.ir.sizes import stride_of, symbols_of
@@ -64,3 +64,28 @@ def vector_widths(loop: Loop, target: Target) -> tuple[int, ...]:
     if loop.extent < wide:  # its whole vectors in one step
         wide = loop.extent // lanes * lanes or loop.extent
     return (wide, loop.extent % wide) if loop.extent % wide else (wide,)
+
+
+def overlap_tails(body: Body) -> Body:
+    """Let a vector loop of varying extent end in one whole vector, which overlaps the step before it.
+
+        vector for j < n by 32, 8, 4, 1:      ->     vector for j < n by 32, 8, 4, 1, overlapping:
+
+    A row of 31 then takes four steps of 8, the last from 23 on, and not seven steps of three widths. Only a row of
+    fewer than 8 still takes the narrower ones. This is legal if doing an iteration twice does no harm.
+    """
+    return map_loops(body, lambda loop: loop._replace(overlaps=True) if _can_overlap(loop) else loop)
+
+
+def _can_overlap(loop: Loop) -> bool:
+    if loop.mode != "vector" or isinstance(loop.extent, int) or len(loop.widths) < 3 or loop.widths[-1] != 1:
+        return False
+    written, stored = set(buffers_of(loop.body, written=True)), set()
+    for s, _ in walk(loop.body):
+        if isinstance(s, Load) and s.buffer in written and (s.buffer, s.at) not in stored:
+            return False
+        if isinstance(s, Store) and loop.counter not in s.over - symbols_of(s.at[0]):  # the writer masks a total
+            if s.combine and (s.buffer, s.at) not in stored:
+                return False
+            stored.add((s.buffer, s.at))
+    return True

@@ -113,6 +113,10 @@ class _Update:
             x if not x.shape else self.scalar_of(op.operands[0]) if op and op.primitive is movement.broadcast else None
         )
 
+    def is_of_one_array(self, op: Op) -> bool:
+        """Whether `op` is elementwise work on one array, such as `0.9 * mean`, which is cheap to do for each reader."""
+        return isinstance(op.primitive, Elementwise) and sum(not self.scalar_of(x) for x in op.operands) == 1
+
     def is_by_rows(self, op: Op) -> bool:
         """Whether each row of the result comes of the same row of the members, and is uniform if that is."""
         if not can_follow(op) or op.primitive is contract or op.result.shape[:1] != self.gradient.result.shape[:1]:
@@ -216,10 +220,11 @@ class _UsedRows:
     def used(self, x: Operand) -> Operand:
         """`x[ids]`."""
         if x not in self.rows:
-            b, op, shape = self.b, self.update.members.get(x), (self.ids.shape[0], *x.shape[1:])
+            b, shape = self.b, (self.ids.shape[0], *x.shape[1:])
+            op = self.update.producers.get(x)
             if scalar := self.update.scalar_of(x):
                 self.rows[x] = x if is_literal(x) else movement.broadcast_to(b, self.new.get(scalar, scalar), shape)
-            elif op is None:
+            elif op is None or not (x in self.update.members or self.update.is_of_one_array(op)):
                 self.rows[x] = self.pick(self.new.get(x, x), self.ids)
             else:
                 self.rows[x] = on_blocks(b, op, list(map(self.used, op.operands)), shape)
@@ -269,7 +274,9 @@ class _UsedRows:
 def _is_recomputed(update: _Update, x: Operand) -> bool:
     """Whether the dense pass makes `x` for itself, so that it need not be stored."""
     op = update.producers.get(x)
-    return x in update.members or (op is not None and op.primitive in (movement.broadcast, elementwise.convert))
+    return x in update.members or (
+        op is not None and (op.primitive is movement.broadcast or update.is_of_one_array(op))
+    )
 
 
 def _inputs(update: _Update, tables: Operands) -> list[Operand]:

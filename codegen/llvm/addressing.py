@@ -261,6 +261,8 @@ class Addressing:
             return a.intrinsic("smin", b)
         if b.number is None:
             b = b.intrinsic("smax", 1)  # a size of 0 must not trap where this is moved out of its loop
+        if isinstance(atom.b, int) and atom.b.bit_count() == 1:  # in two's complement, these round down already
+            return a.binary("ashr", atom.b.bit_length() - 1) if atom.operator == "//" else a & (atom.b - 1)
         if bounds_of(atom.a)[0] >= 0:
             return a.binary("udiv" if atom.operator == "//" else "urem", b)
         quotient = a.binary("sdiv", b) - (a.binary("srem", b) < 0).resize(I64)

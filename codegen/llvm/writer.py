@@ -10,6 +10,7 @@ after it:
                                         m1[0] += the lanes of total, added as a tree
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import assert_never
@@ -47,7 +48,7 @@ from fusetrace.ir.foreign.special import SpecialFunction
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops.reduction import identity
 from fusetrace.ir.scopes import locals_in
-from fusetrace.ir.sizes import Size, bounds_of, symbols_of
+from fusetrace.ir.sizes import Size, bounds_of, maximum, minimum, symbols_of
 from fusetrace.ir.types import is_float
 
 
@@ -71,8 +72,10 @@ class Writer:
         self.temps: dict[Temp, Val] = {}
         self.memory = Addressing(self.f, self.temps)
         self.registers: dict[tuple[Buffer, Size], Val] = {}
-        # The reductions of vector loops, which stay in registers with one total for each lane. Each loop has its own.
-        self.totals: dict[tuple[int, Buffer, Size], tuple[Store, Variable]] = {}
+        # The reductions of vector loops stay in registers, with one total for each lane. Each loop has its own, and
+        # with a varying extent it has narrower ones for its last steps.
+        self.totals: dict[tuple[Buffer, Size], tuple[Store, dict[tuple[int, int], Variable]]] = {}
+        self.fresh_lanes: Val | None = None  # in a step that may overlap the one before it
         self.totals_depth: int | None = None  # around the outermost open loop that keeps such totals
         self.vector_loop: Loop | None = None
         self.budget: Variable | None = None  # the context's, while a kernel that polls runs
@@ -176,19 +179,20 @@ class Writer:
         """Combine `value` into the lanes' totals. A step narrower than the widest is padded with neutral lanes."""
         assert self.vector_loop and self.memory.lanes
         loop, depth, count = self.vector_loop, self.totals_depth, self.memory.lanes.width
-        widest = loop.widths[0]
-        key = id(loop), s.buffer, s.at[0]
-        if key not in self.totals:
-            self.totals[key] = s, self.f.variable(self.neutral(s).spread(widest), depth)
-        total = self.totals[key][1]
-        value = value.spread(count)
+        widest = loop.widths[0 if isinstance(loop.extent, int) or count == loop.widths[0] else 1]
+        totals = self.totals.setdefault((s.buffer, s.at[0]), (s, {}))[1]
+        if (id(loop), widest) not in totals:
+            totals[id(loop), widest] = self.f.variable(self.neutral(s).spread(widest), depth)
+        total, value = totals[id(loop), widest], value.spread(count)
+        if self.fresh_lanes is not None:
+            value = self.fresh_lanes.select(value, self.neutral(s))
         if count < widest:
             value = value.shuffle([min(n, count) for n in range(widest)], value.like(self.neutral(s)))
         total.set(self.combine(s, total.get(), value))
 
-    def fold_lanes(self, s: Store, total: Val) -> Val:
-        """Combine the lanes as a tree."""
-        while (count := total.type.lanes) > 1:
+    def fold_lanes(self, s: Store, total: Val, left: int = 1) -> Val:
+        """Combine the lanes as a tree, until at most so many are `left`."""
+        while (count := total.type.lanes) > left:
             half = 1 << ((count - 1).bit_length() - 1)  # the largest power of two below `count`
             upper = total.shuffle([min(n, count) for n in range(half, 2 * half)], total.like(self.neutral(s)))
             total = self.combine(s, total.shuffle(range(half)), upper)
@@ -297,9 +301,23 @@ class Writer:
             self.memory.lanes = VectorLanes(loop.counter, width)
             is_last = width == loop.widths[-1]
             stop = loop.extent if is_last else loop.extent - loop.extent % width
-            self.steps(loop, start, stop, width)
+            if loop.overlaps and width == loop.widths[1]:
+                stop = loop.extent * minimum(maximum(loop.extent - width + 1, 0), 1)  # all, if there is a whole vector
+                self.overlapping_steps(loop, start, stop, width)
+            else:
+                stop = maximum(start, stop) if loop.overlaps else stop
+                self.steps(loop, start, stop, width)
             start = stop
         self.vector_loop = self.memory.lanes = None
+
+    def overlapping_steps(self, loop: Loop, start: Size, stop: Size, width: int) -> None:
+        """Steps of which the last is moved back to end at `stop`. The lanes that it repeats add nothing to a total."""
+        end = self.memory.value(stop)
+        with self.f.count(self.memory.value(start), end, width) as i, self.memory.writing(self.pinned(loop.body)):
+            self.memory.symbols[loop.counter] = first = i.intrinsic("smin", end - width)
+            self.fresh_lanes = self.memory.lane_numbers(width).resize(I32) >= (i - first).resize(I32)
+            self.body(loop.body)
+            self.fresh_lanes = None
 
     @contextmanager
     def keeping_totals(self) -> Iterator[None]:
@@ -310,6 +328,9 @@ class Writer:
         self.totals_depth = self.f.depth
         yield
         self.totals_depth = None
-        for s, total in self.totals.values():
-            self.store(s, self.fold_lanes(s, total.get()))
+        for s, totals in self.totals.values():
+            narrowest = min(width for _, width in totals)
+            left = 1 if narrowest & (narrowest - 1) else narrowest  # a power of two, at which they can all be joined
+            parts = [self.fold_lanes(s, total.get(), left) for total in totals.values()]
+            self.store(s, self.fold_lanes(s, functools.reduce(functools.partial(self.combine, s), parts)))
         self.totals.clear()

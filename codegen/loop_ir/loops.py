@@ -1,7 +1,7 @@
 """The loop IR: loops and branches around scalar statements, which index buffers by polynomials.
 
     body      ::= statement*
-    statement ::= Loop(counter, size extent, body, role, mode, int* widths, size start, int? number)
+    statement ::= Loop(counter, size extent, body, role, mode, int* widths, size start, int? number, overlaps)
                 | If(scalar condition, body then, body otherwise)
                 | Load(temp result, buffer, index)
                 | Position(temp result, size)
@@ -251,6 +251,7 @@ class Loop(NamedTuple):
     The `role` says how iterations depend on each other: not at all, only through reductions, or in
     any way. The `mode` says how they run. A vector loop takes as many steps of each of its `widths`
     as fit, in turn. Parallel loops come outermost, and each of their joint iterations is a task.
+    If a vector loop `overlaps`, a step of its second width ends it, by doing some iterations again.
     A `summing` loop holds only vector loops, whose reductions keep a total in each lane until it ends.
 
     A free loop may move out of a plain serial one that holds nothing else, but nothing moves out of a loop of `steps`.
@@ -272,6 +273,7 @@ class Loop(NamedTuple):
     widths: tuple[int, ...] = ()
     start: Size = 0
     number: int | None = None
+    overlaps: bool = False
 
 
 class If(NamedTuple):
@@ -310,7 +312,7 @@ Field: TypeAlias = Literal[
 
 # What each field of each statement holds. The generic traversals know the statements only through this.
 FIELDS: dict[type[Statement], tuple[Field, ...]] = {
-    Loop: ("counter", "size", "body", "attribute", "attribute", "attribute", "size", "attribute"),
+    Loop: ("counter", "size", "body", "attribute", "attribute", "attribute", "size", "attribute", "attribute"),
     If: ("scalar", "body", "body"),
     Load: ("result", "buffer", "sizes"),
     Position: ("result", "size"),

@@ -111,6 +111,7 @@ class _BodyPrinter:
             if isinstance(s, Loop):
                 mode = "" if s.mode in ("plain", "steps") else f"{s.mode} "
                 widths = f" by {', '.join(map(str, s.widths))}" if s.mode in ("vector", "masked") else ""
+                widths += ", overlapping" if s.overlaps else ""
                 start = f" from {s.start}" if s.start != 0 else ""
                 yield indent + (
                     "repeat:" if s.mode == "endless" else f"{mode}for {s.counter} < {s.extent}{start}{widths}:"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import json
 import os
 import re
@@ -55,7 +56,7 @@ def compile_library(
 
     If a lone function can take a keyword `weights`, it gets that. To give it a weights file, put it in a dict.
     """
-    is_for_fun = not isinstance(fun, Mapping) and binds(fun, example_args, example_kwargs)
+    is_for_fun = not isinstance(fun, Mapping) and _takes_weights(fun, example_args, example_kwargs)
     weights = None if is_for_fun else example_kwargs.pop("weights", None)
     _check_request(Path(path), name, target, list(fun) if isinstance(fun, Mapping) else [None], weights)
     frozen: dict[str | None, Frozen]
@@ -67,6 +68,17 @@ def compile_library(
     else:
         frozen = {key: _frozen_entry(key, entry, shapeless) for key, entry in fun.items()}
     write_library(Path(path), frozen, name, target, weights)
+
+
+def _takes_weights(fun: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    """Whether `weights=` is an argument of `fun`. A wrapper's `**kwargs` takes anything but a file's name."""
+    try:
+        is_named = "weights" in inspect.signature(fun).parameters
+    except ValueError:
+        is_named = False
+    value = kwargs.get("weights")
+    is_file = isinstance(value, os.PathLike) or (isinstance(value, str) and bool(Path(value).suffix))
+    return binds(fun, args, kwargs) and (is_named or not is_file)
 
 
 def _frozen_entry(key: str, entry: object, shapeless: bool) -> Frozen:

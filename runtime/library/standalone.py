@@ -114,7 +114,7 @@ def build(
 
     def export(symbol: str, result: Type, params: Sequence[Type]) -> Function:
         if symbol in module.functions or symbol in module.declarations:
-            raise InvalidValueError(f"the name {symbol!r} is taken by a part of the library. Choose another.")
+            raise InvalidValueError(f"the name {symbol!r} is taken by a part of the library. Choose another name=.")
         f = module.function(symbol, result, params, exported=True)
         f.attributes = cpu_features.baseline(target)  # so that it can say when the rest would not run on this CPU
         return f

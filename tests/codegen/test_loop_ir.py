@@ -86,7 +86,7 @@ def test_every_loop_pass_is_dumped(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSETRACE_DUMP", str(tmp_path))
     ft.lower(lambda x: np.exp(1j * x).real.sum(), np.ones(200)).dump("loops")
     dumps = {path.stem.split("-")[-1]: path for path in sorted(tmp_path.iterdir())}
-    steps = ["without_complex", "lower", "fuse", "prepare", "shrink_buffers", "merge_kernels", *cpu.PASSES]
+    steps = ["without_complex", "lower", "prepack", "fuse", "prepare", "shrink_buffers", "merge_kernels", *cpu.PASSES]
     assert list(dumps)[-len(steps) :] == steps
     assert "vector for" in dumps["vectorize"].read_text() and "vector for" not in dumps["promote"].read_text()
 

@@ -22,11 +22,12 @@ import fusetrace.codegen.graph_passes
 import fusetrace.codegen.passes
 import fusetrace.ir.passes
 from fusetrace.codegen import pipeline
-from fusetrace.codegen.cpu import gemm, rows
+from fusetrace.codegen.cpu import gemm, prepacking, rows, versions
 from fusetrace.codegen.cpu import schedule as cpu
 from fusetrace.codegen.cuda import gemm as cuda_gemm
 from fusetrace.codegen.cuda import schedule as cuda
 from fusetrace.codegen.cuda import teams
+from fusetrace.codegen.graph_passes import blocking, sparse_updates
 from fusetrace.codegen.legalize import complex_values, draws, fft, gpu, linalg, shapes, sparse
 from fusetrace.codegen.llvm import carries
 from fusetrace.codegen.loop_ir import nests, products
@@ -49,8 +50,9 @@ from fusetrace.codegen.loop_ir.room import padded_bytes
 from fusetrace.codegen.loop_ir.traversal import addresses, buffers_of, readdress, walk
 from fusetrace.codegen.lower import inlining
 from fusetrace.codegen.passes import arena, fusion, merge_kernels, nesting, repeated_steps, shrink_buffers
-from fusetrace.codegen.routines.microkernel import Tile
+from fusetrace.codegen.routines.microkernel import DotTile, Tile
 from fusetrace.codegen.target import CUDA
+from fusetrace.ir import narrow_values
 from fusetrace.ir.builder import build
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.layout import flat_index
@@ -580,6 +582,94 @@ def a_symmetric_product_skips_the_blocks_above_the_diagonal(plan):
     return any(isinstance(s, If) and any(isinstance(x, Call) for x, _ in walk(s.then)) for s, _ in plan.paths)
 
 
+def quantized(x, w, scales):
+    """A row times bytes in blocks of 32. The sort keeps the bytes from being computed in the product."""
+    levels = np.sort(w.astype(np.uint8))
+    return (((levels >> 4).astype(np.int8) - 8) * scales.astype(np.float32)).reshape(50, -1) @ x.astype(np.float32)
+
+
+QUANTIZED = quantized, (320,), (50, 10, 32), (50, 10, 1)
+
+
+@shows("factor_scales", *QUANTIZED)
+def no_weight_is_multiplied_by_its_scale(plan):
+    return not any(s.primitive is elementwise.multiply for s in plan.statements(Compute))
+
+
+@shows("hold_totals", *QUANTIZED)
+def the_lanes_are_added_up_once_for_all_blocks(plan):
+    return bool(plan.loops("summing"))
+
+
+@shows("widen_integers", *QUANTIZED)
+def bytes_are_unpacked_as_int32(plan):
+    return [s.result.dtype for s in plan.statements(Compute) if s.primitive is elementwise.right_shift] == [np.int32]
+
+
+@shows("overlap_tails", ft.jit(softmax, shapeless=True), (90, 200))
+def rows_of_any_length_end_in_a_whole_vector(plan):
+    return all(loop.overlaps for loop in plan.loops("vector"))
+
+
+@shows(versions.versions, ft.jit(softmax, shapeless=True), (900, 3), without=lambda body: [(body, 1)])
+def rows_as_short_as_the_examples_have_their_own_kernel(plan):
+    return any(loop.extent == 3 for loop in plan.loops("unrolled"))
+
+
+@shows(
+    narrow_values.widened_values,
+    lambda x, w: x @ np.sort(w.astype("i1")).T,
+    (70, 300),
+    (900, 300),
+    without=returning(set()),
+)
+def narrow_weights_are_widened_in_the_product(plan):
+    return any(isinstance(g.group.code, products.TiledProduct) and g.group.code.right.has_prologue for g in plan.groups)
+
+
+@shows(gemm._Tiling.can_skip_packing, lambda x, w: x @ w.T, (8, 256), (900, 256), without=returning(False))
+def few_rows_read_the_weights_where_they_lie(plan):
+    return len(plan.calls(DotTile)) == len(plan.statements(Call)) == 1
+
+
+@shows(gemm._Tiling.reading_ahead, lambda x, w: x @ w.T, (60, 256), (900, 256), without=lambda _, call, *__: call)
+def few_rows_ask_for_the_next_weights(plan):
+    return all(call.routine.prefetches for call in plan.calls(Tile))
+
+
+@shows(gemm._Tiling.place_in_result, np.matmul, (200, 32), (32, 240), without=returning(None))
+def short_sums_go_straight_to_the_result(plan):
+    return any(call.pointers[0].buffer.space == "memory" for call in plan.calls(Tile))
+
+
+@shows(
+    prepacking.pack_invariants, lambda h, w: ft.fori_loop(0, 9, lambda _, h: np.tanh(h @ w.T), h), (60, 200), (200, 200)
+)
+def a_loop_does_not_pack_its_weights_in_each_step(plan):
+    return len(plan.calls(Tile)) == len(plan.statements(Call))
+
+
+@shows(rows._streams_rows, np.matmul, (4096, 500), (500,), without=returning(False))
+def jammed_rows_of_a_large_matrix_lie_far_apart(plan):
+    return any(stride_of(s.at[0], loop.counter) > 500 for s, loop in plan.accesses("unrolled"))
+
+
+@shows(blocking.block_products, lambda q, k, v: softmax(q @ k.T) @ v, (2000, 16), (2000, 16), (2000, 16))
+def attention_never_holds_all_scores(plan):
+    return plan.program.arena_bytes < 2000 * 2000 * 8 // 2
+
+
+def embedding_step(table, rows):
+    grad = np.zeros_like(table)
+    np.add.at(grad, rows[:, 0].astype(int), rows)
+    table -= 0.1 * grad
+
+
+@shows(sparse_updates.sparsify_updates, embedding_step, (20_000, 16), (50, 16))
+def only_the_used_rows_are_updated(plan):
+    return plan.program.arena_bytes < plan.program.inputs[0].type.nbytes // 10
+
+
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.claim.__name__)
 
 
@@ -630,6 +720,7 @@ def test_every_module_of_passes_has_a_case(package):
         "hooks",
         "optimize",
         "resize",
+        "axes",
         "intervals",
         "region_pass",
     }

@@ -214,7 +214,7 @@ def test_bad_requests_and_bad_files(tmp_path):
         (whole.replace(W.tobytes()[:8], bytes(8)), "corrupt"),
         (b"text", "not a library"),
         (code, "not a shared library"),
-        (code.replace(b'"version": 2', b'"version": 3'), "newer"),
+        (code.replace(b'"version": 3', b'"version": 4'), "newer"),
     ]:
         (tmp_path / "bad.so").write_bytes(content)
         with pytest.raises(ValueError, match=f"bad.so: .*{message}"):

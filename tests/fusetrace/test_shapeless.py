@@ -1,6 +1,8 @@
 """One compilation for all sizes, and no size that is frozen silently."""
 
+import itertools
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -161,3 +163,28 @@ def test_draws():
     got, same = [f(np.zeros(n)) for n in (3, 0, 70)], ft.random.default_rng(3)
     assert_same(got, [same.normal(size=n) for n in (3, 0, 70)])
     assert f.cache_info().traces == 1
+
+
+def test_new_sizes_run_no_python():
+    f = ft.jit(lambda x, y: (x.reshape(-1, 4) @ y).sum(0), shapeless=True)
+    f(np.ones(8), np.ones((4, 3)))
+    arguments, called = [(np.ones(4 * n), np.ones((4, n + 1))) for n in range(1, 200)], []
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+    totals = list(itertools.starmap(f, arguments))
+    sys.setprofile(None)
+    assert (called, f.cache_info().traces) == ([], 1)
+    assert all(x.tolist() == [4 * n] * (n + 1) for n, x in enumerate(totals, 1))
+
+
+@pytest.mark.parametrize("example", [3, 20, 500])
+def test_rows_of_every_length(example, every_width):
+    def f(x, total):
+        total += x[0]
+        e = np.exp(x - x.max(1, keepdims=True))
+        return e / e.sum(1, keepdims=True), (x > 0).sum(1), x.argmax(1), x @ x[0], x.min(), x[:, ::-1] * 2
+
+    compiled = ft.jit(f, shapeless=True)
+    for width in [example, *range(2, 70), 1025, 1031]:
+        x, totals = np.random.default_rng(width).standard_normal((9, width)), np.ones((2, width))
+        assert_same((compiled(x, totals[0]), totals[0]), (f(x, totals[1]), totals[1]), rtol=1e-10)
+    assert compiled.cache_info().traces == 1

@@ -292,7 +292,7 @@ def cholesky(a):
 
 @shows(lasting.LastingReads.serves, ft.grad(cholesky), (100, 100), without=returning(False))
 def the_backward_pass_reads_what_lasts_from_the_result(plan):
-    return plan.program.arena_bytes < 8 * plan.program.inputs[0].type.nbytes
+    return all(x.type.ndim < 3 for op in plan.graph.walk() for x in op.results)
 
 
 def distances(x):

@@ -278,3 +278,16 @@ def test_calls_as_in_pytorch():
         conv((X, X))
     with pytest.raises(ValueError, match=r"Conv1d takes bias of shape \(2,\), not \(3,\)"):
         nn.conv1d(X, conv.weight, np.ones(3))
+
+
+def test_dropout2d_drops_whole_channels():
+    layer, x = nn.Dropout2d(0.25), np.ones((40, 50, 2, 3))
+    y = ft.jit(layer)(x)
+    assert (y == y[..., :1, :1]).all() and set(y.flat) == {0, 4 / 3} and 0.2 < (y == 0).mean() < 0.3
+    assert layer.eval()(x) is x
+
+
+@pytest.mark.parametrize("offsets", [[1, 2], [0, 3, 2], [0, 5]])
+def test_bags_refuse_bad_offsets(offsets):
+    with pytest.raises(ValueError, match="offsets that start at 0"):
+        ft.jit(nn.EmbeddingBag(5, 2))(np.arange(4), np.array(offsets))

@@ -276,3 +276,68 @@ def test_arguments_have_pytorchs_names_order_and_defaults():
         for mine, other in [(ours.__init__, theirs.__init__), (ours.__call__, theirs.forward)]:
             got, want = positional(mine), positional(other)
             assert got == want[: len(got)], name
+
+
+@both_ways
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_decoder_layer(wrap, norm_first):
+    layers = twins("TransformerDecoderLayer", 8, 2, 12, dropout=0.0, norm_first=norm_first, batch_first=True)
+    masks = {"tgt_mask": ~np.tri(5, dtype=bool), "memory_key_padding_mask": np.arange(7) > np.array([[3], [6]])}
+    compare(wrap, *layers, normal(2, 5, 8), normal(2, 7, 8, seed=1), tgt_is_causal=True, **masks)
+
+
+@both_ways
+@pytest.mark.parametrize("kind", ["Encoder", "Decoder"])
+def test_stacks(wrap, kind):
+    def stack(library):
+        layer = getattr(library, f"Transformer{kind}Layer")(8, 2, 12, dropout=0.0, batch_first=True)
+        return getattr(library, f"Transformer{kind}")(layer, 2, library.LayerNorm(8))
+
+    ours, theirs = stack(nn).astype("f8"), stack(torch.nn).double()
+    assert ours.parameter_paths() == sorted(theirs.state_dict())
+    ours.update({path: x.numpy() for path, x in theirs.state_dict().items()})
+    mask = {"mask" if kind == "Encoder" else "tgt_mask": ~np.tri(5, dtype=bool)}
+    compare(wrap, ours, theirs, *normal(1 if kind == "Encoder" else 2, 3, 5, 8), **mask)
+
+
+@both_ways
+@pytest.mark.parametrize("options", [{}, {"stride": (1, 2, 1), "padding": 1, "groups": 2, "dilation": (1, 1, 2)}])
+def test_conv3d(wrap, options):
+    compare(wrap, *twins("Conv3d", 2, 4, (2, 3, 2), **options), normal(2, 2, 4, 6, 5))
+
+
+@both_ways
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear"])
+def test_upsample(wrap, mode):
+    x = normal(2, 2, *{"linear": [7], "trilinear": [3, 5, 4]}.get(mode, [7, 5]))
+    sizes = [{"size": 11}, {"size": 1}, {"scale_factor": 2}, {"scale_factor": 0.7}]
+    for options in [*sizes, {"scale_factor": 1.7, "recompute_scale_factor": True}]:
+        for corners in [None] if "nearest" in mode else [False, True]:
+            compare(wrap, *twins("Upsample", mode=mode, align_corners=corners, **options), x)
+
+
+@both_ways
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 2}, {"include_last_offset": True}], ids=str)
+def test_embedding_bag(wrap, mode, options):
+    ids, layers = np.array([1, 2, 4, 4, 2, 0, 9, 2]), twins("EmbeddingBag", 10, 3, mode=mode, **options)
+    compare(wrap, *layers, ids, np.array([0, 4, 4, 5, 8]))
+    compare(wrap, *twins("EmbeddingBag", 10, 3, mode=mode, padding_idx=options.get("padding_idx")), ids.reshape(2, 4))
+    if mode == "sum":
+        compare(wrap, *layers, ids, np.array([0, 3, 8]), normal(8))
+
+
+@both_ways
+@pytest.mark.parametrize("mask", [None, normal(6, 4, 5), normal(2, 1, 4, 5) > -2, normal(4, 5)])
+def test_grouped_heads(wrap, mask):
+    q, k, v = normal(2, 6, 4, 3), normal(2, 2, 5, 3, seed=1), normal(2, 2, 5, 7, seed=2)
+    tensors = [None if x is None else torch.tensor(x) for x in (q, k, v, mask)]
+    want = torch.nn.functional.scaled_dot_product_attention(*tensors, enable_gqa=True)
+    close(wrap(nn.scaled_dot_product_attention)(q, k, v, mask, enable_gqa=True), want)
+
+
+@both_ways
+@pytest.mark.parametrize("classes", [-1, 7])
+def test_one_hot(wrap, classes):
+    ids = np.array([[4, 0], [1, 1]])
+    close(wrap(nn.one_hot)(ids, classes), torch.nn.functional.one_hot(torch.tensor(ids), classes))

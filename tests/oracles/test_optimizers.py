@@ -1,6 +1,7 @@
 """Optimizers, schedules and clipping against PyTorch."""
 
 import inspect
+import json
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from oracle import assert_same, normal
 
 import fusetrace as ft
-from fusetrace import optim
+from fusetrace import nn, optim
 
 DECAY = {"lr": 0.05, "weight_decay": 0.1}
 CASES = [
@@ -73,3 +74,35 @@ def test_clipping():
         tensor.grad = torch.tensor(grad)
     norm = np.float32(torch.nn.utils.clip_grad_norm_(tensors, 0.7))
     assert_same(optim.clip_grad_norm(grads, 0.7), ([x.grad.numpy() for x in tensors], norm), rtol=1e-6)
+
+
+@pytest.mark.parametrize("settings", [{}, {"lr": 0.1, "betas": (0.5, 0.7), "eps": 0.01, "maximize": True}])
+def test_sparse_adam(settings):
+    theirs, ours = (
+        torch.nn.Embedding(20_000, 8, sparse=True).double(),
+        nn.Embedding(20_000, 8, sparse=True).astype("f8"),
+    )
+    step = ours.update({"weight": theirs.weight.detach().numpy()}).train_step(
+        optim.SparseAdam(**settings), lambda model, ids: np.sin(model(ids)).sum()
+    )
+    optimizer = torch.optim.SparseAdam(theirs.parameters(), **settings)
+    for ids in np.random.default_rng(0).integers(0, 30, (6, 12)):
+        optimizer.zero_grad(), theirs(torch.tensor(ids)).sin().sum().backward(), optimizer.step(), step(ids)
+    assert_same(ours.weight, theirs.weight.detach().numpy(), rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"mode": "max", "cooldown": 2, "min_lr": 0.01}, {"threshold": 0.3, "threshold_mode": "abs", "eps": 1e-3}],
+)
+def test_reducing_on_a_plateau(settings):
+    ours = optim.ReduceLROnPlateau(optim.SGD(lr=1.0), factor=0.5, patience=2, **settings)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=2, **settings)
+    for n, metric in enumerate([*normal(50), np.nan, 1.0]):
+        if n % 9 == 0:
+            state, ours = ours.state_dict(), optim.ReduceLROnPlateau(ours.optimizer, factor=0.5, patience=2, **settings)
+            ours.load_state_dict(json.loads(json.dumps(state, allow_nan=False)))
+        ours.step(metric), theirs.step(metric)
+        assert ours.get_last_lr() == theirs.get_last_lr()
+    assert ours.optimizer.lr < 0.1

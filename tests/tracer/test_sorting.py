@@ -126,3 +126,13 @@ def test_bad_arguments(f, message):
     for function in (f, ft.jit(f)):
         with pytest.raises(ValueError, match=message):
             function(np.array([1.0, 3, 2]))
+
+
+@pytest.mark.parametrize("rank", [0, 49, 700, 15_000, -700, -50, -1])
+@pytest.mark.parametrize("order", ["random", "rising", "few values"])
+def test_partition_of_a_long_row(rank, order):
+    x = np.random.default_rng(0).standard_normal(30_001).astype(np.float32)
+    x = {"random": x, "rising": np.sort(x), "few values": x.round()}[order]
+    values, positions = ft.jit(lambda x: (np.partition(x, rank), np.argpartition(x, rank)))(x)
+    assert (values == x[positions]).all() and len(set(positions)) == len(x)
+    assert values[:rank].max(initial=-9) <= values[rank] == np.sort(x)[rank] == values[rank:].min()

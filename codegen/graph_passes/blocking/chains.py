@@ -14,7 +14,7 @@ from fusetrace.ir.ops.contraction import ContractParams, contract
 from fusetrace.ir.ops.elementwise import Elementwise
 from fusetrace.ir.ops.movement import TransposeParams, transpose
 from fusetrace.ir.ops.reduction import ReduceParams, reduce
-from fusetrace.ir.sizes import Shape
+from fusetrace.ir.sizes import Shape, Size, substitute, symbols_of
 
 _GROWTH = 4  # how much larger a member is than the operands of its product, and than the result of a sink
 _ROWS = 192  # of a block: whole tiles, enough to repay fetching the other operand, and few enough to follow a diagonal
@@ -134,16 +134,29 @@ def find_chains(graph: Graph, block_bytes: int) -> list[Chain]:
 
 
 def _is_seed(op: Op, block_bytes: int) -> bool:
-    if op.primitive is not contract or (
-        estimate(op.result.type.nbytes) < 2 * block_bytes and not _varies(op.result.shape)
-    ):
+    if op.primitive is not contract:
         return False
-    return is_tiled(op) and estimate(op.result.type.size) >= _GROWTH * sum(estimate(x.type.size) for x in op.operands)
+    may_be_large = estimate(op.result.type.nbytes) >= 2 * block_bytes or len(_varying(op.result)) > 1
+    return may_be_large and is_tiled(op) and _dwarfs(op.result, op.operands)
 
 
-def _varies(shape: Shape) -> bool:
-    """Whether an array may grow with the square of a size."""
-    return sum(map(is_unbounded, shape)) > 1
+def _varying(x: Operand) -> list[Size]:
+    return list(filter(is_unbounded, x.shape))
+
+
+def _dwarfs(member: Operand, others: Sequence[Operand]) -> bool:
+    """Whether `member` is far larger than the `others`, or grows with the square of a size while they do not."""
+    is_square, *are_square = (len(set(sizes)) < len(sizes) for sizes in map(_varying, [member, *others]))
+    is_larger = any(
+        measure(member.type.size) >= _GROWTH * sum(measure(x.type.size) for x in others)
+        for measure in (estimate, _in_example)
+    )
+    return is_larger or (is_square and not any(are_square))
+
+
+def _in_example(size: Size) -> int:
+    """`size` in the call that was traced."""
+    return estimate(substitute(size, {x: x.example for x in symbols_of(size) if x.example is not None}))
 
 
 def _sink(op: Op, x: Operand, member: Operand, axes: Axes) -> Sink | None:
@@ -154,7 +167,7 @@ def _sink(op: Op, x: Operand, member: Operand, axes: Axes) -> Sink | None:
         sink = Sink(op, member, operands, result)
     else:
         return None
-    return sink if _GROWTH * estimate(op.result.type.size) <= estimate(member.type.size) else None
+    return sink if _dwarfs(member, op.results) else None
 
 
 def _block_lengths(shape: Shape, rows: int, columns: int, elements: int) -> dict[int, int]:

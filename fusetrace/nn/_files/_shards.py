@@ -12,6 +12,11 @@ from fusetrace.nn._files import _formats
 from fusetrace.nn._files._formats import unreadable
 
 
+def is_index(path: Path) -> bool:
+    """Whether `path` names an index, and not a file of weights."""
+    return path.name.lower().endswith(".index.json") and path.is_file()
+
+
 def in_folder(folder: Path) -> Path:
     """The folder's index, or if it has none, its one file of weights."""
     for pattern in ("*.safetensors.index.json", "*.index.json", "*.safetensors"):
@@ -19,8 +24,9 @@ def in_folder(folder: Path) -> Path:
         if len(found) == 1:
             return found[0]
         if found:
-            raise unreadable(folder, f"it has both {found[0].name} and {found[1].name}. Name an index, or one file")
-    raise IsADirectoryError(f"{folder} is a folder that has no *.index.json and no *.safetensors")
+            both = f"both {found[0].name} and {found[1].name}"
+            raise IsADirectoryError(f"the directory {folder} has {both}. Name an index, or one file")
+    raise IsADirectoryError(f"the directory {folder} has no *.index.json and no *.safetensors")
 
 
 def read(index: Path) -> dict[str, Array]:

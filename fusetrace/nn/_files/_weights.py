@@ -1,5 +1,6 @@
 """The parameters and buffers of a model, by their dotted paths."""
 
+import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,12 +24,14 @@ def save_weights(model: Module, path: File) -> Path:
 def load_weights(model: Module, path: File, strict: bool = True) -> None:
     """See `Module.load_weights`."""
     path, loading = _source(path), Loading(strict)
-    arrays = _shards.read(path) if path.suffix.lower() == ".json" else _formats.read(path)
+    arrays = _shards.read(path) if _shards.is_index(path) else _formats.read(path)
     plan_weights(loading, model, _seals.unsealed(path, arrays)[0] if _seals.is_sealed(arrays) else arrays)
     loading.finish(path, model)
 
 
 def _source(path: File) -> Path:
+    if isinstance(path, str | os.PathLike) and _shards.is_index(Path(path)):
+        return Path(path)
     try:
         return _formats.source(path, None)
     except IsADirectoryError:
