@@ -60,7 +60,7 @@ class Vocabulary:
         """Where no merge may reach across. A word is a run of one kind, with the blank or the apostrophe before it."""
         kinds = self.kinds[text]
         previous, before, after = np.roll(text, 1), np.roll(kinds, 1), np.roll(kinds, -1)
-        joins = ((previous == ord(" ")) & (kinds != SPACE)) | ((previous == ord("'")) & (np.roll(kinds, 2) == LETTER))
+        joins = ((previous == ord(" ")) & (kinds != SPACE)) | ((previous == ord("'")) & (np.roll(kinds, 2) <= DIGIT))
         leads = (kinds == SPACE) & ((after == LETTER) | (after == OTHER))
         return ((kinds != before) & ~joins) | leads | (kinds == DIGIT)
 

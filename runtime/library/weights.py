@@ -9,6 +9,8 @@ The library holds the same header. One that differs is another library's, and ar
 
 import collections
 import hashlib
+import mmap
+import os
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -89,17 +91,14 @@ def write_load(f: Function, header: bytes, home: Val, target: Target) -> None:
             f.ret(f.constant(I32, status))
 
     refuse(path.eq(0), Status.UNREADABLE_WEIGHTS)
-    file = f.call(
-        "open", I32, path, f.constant(I32, 0o4000 if "linux" in target.triple else 4)
-    )  # O_NONBLOCK, for a pipe
+    without_waiting = f.constant(I32, 0o4000 if "linux" in target.triple else 4)  # O_NONBLOCK, in case it is a pipe
+    file = f.call("open", I32, path, without_waiting)
     refuse(file < 0, Status.UNREADABLE_WEIGHTS)
     start, mapped = f.stack(HEADER_BYTES), f.variable(f.constant(I64, -1))
-    count, length = (
-        f.call("pread", I64, file, start, HEADER_BYTES, 0),
-        f.call("lseek", I64, file, 0, f.constant(I32, 2)),
-    )
+    count = f.call("pread", I64, file, start, HEADER_BYTES, 0)
+    length = f.call("lseek", I64, file, 0, f.constant(I32, os.SEEK_END))
     with f.when(length.eq(size)):
-        read_only, private = f.constant(I32, 1), f.constant(I32, 2)
+        read_only, private = f.constant(I32, mmap.PROT_READ), f.constant(I32, mmap.MAP_PRIVATE)
         mapped.set(f.call("mmap", PTR, f.constant(PTR, 0), size, read_only, private, file, 0).cast("ptrtoint", I64))
     f.call("close", I32, file)
 

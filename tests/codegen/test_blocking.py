@@ -97,6 +97,27 @@ def test_what_a_mask_does_not_hide_from_numpy_is_not_hidden(name, which, value, 
     check(ALL[name], *args, **TOLERANCE)
 
 
+def left_padded(q, k):
+    return softmax(np.where(seen(101) & (k[..., None, :, 0] < 50), q @ k.mT, -np.inf))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda q, k, v: np.where((a := left_padded(q, k)) == a, a, 1 / 101) @ v,
+        lambda q, k, v: left_padded(q, k).sum(-2),
+        lambda q, k, v: left_padded(q, k).mT @ q,
+        lambda q, k, v: np.where(seen(101), np.exp(q @ k.mT / 999), 0) / (k[..., :1] - 99) @ abs(v),
+        gradient(lambda q, k, v: (left_padded(q, k) @ v)[..., 3:, :]),
+    ],
+)
+def test_a_row_that_is_masked_whole_is_nan_in_every_column(f, small_blocks):
+    padded = K.copy()
+    padded[..., :3, 0] = 99
+    for k in (K, padded):
+        check(f, Q, k, V, **TOLERANCE)
+
+
 def test_dropout_draws_the_same_numbers(small_blocks):
     def f(q, k, v):
         return nn.scaled_dot_product_attention(q, k, v, dropout_p=0.3, is_causal=True)

@@ -310,7 +310,7 @@ def test_conv3d(wrap, options):
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear"])
 def test_upsample(wrap, mode):
     x = normal(2, 2, *{"linear": [7], "trilinear": [3, 5, 4]}.get(mode, [7, 5]))
-    sizes = [{"size": 11}, {"size": 1}, {"scale_factor": 2}, {"scale_factor": 0.7}]
+    sizes = [{"size": 11}, {"size": 1}, {"scale_factor": 2}, {"scale_factor": 0.7}, {"scale_factor": 1.15}]
     for options in [*sizes, {"scale_factor": 1.7, "recompute_scale_factor": True}]:
         for corners in [None] if "nearest" in mode else [False, True]:
             compare(wrap, *twins("Upsample", mode=mode, align_corners=corners, **options), x)

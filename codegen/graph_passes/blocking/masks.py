@@ -7,8 +7,14 @@ proves that, with one range for all of them:
     exp(s - max)            is 0, and so adds nothing to the sum
     e / sum                 is 0, and so adds nothing to the product with `v`
 
-A mask of -1e9 hides only scores that are far smaller than that, and 0 times an infinity in `v` is not 0. So the proof
-assumes that the operands of the products are at most `LARGEST`, and the program takes all columns if they are not.
+The proof makes assumptions, which the program tests. If one fails, it takes all columns.
+
+- A mask of -1e9 hides only scores that are far smaller than that, and 0 times an infinity in `v` is not 0. So the
+  operands of the products must be at most `LARGEST`. That is tested before the loop.
+- A row that is masked whole has the maximum -inf, and then NaN in every column. So what a row shares must be at most
+  `LARGEST_SHARED`, and not 0 if it divides. That is tested in each step.
+
+The rules here are for floats that may be infinite, which those of `intervals.py` leave out.
 """
 
 import itertools
@@ -29,17 +35,27 @@ from fusetrace.ir.ops.movement import SizeParams
 from fusetrace.ir.sizes import Size, Symbol, bounds_of, proved_negative, stride_of, substitute
 from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, INT64, Array
 
-LARGEST = 1024.0
-_ANY, _ZERO, _LOWEST = Range(-math.inf, math.inf), Range(0, 0), Range(-math.inf, -math.inf)
-_DEEPEST = 160  # operations between a sink and the mask
+LARGEST, LARGEST_SHARED = 1024.0, 1e15  # the square of either fits a float32
+_ANY = Range(-math.inf, math.inf)  # the only range whose values may be NaN
+_ZERO, _LOWEST = Range(0, 0), Range(-math.inf, -math.inf)
+_LONGEST_PROOF = 160  # operations between a sink and the mask
 _ROW, _COLUMN = Symbol("row"), Symbol("column")
 
 
+class Shared(NamedTuple):
+    """A value with one element for each row."""
+
+    value: Operand
+    axes: Axes
+    divides: bool
+
+
 class Diagonal(NamedTuple):
-    """The elements with `column > row + offset` are hidden, if no element of the `bounded` arrays exceeds `LARGEST`."""
+    """The elements with `column > row + offset` are hidden, if the assumptions about `bounded` and `shared` hold."""
 
     offset: Size
     bounded: list[Operand]
+    shared: list[Shared]
 
 
 def diagonals_of(array: Array) -> Array | None:
@@ -62,7 +78,7 @@ def find_diagonal(sweep: Sweep) -> Diagonal | None:
     for offset in sorted(survey.offsets, key=lambda offset: bounds_of(offset)[0]):
         proof = _Proof(sweep, offset)
         if proved_negative(offset) is False and all(map(proof.ignores_hidden, sinks)):
-            return Diagonal(offset, list(proof.bounded))
+            return Diagonal(offset, list(proof.bounded), list(proof.shared))
     return None
 
 
@@ -73,6 +89,7 @@ class _Proof:
         self.sweep, self.chain, self.offset = sweep, sweep.chain, offset
         self.offsets: dict[Size, None] = {}  # of the diagonals that it has met, as an ordered set
         self.bounded: dict[Operand, None] = {}
+        self.shared: dict[Shared, None] = {}
         self.known: dict[tuple[Operand, Axes, bool], Range] = {}
         self.depth = 0
 
@@ -101,7 +118,7 @@ class _Proof:
     def of(self, x: Operand, axes: Axes, is_hidden: bool) -> Range:
         if (key := (x, axes, is_hidden)) not in self.known:
             self.depth += 1
-            found = self.compute(*key) if self.depth < _DEEPEST else _ANY
+            found = self.compute(*key) if self.depth < _LONGEST_PROOF else _ANY
             self.known[key] = EITHER if found == _ANY and x.dtype == BOOL else found
             self.depth -= 1
         return self.known[key]
@@ -127,16 +144,24 @@ class _Proof:
         ranges = [self.of(y, own, is_hidden) for y, own in operands]
         if op.primitive.is_view:
             return ranges[0]
-        # An infinity or a NaN that a whole row shares spoils the row's results anyway, so it may pass for finite.
-        ranges = [_finite(r) if self.is_shared_by_row(*y) and r.low < r.high else r for r, y in zip(ranges, operands)]
+        if op.primitive is elementwise.divide and ranges[0] == _ZERO and self.assume(*operands[1], divides=True):
+            return _ZERO
+        for n, (low, high) in enumerate(ranges):
+            if low < high and max(-low, high) == math.inf and self.assume(*operands[n], divides=False):
+                ranges[n] = Range(max(low, -LARGEST_SHARED), min(high, LARGEST_SHARED))
         found = _RULES[op.primitive.name](*ranges) if op.primitive.name in _RULES else _ANY
         is_exact = op.primitive is not elementwise.convert or x.dtype != BOOL
         return found if is_exact and found.low <= found.high else _ANY
 
-    def is_shared_by_row(self, x: Operand, axes: Axes) -> bool:
+    def assume(self, x: Operand, axes: Axes, divides: bool) -> bool:
+        """Assume that `x` is an ordinary number, if each row shares it, so that testing that is cheap."""
         op = self.chain.producers.get(x)
-        is_broadcast = op is not None and op.primitive is movement.broadcast
-        return op is not None and is_broadcast and self.chain.columns not in operand_axes(op, axes)[0]
+        if op is None or op.primitive is not movement.broadcast:
+            return False
+        if self.chain.columns in (own := operand_axes(op, axes)[0]):
+            return False
+        self.shared[Shared(op.operands[0], own, divides)] = None
+        return True
 
     def of_constant(self, array: Array, axes: Axes, is_hidden: bool) -> Range:
         if axes[-2:] == (self.chain.rows, self.chain.columns) and (values := diagonals_of(array)) is not None:
@@ -178,13 +203,6 @@ class _Proof:
         return None if others[0] is None else first + others[0] * (1 if op.primitive is elementwise.add else -1)
 
 
-_HUGE = 1e300
-
-
-def _finite(a: Range) -> Range:
-    return Range(max(a.low, -_HUGE), min(a.high, _HUGE))
-
-
 def _corners(combine: Callable[[float, float], float]) -> Callable[[Range, Range], Range]:
     """The rule of an operation that is monotonic in each operand. It knows nothing if the result may be NaN."""
 
@@ -199,8 +217,6 @@ _multiply = _corners(lambda p, q: p * q)
 
 
 def _divide(a: Range, b: Range) -> Range:
-    if a == _ZERO and b != _ANY and b.low < b.high and max(map(abs, b)) == _HUGE:  # by what a row shares
-        return _ZERO
     return _multiply(a, Range(1 / b.high, 1 / b.low)) if b.low > 0 or b.high < 0 else _ANY
 
 

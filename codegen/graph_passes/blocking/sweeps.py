@@ -1,24 +1,27 @@
 """Writes a sweep as loops. Each sink's result is a carry, and each step computes its block of it on demand."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fusetrace.codegen.graph_passes.axes import Axes, can_follow, on_blocks, operand_axes
 from fusetrace.codegen.graph_passes.blocking.chains import Sink, Sweep
-from fusetrace.codegen.graph_passes.blocking.masks import LARGEST, diagonals_of, find_diagonal
-from fusetrace.ir.builder import Builder, build, types_of
+from fusetrace.codegen.graph_passes.blocking.masks import LARGEST, LARGEST_SHARED, Shared, diagonals_of, find_diagonal
+from fusetrace.ir.builder import Builder, build, cut, pick, types_of
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, Value
 from fusetrace.ir.ops import elementwise, indexing, movement, reduction, sizing
 from fusetrace.ir.ops.contraction import contract
 from fusetrace.ir.ops.indexing import Span, Window
 from fusetrace.ir.ops.sizing import BindParams
 from fusetrace.ir.ops.windows import windows
+from fusetrace.ir.regions.cond import CondParams, cond
+from fusetrace.ir.regions.loop import WhileParams, while_
 from fusetrace.ir.regions.scan import ScanParams, scan
 from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import Size, bounds_of, ceil_div, minimum
-from fusetrace.ir.types import BOOL
+from fusetrace.ir.types import BOOL, ArrayType
 
 _DEEPEST = 32  # operations in front of the chain that a step computes for itself
+_TRUE, _FALSE = Constant(True, BOOL), Constant(False, BOOL)
 
 
 def emit_sweep(b: Builder, sweep: Sweep, new: Mapping[Operand, Operand]) -> Operands:
@@ -32,39 +35,46 @@ def emit_sweep(b: Builder, sweep: Sweep, new: Mapping[Operand, Operand]) -> Oper
         spans[axis] = Span(start, length if size % length == 0 else minimum(length, size - start))
     step = _Step(sweep, spans, new)
     step.source = b.source
-    if chain.rows in spans and (diagonal := find_diagonal(sweep)):
-        step.stop_at_diagonal(diagonal.offset, _are_bounded(b, [new.get(x, x) for x in diagonal.bounded]))
+    diagonal = find_diagonal(sweep) if chain.rows in spans else None
+    if diagonal is None:
+        loops = step.loops(indices, [])
+        return loops(b, [*step.given, *_starts(sweep, b)])
+    may_skip = _are_at_most(b, [new.get(x, x) for x in diagonal.bounded], LARGEST)
+    step.stop_at_diagonal(diagonal.offset, step.param(may_skip.type))  # which is thus its first parameter
+    loops = step.loops(indices, diagonal.shared)
+    if not diagonal.shared:
+        return loops(b, [may_skip, *step.given, *_starts(sweep, b)])
 
-    carries = [Value(sink.op.result.type) for sink in sweep.sinks]
-    ends = list(map(step.advanced, sweep.sinks, carries))
-    body = Graph("block", (*step.params, *carries), tuple(step.ops), ends)
-    starts = [movement.broadcast_to(b, _start(sink), sink.op.result.shape) for sink in sweep.sinks]
+    def attempt(b: Builder, params: Operands) -> Operands:
+        """If a sweep that skips finds an assumption broken, it clears its results for a second that does not skip."""
+        b.source = step.source
+        given, (_, skips), starts = cut(params, len(step.given), 2)
+        *results, holds = loops(b, [skips, *given, *starts, _TRUE])
+        again = b.emit(elementwise.bitwise_and, skips, b.emit(elementwise.invert, holds))
+        clear = build("clear", types_of(results), lambda inner, _: _starts(sweep, inner))
+        keep = build("keep", types_of(results), lambda _, xs: xs)
+        return [again, _FALSE, *b.apply(cond, [again, *results], CondParams(if_true=clear, if_false=keep))]
 
-    def loop(index: Local, body: Graph, b: Builder, operands: Operands) -> Operands:
-        assert index.limit is not None
-        counts = {"constants": len(step.params), "carries": len(carries)}
-        return b.apply(scan, operands, ScanParams(body=body, length=index.limit, reverse=False, index=index, **counts))
-
-    for index in reversed(indices[1:]):
-        body = build("blocks", types_of(body.params), functools.partial(loop, index, body))
-    return loop(indices[0], body, b, [*step.given, *starts])
-
-
-def _start(sink: Sink) -> Constant:
-    return Constant(reduction.identity(sink.combine, sink.op.result.dtype))
+    operands = [*step.given, _TRUE, may_skip, *_starts(sweep, b)]
+    params = WhileParams(body=build("attempt", types_of(operands), attempt), constants=len(step.given), max_steps=None)
+    return b.apply(while_, operands, params)[2:]
 
 
-def _are_bounded(b: Builder, arrays: Sequence[Operand]) -> Operand:
-    """Whether no element exceeds `LARGEST`, or is NaN."""
-    holds: Operand = Constant(True, BOOL)
+def _starts(sweep: Sweep, b: Builder) -> Operands:
+    """What each sink gives for no elements."""
+    identities = [Constant(reduction.identity(sink.combine, sink.op.result.dtype)) for sink in sweep.sinks]
+    return [movement.broadcast_to(b, x, sink.op.result.shape) for x, sink in zip(identities, sweep.sinks)]
+
+
+def _are_at_most(b: Builder, arrays: Sequence[Operand], most: float) -> Operand:
+    """Whether no element exceeds `most` in size, or is NaN."""
+    holds: Operand = _TRUE
     for x in arrays:
         while view := b.made_by(x, movement.transpose):
             x = view.operands[0]
         sizes, axes = b.emit(elementwise.absolute, x), tuple(range(len(x.shape)))
         largest = b.emit(reduction.reduce, sizes, combine="maximum", axes=axes)
-        holds = b.emit(
-            elementwise.bitwise_and, holds, b.emit(elementwise.less_equal, largest, Constant(LARGEST, x.dtype))
-        )
+        holds = b.emit(elementwise.bitwise_and, holds, b.emit(elementwise.less_equal, largest, Constant(most, x.dtype)))
     return holds
 
 
@@ -83,14 +93,41 @@ class _Step(Builder):
             self.given[x] = self.param(x.type)
         return self.given.get(x, x)
 
+    def loops(self, indices: Sequence[Local], shared: Sequence[Shared]) -> Callable[[Builder, Operands], Operands]:
+        """End the step. The result emits the loops around it, given the step's parameters and the first carries.
+
+        Those are the sinks' results, and then, if any values are `shared`, whether the assumptions about them held.
+        """
+        carries = [Value(sink.op.result.type) for sink in self.sweep.sinks]
+        ends = list(map(self.advanced, self.sweep.sinks, carries))
+        if shared:
+            carries.append(Value(ArrayType(BOOL, ())))
+            ends.append(self.emit(elementwise.bitwise_and, carries[-1], self.are_ordinary(shared)))
+        body = Graph("block", (*self.params, *carries), tuple(self.ops), ends)
+
+        def loop(index: Local, body: Graph, b: Builder, operands: Operands) -> Operands:
+            assert index.limit is not None
+            counts = {"constants": len(self.params), "carries": len(carries)}
+            params = ScanParams(body=body, length=index.limit, reverse=False, index=index, **counts)
+            return b.apply(scan, operands, params)
+
+        for index in reversed(indices[1:]):
+            body = build("blocks", types_of(body.params), functools.partial(loop, index, body))
+        return functools.partial(loop, indices[0], body)
+
+    def are_ordinary(self, shared: Sequence[Shared]) -> Operand:
+        """Whether this block's part of each value, and the reciprocal of one that divides, is small enough."""
+        blocks = [self.block(x.value, x.axes) for x in shared]
+        divisors = pick(blocks, [x.divides for x in shared])
+        reciprocals = [self.emit(elementwise.divide, Constant(1, x.dtype), x) for x in divisors]
+        return _are_at_most(self, blocks + reciprocals, LARGEST_SHARED)
+
     def stop_at_diagonal(self, offset: Size, may_skip: Operand) -> None:
         """Take only the columns that some row of this block sees, unless the operands rule that out."""
         rows, columns = self.spans[self.chain.rows], self.chain.shape[self.chain.columns]
         width = Local("width", low=min(1, bounds_of(columns)[0]), limit=columns + 1)
         choices = [self.emit(movement.count, size=size) for size in (rows.start + rows.length + offset, columns)]
-        self.apply(
-            sizing.bind_size, [self.emit(elementwise.select, self.take(may_skip), *choices)], BindParams(symbol=width)
-        )
+        self.apply(sizing.bind_size, [self.emit(elementwise.select, may_skip, *choices)], BindParams(symbol=width))
         self.spans[self.chain.columns] = Span(0, width.size)
 
     def window(self, x: Operand, axes: Axes) -> Window:

@@ -1,12 +1,11 @@
 """The parameters and buffers of a model, by their dotted paths."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from fusetrace._parameters.paths import parameters_of
-from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.types import Array
 from fusetrace.nn._files import _formats, _seals, _shards
 from fusetrace.nn._files._loading import Loading
@@ -30,7 +29,9 @@ def load_weights(model: Module, path: File, strict: bool = True) -> None:
 
 
 def _source(path: File) -> Path:
-    if isinstance(path, str | os.PathLike) and _shards.is_index(Path(path)):
+    if isinstance(path, Mapping):
+        raise InvalidTypeError("load_weights takes a path. For a dict of arrays, use model.update.", user_source())
+    if _shards.is_index(Path(path)):
         return Path(path)
     try:
         return _formats.source(path, None)

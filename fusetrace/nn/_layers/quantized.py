@@ -160,6 +160,7 @@ def quantize(
 
     The predicate takes a layer's path and the layer. Tied weights stay tied, and subclasses stay as they are. If one
     layer cannot be quantized, none is. To load a quantized model's file, quantize a new model and load into that.
+    A new layer's `weight` holds packed bytes, so use `embedding.as_linear(x)` in place of `x @ embedding.weight.T`.
     """
     if active():
         raise TracingError("nn.quantize changes a model's layers. Call it outside of traced functions.", user_source())

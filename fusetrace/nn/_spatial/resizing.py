@@ -53,6 +53,13 @@ def interpolate(
         old = x.shape[axis]
         if not (old > 0 and count > 0):
             raise checks.refuse(user, f"cannot resize the shape {x.shape} to {tuple(counts)}")
+        if (
+            factors
+            and not factors[axis - 2].is_integer()
+            and count == old
+            and (mode in ("linear", "bilinear", "trilinear") or (mode, axes) == ("nearest", 2))
+        ):
+            continue  # PyTorch copies it in just these modes, whatever the factor
         step = 1 / factors[axis - 2] if factors and not recompute_scale_factor else old / count
         if is_nearest:  # in float32, as PyTorch decides which side of a boundary a position is on
             places = (np.arange(count, dtype=np.float32) + 0.5 * (mode == "nearest-exact")) * np.float32(step)
