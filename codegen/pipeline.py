@@ -67,6 +67,7 @@ from fusetrace.ir.passes import hooks
 from fusetrace.ir.passes.dead_code import remove_dead_code
 from fusetrace.ir.passes.simplify import simplify
 from fusetrace.ir.passes.writes import order_writes
+from fusetrace.ir.progress import enter_phase
 from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Size, substitute
 from fusetrace.ir.types import INT64, ArrayType
@@ -180,8 +181,10 @@ class Stages:
     The graph's last outputs go back into the parameters at the positions `written`.
     """
 
-    def __init__(self, graph: Graph, written: Sequence[int], target: Target | None = None) -> None:
-        self.written, self.target = written, target or host()
+    def __init__(
+        self, graph: Graph, written: Sequence[int], target: Target | None = None, is_timed: bool = False
+    ) -> None:
+        self.written, self.target, self.is_timed = written, target or host(), is_timed
         self.improved = improve(graph, self.target)
         self.graph = legalize(self.improved, self.target)
         self.layouts: dict[int, Layout] = {}  # of the constants that a library packs; set before asking for `program`
@@ -193,6 +196,7 @@ class Stages:
     @cached_property
     def program(self) -> Program:
         """The kernels, their launches and their memory."""
+        enter_phase("planning kernels")
         return plan(self.graph, self.written, self.target, self.layouts)
 
     @cached_property
@@ -200,7 +204,7 @@ class Stages:
         """The LLVM IR."""
         if self.target.is_gpu:
             return Emitted(cuda_module.emit(self.program.kernels, self.target), 0)
-        return emit(self.program, self.target, new_module(self.target))
+        return emit(self.program, self.target, new_module(self.target), is_timed=self.is_timed)
 
     def loops(self) -> str:
         """The loop IR as text."""
@@ -212,7 +216,9 @@ class Stages:
 
     def object_files(self, threads: int) -> list[bytes]:
         """The machine code, in as many files as it pays to compile at once."""
-        return machine.object_files(split(self.emitted.module, min(threads, machine.MOST_WORKERS)), self.target)
+        texts = split(self.emitted.module, min(threads, machine.MOST_WORKERS))
+        enter_phase("generating machine code")
+        return machine.object_files(texts, self.target)
 
 
 def _nests_of(steps: Sequence[Step]) -> Iterator[Body]:

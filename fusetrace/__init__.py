@@ -19,8 +19,10 @@ from fusetrace._export.loaded import LoadedLibrary, load_library
 from fusetrace._export.spec import Spec
 from fusetrace._foreign.opaque import callback, kernel, to_numba
 from fusetrace._inspect.lowered import Lowered, export_to_dot, lower
+from fusetrace._inspect.profiling import Profile, profile
 from fusetrace._jit.devices import DeviceArray, device_put
 from fusetrace._jit.jitted import CacheInfo, jit, set_num_threads
+from fusetrace._jit.modes import debug_nans, disable_jit
 from fusetrace._transforms.control import cond, fori_loop, scan, while_loop
 from fusetrace._transforms.custom import checkpoint, custom_function, custom_vjp
 from fusetrace._transforms.derivatives import (
@@ -45,6 +47,7 @@ __all__ = [
     "ImportedFunction",
     "LoadedLibrary",
     "Lowered",
+    "Profile",
     "Spec",
     "TracingError",
     "callback",
@@ -53,7 +56,9 @@ __all__ = [
     "cond",
     "custom_function",
     "custom_vjp",
+    "debug_nans",
     "device_put",
+    "disable_jit",
     "export_function",
     "export_to_dot",
     "exporter",
@@ -68,6 +73,7 @@ __all__ = [
     "kernel",
     "load_library",
     "lower",
+    "profile",
     "pullback",
     "random",
     "scan",

@@ -22,9 +22,11 @@ OPTIMIZER_HABITS = {
 _PACKAGE_HABITS = {
     "fusetrace": {
         "numpy np array tensor Tensor zeros ones": "Use NumPy itself, inside traced functions too: import numpy as np.",
-        "lax": "Use ft.cond, ft.scan, ft.fori_loop, ft.while_loop and ft.stop_gradient.",
+        "lax": "Write plain loops and branches, or use ft.cond, ft.scan, ft.while_loop and ft.stop_gradient.",
         "tree_util tree_map tree_leaves": "Use ft.tree.map, ft.tree.leaves and ft.tree.register.",
-        "debug pure_callback": "Use ft.callback, as in ft.callback(print, out=None)(x).",
+        "debug pure_callback": "Use ft.callback, as in ft.callback(print, out=None)(x), or ft.debug_nans.",
+        "disable_compile": "Use `with ft.disable_jit():`.",
+        "prange": "Use range: independent steps run on threads by themselves.",
         "custom_jvp": "Use ft.custom_function, and its `jvp` decorator.",
         "make_jaxpr": "Use ft.lower(fun, *args).",
         "compile njit": "Use ft.jit.",

@@ -74,6 +74,10 @@ class DivisionError(Error, ZeroDivisionError):
     """A Python float was divided by zero."""
 
 
+class NanError(Error, FloatingPointError):
+    """Under `debug_nans`, a call's result holds a NaN."""
+
+
 class LinAlgError(Error, np.linalg.LinAlgError):
     """A matrix does not suit a function of `np.linalg`."""
 

@@ -3,7 +3,8 @@
 The sizes of its parameters must be fixed. Those that it binds itself are replaced by numbers, one operation at a time.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +15,9 @@ from fusetrace.ir.sizes import Poly, Size, Symbol, substitute
 from fusetrace.ir.types import Array
 
 Bindings: TypeAlias = dict[Symbol, Size]  # the number that each local symbol in scope stands for
+# Is shown each operation with its operands and results, in regions too, and returns the results to go on with.
+Watcher: TypeAlias = Callable[[Op, Sequence[Array], Sequence[Array]], Sequence[Array]]
+watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 def evaluate(
@@ -39,13 +43,14 @@ def _with_numbers(params: Params, bindings: Bindings | None) -> dict[str, object
 
 def run_op(op: Op, env: dict[Operand, Array], bindings: Bindings | None = None) -> None:
     """Add the results of `op` to `env`, which holds its operands, and the symbol that it binds to `bindings`."""
+    operands, watch = [read(x, env) for x in op.operands], watcher.get()
     try:
-        results = evaluate(op.primitive, [read(x, env) for x in op.operands], op.params, bindings)
+        results = evaluate(op.primitive, operands, op.params, bindings)
     except Error as error:
         if "\n" in str(error):  # it has its source line already, from inside a region
             raise error from None
         raise type(error)(str(error), op.source) from None
-    env.update(zip(op.results, results, strict=True))
+    env.update(zip(op.results, watch(op, operands, results) if watch else results, strict=True))
 
 
 def read(operand: Operand, env: Mapping[Operand, Array]) -> Array:
@@ -79,7 +84,7 @@ class Interpreter:
         env: dict[Operand, Array] = dict(zip(self.graph.params, arguments, strict=True))
         bindings = dict(outer)
         for op, dying in zip(self.graph.ops, self.dying):
-            if op.primitive.writes_in_place:
+            if op.primitive.writes_in_place and not watcher.get():  # which must see the target as it was
                 self._write(op, env, owned, _with_numbers(op.params, bindings))
             else:
                 run_op(op, env, bindings)

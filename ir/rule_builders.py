@@ -11,6 +11,7 @@ from fusetrace.ir.errors import InvalidValueError, Source
 from fusetrace.ir.graph import Addend, Constant, Flags, Operand, Operands, Params, Primitive
 from fusetrace.ir.ops import checks, elementwise, movement, reduction
 from fusetrace.ir.ops.checks import CheckParams
+from fusetrace.ir.provenance import in_derivative
 from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import INT64, ArrayType
 
@@ -78,6 +79,10 @@ class Transposer(Builder):
         self.complaint = complaint
         self.linear: set[Operand] = set()
         self.sums: dict[Operand, Operand] = {}
+
+    def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:
+        self.source = in_derivative(self.source, "backward")
+        return super().apply(primitive, operands, params)
 
     def add(self, x: Operand, addend: Addend) -> None:
         """Add to the cotangent of `x`."""

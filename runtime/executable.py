@@ -5,15 +5,17 @@ of the plan, such as the size of the arena, is therefore stored beside the objec
 """
 
 import ctypes
+import functools
 import io
 import json
+import os
 from collections.abc import Sequence
 from typing import NoReturn, cast
 
 import numpy as np
 
 from fusetrace.codegen.cpu.versions import short_examples
-from fusetrace.codegen.llvm.abi import EXTERN, FOREIGN_TABLE, PROGRAM, RUN_TABLE, Status
+from fusetrace.codegen.llvm.abi import EXTERN, FOREIGN_TABLE, PROGRAM, RUN_TABLE, TIMES, Status
 from fusetrace.codegen.pipeline import Stages
 from fusetrace.ir.errors import OutOfMemoryError
 from fusetrace.ir.files.sizes import decode_size, encode_size
@@ -70,13 +72,16 @@ class Compiled:
 
 
 class Executable(Compiled):
-    """Compiled code for `graph`, whose last outputs go back into the parameters at the positions `written`."""
+    """Compiled code for `graph`, whose last outputs go back into the parameters at the positions `written`.
 
-    def __init__(self, graph: Graph, written: Sequence[int]) -> None:
-        super().__init__(graph, stages := Stages(graph, written))
+    If it is given `stages` that are timed, each call adds to `times`: a row of nanoseconds and runs for each launch.
+    """
+
+    def __init__(self, graph: Graph, written: Sequence[int], stages: Stages | None = None) -> None:
+        super().__init__(graph, stages := stages or Stages(graph, written))
         graph, symbols = stages.graph, self.symbols
         facts = [(symbol.bounds, short_examples([symbol]).get(symbol)) for symbol in symbols]
-        name = cache.key(format_graph(graph, sources=False), self.written, facts, stages.target)
+        name = cache.key(format_graph(graph, sources=False), self.written, facts, stages.target, stages.is_timed)
         entry = None if is_dumping() else cache.read(name)
         if entry is None:
             cache.write(name, entry := _compile(stages))
@@ -86,7 +91,11 @@ class Executable(Compiled):
         self._foreign = ForeignTable(graph)
         imports = {RUN_TABLE: support().code[RUN_TABLE], FOREIGN_TABLE: self._foreign.address}
         imports |= {symbol: address_of(symbol) for symbol in externs}
-        self._code = LoadedCode(list(map(io.BytesIO(code).read, lengths)), [PROGRAM], imports)
+        if stages.is_timed:
+            self.times = np.zeros((len(stages.program.launches), 2), INT64)
+            imports[TIMES] = self.times.ctypes.data
+        files = list(map(io.BytesIO(code).read, lengths))
+        self._code = LoadedCode(files, [PROGRAM], imports, functools.partial(_perf_name, stages))
         self.address = self._code[PROGRAM]
 
     def collect(self, results: Sequence[object]) -> list[object]:
@@ -105,9 +114,16 @@ class Executable(Compiled):
 
 def dump_stages(stages: Stages) -> None:
     """Write the loops and the LLVM IR, if dumps are asked for."""
-    if is_dumping():
-        dump(stages.program.name, "loops.txt", stages.loops())
-        dump(stages.program.name, "llvm.ll", stages.emitted.text)
+    dump(stages.program.name, "loops.txt", stages.loops)
+    dump(stages.program.name, "llvm.ll", lambda: stages.emitted.text)
+
+
+def _perf_name(stages: Stages, symbol: str) -> str:
+    """The program, the function, and for a kernel the last line of the first group that launches it."""
+    kernel, groups = symbol.partition(".")[0], stages.program.groups
+    ops = next((x.group.ops for x in groups if any(launch.kernel.name == kernel for launch in x.launches)), [])
+    places = [f" ({os.path.basename(op.source.file)}:{op.source.line})" for op in ops if op.source]
+    return f"{stages.program.name}: {symbol}{''.join(places[-1:])}"
 
 
 def _compile(stages: Stages) -> bytes:

@@ -57,7 +57,7 @@ class Support:
             _MethodDef(b"attempt", self.code[TRY_PLANS], _METH_FASTCALL, None),
         )
         self._handler = _new_capsule(self.code[HANDLER], _HANDLER_NAME, None)
-        self._is_tracing = activity.is_tracing
+        self._is_diverted = activity.is_diverted
 
         self.state = (ctypes.c_int64 * State.SIZE).from_address(self.code[STATE])
         self.state[State.MEMORY_HANDLER] = id(self._handler)
@@ -65,7 +65,7 @@ class Support:
         self.state[State.NO_FIT] = id(NO_FIT)
         self.state[State.NO_KEYWORDS] = id(_NO_KEYWORDS)
         self.state[State.THREADS] = _default_threads(self.code)
-        self.state[State.IS_TRACING] = ctypes.addressof(self._is_tracing)
+        self.state[State.IS_DIVERTED] = ctypes.addressof(self._is_diverted)
 
         self._start()
         after_fork(self._start)

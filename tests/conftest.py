@@ -26,7 +26,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
     os.environ["FUSETRACE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
-    for name in ("FUSETRACE_DUMP", "FUSETRACE_DISABLE_JIT", "FUSETRACE_NUM_THREADS"):
+    for name in (
+        "FUSETRACE_DUMP",
+        "FUSETRACE_DISABLE_JIT",
+        "FUSETRACE_DEBUG_NANS",
+        "FUSETRACE_PERF_MAP",
+        "FUSETRACE_NUM_THREADS",
+    ):
         os.environ.pop(name, None)
     hooks.verify_passes = True
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts out ignoring Ctrl-C

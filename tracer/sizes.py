@@ -58,7 +58,7 @@ T = TypeVar("T")
 _LARGE = 720_720 * 16  # a size with no example is taken to be past every special case, and to divide evenly
 _NEEDED = (
     "this needs the number that the varying size `{}` stands for. Write x.shape[0] for len(x), np.sqrt(n) for "
-    "math.sqrt(n), and ft.scan or ft.fori_loop for a Python loop, or fix the size with ft.Spec."
+    "math.sqrt(n), and a loop over range(n) that can be rolled, or fix the size with ft.Spec."
 )
 
 

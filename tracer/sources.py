@@ -3,18 +3,25 @@
 The few callers that we know by name are all at the end, each with the reason why nothing else tells it apart.
 """
 
+import contextlib
 import functools
+import re
 import site
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextvars import ContextVar
 from types import FrameType
 from typing import Literal
 
 from fusetrace.ir.errors import Source
 from fusetrace.ir.forking import postponing_forks
+from fusetrace.ir.provenance import Caller, DetailedSource
 
 _MACHINERY = ("fusetrace", "numpy", "contextlib")
+_COMPREHENSION = re.compile(r"(\.<locals>)?\.<(genexpr|\w+comp)>")  # which counts as the function that it is in
+_outside: ContextVar[FrameType | None] = ContextVar("outside", default=None)  # the frame at which `calls` stop
 
 
 def package_of(module: object) -> str:
@@ -44,7 +51,33 @@ def user_frame() -> FrameType | None:
 def user_source() -> Source | None:
     """The line of `user_frame`."""
     frame = user_frame()
+    if frame and (outside := _outside.get()):
+        return _with_calls(frame, outside)
     return frame and Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+@contextlib.contextmanager
+def recording_calls() -> Iterator[None]:
+    """Make `user_source` give a `DetailedSource`, with the user's calls that begin within this block."""
+    token = _outside.set(user_frame() or sys._getframe())
+    try:
+        yield
+    finally:
+        _outside.reset(token)
+
+
+def _with_calls(innermost: FrameType, outside: FrameType) -> DetailedSource:
+    calls: list[Caller] = []
+    for frame, line in traceback.walk_stack(innermost):
+        if frame is outside:
+            break
+        # The front end runs a converted function's loops and branches in frames that have that function's name.
+        name = _COMPREHENSION.sub("", frame.f_code.co_qualname).rpartition("<locals>.")[2]
+        if not (is_machinery(frame) or (calls and calls[-1].function == name)):
+            calls.append(Caller(name, Source(frame.f_code.co_filename, line)))
+    source = DetailedSource(innermost.f_code.co_filename, innermost.f_lineno)
+    source.calls = tuple(reversed(calls))
+    return source
 
 
 def is_standard(module: object) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from fusetrace.codegen.cpu.blocks import BLOCK_WORDS, clear, reserve
+from fusetrace.codegen.cpu.timing import RUN_TIMED_TABLE, define_timed_table
 from fusetrace.codegen.llvm import builder
 from fusetrace.codegen.llvm.abi import PROGRAM, RUN_TABLE, Context, Row, Slot, Status
 from fusetrace.codegen.llvm.addressing import Addressing
@@ -51,7 +52,7 @@ def new_module(target: Target) -> Module:
     return Module(f'noinline "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"{tuning}', target)
 
 
-def emit(program: Program, target: Target, module: Module, prefix: str = "") -> Emitted:
+def emit(program: Program, target: Target, module: Module, prefix: str = "", is_timed: bool = False) -> Emitted:
     """Add `program` to `module`. Programs that share one have a `prefix` on their own names, and share the routines."""
     kernels = program.kernels
     for kernel in kernels:
@@ -61,6 +62,9 @@ def emit(program: Program, target: Target, module: Module, prefix: str = "") -> 
     has_blocks = bool(program.blocks) or any(fixed_room(x.scratch_bytes) is None for x in program.launches)
     steps = prefix + ("run.steps" if has_blocks else PROGRAM)
     entry = _Entry(f := module.function(steps, I32, [PTR, PTR], exported=not has_blocks), program, has_blocks, prefix)
+    if is_timed:
+        define_timed_table(module)
+        entry.timed = 0
     entry.steps(program.steps)
     entry.hand_over(program)
     f.ret(f.constant(I32, Status.OK))
@@ -93,6 +97,7 @@ class _Entry:
         count = max(program.blocks.values(), default=-1) + 2 if has_blocks else 0  # the last is for scratch memory
         self.block_slots = range(self.free_slot, self.free_slot + BLOCK_WORDS * count, BLOCK_WORDS)
         self.free_slot = self.block_slots.stop
+        self.timed: int | None = None  # in a timed program, how many launches have been written
         self.unreserved = set(program.blocks)
         self.slots |= {buffer: self.block_slots[number] for buffer, number in program.blocks.items()}
         if any(kernel.needs_context for kernel in program.kernels):
@@ -203,7 +208,11 @@ class _Entry:
             words.extend(word for argument in arguments for word in argument)
         table = f.name(f"{self.prefix}launches")
         f.module.data(table, words.tobytes())
-        status = f.call(RUN_TABLE, I32, *f.params, f.symbol(f"{self.prefix}kernels"), f.symbol(table), len(launches))
+        call: list[Val | int] = [*f.params, f.symbol(f"{self.prefix}kernels"), f.symbol(table), len(launches)]
+        if self.timed is None:
+            status = f.call(RUN_TABLE, I32, *call)
+        else:
+            status, self.timed = f.call(RUN_TIMED_TABLE, I32, *call, self.timed), self.timed + len(launches)
         with f.when(status.ne(Status.OK), rarely=True):
             f.ret(status)
 

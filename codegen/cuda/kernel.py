@@ -134,7 +134,7 @@ class _GpuWriter(Writer):
     def loop(self, loop: Loop) -> None:
         if loop.mode == "threads":
             self.threads(loop)
-        elif loop.mode == "unrolled":
+        elif loop.mode in ("unrolled", "steps", "endless"):
             super().loop(loop)
         else:
             self.steps(loop, 0, loop.extent, 1)

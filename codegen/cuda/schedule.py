@@ -16,6 +16,7 @@ If the tasks are too few to fill the GPU, a long reduction is cut into parts, an
 schedule only reorders the loop IR, so running it in sequence still gives the result.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -67,6 +68,9 @@ def schedule(body: Body, target: Target, name: str = "kernel") -> list[Body]:
 def _map_tasks(body: Body, context: Context) -> Body:
     """Move the free outer loops outermost, and give each of their iterations a thread of the grid or a block."""
     nest = box(body)
+    if any(loop.mode == "steps" for loop in nest[:1]):  # the user's steps may branch apart, so each has one thread
+        steps = list(itertools.takewhile(lambda loop: loop.role == "free", nest))
+        return enclose([loop._replace(mode="grid", widths=(MOST_THREADS,)) for loop in steps], steps[-1].body)
     mode: Mode = "grid" if suits_threads(body) else "blocks"
     tasks = [loop for loop in nest if loop.role == "free"]
     task = enclose([loop for loop in nest if loop.role != "free"], nest[-1].body if nest else body)

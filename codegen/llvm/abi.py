@@ -16,6 +16,7 @@ from fusetrace.ir.exceptions import MOST_DETAILS
 PROGRAM = "fusetrace_program"
 RUN_TABLE = "fusetrace_run_table"  # (context, frame, kernels, table, rows) -> status
 FOREIGN_TABLE = "fusetrace_foreign"  # a word for each call of foreign code
+TIMES = "fusetrace_times"  # of a timed program: for each launch, its nanoseconds and how often it ran
 EXTERN = "extern."  # starts the name of a symbol that NumPy or SciPy provides
 POLL_COST = 2**29  # the work between two calls of the context's poll function
 

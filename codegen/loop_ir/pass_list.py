@@ -54,7 +54,7 @@ def observe(name: str, step: str, bodies: Iterable[Body], outer: Collection[Symb
         return
     bodies = list(bodies)
     if is_dumping:  # first, so that a fault can be looked at
-        hooks.dump(name, f"{step}.loops", "\n\n".join(map(format_body, bodies)))
+        hooks.dump(name, f"{step}.loops", lambda: "\n\n".join(map(format_body, bodies)))
     if hooks.verify_passes:
         for body in bodies:
             try:

@@ -28,11 +28,22 @@ from typing import NamedTuple, TypeAlias, cast
 from fusetrace.codegen.loop_ir.control import Control, Fence, leaves
 from fusetrace.codegen.loop_ir.costs import KERNEL_LIMIT, PARALLEL_COST, code_size, estimate, is_unbounded, run_cost
 from fusetrace.codegen.loop_ir.dependence import STATUS, Footprint, same_iteration
-from fusetrace.codegen.loop_ir.loops import Body, Buffer, Counter, Loop, Role, enclose, index_symbols, whole_loop
+from fusetrace.codegen.loop_ir.loops import (
+    Body,
+    Buffer,
+    Call,
+    Check,
+    Counter,
+    Loop,
+    Role,
+    enclose,
+    index_symbols,
+    whole_loop,
+)
 from fusetrace.codegen.loop_ir.nests import Nest
 from fusetrace.codegen.loop_ir.products import TiledProduct
 from fusetrace.codegen.loop_ir.program import Group
-from fusetrace.codegen.loop_ir.traversal import bound_symbols
+from fusetrace.codegen.loop_ir.traversal import bound_symbols, walk
 from fusetrace.codegen.lower.lowering import Step
 from fusetrace.codegen.passes import nesting
 from fusetrace.codegen.passes.independence import find_dependence
@@ -51,7 +62,7 @@ class FusionLimits(NamedTuple):
     small_cost: int  # a group with less run cost runs on one core, or in one block
     enough_rows: int  # to keep the machine busy
     row_cost: int  # with fewer rows than that, the most run cost that one row may have
-    nests_control: bool  # whether a kernel may hold any loops and branches, and not only one loop around straight code
+    nests_control: bool  # whether any kernel may hold loops and branches, and not only one with a thread for each step
 
 
 class _Setting(NamedTuple):
@@ -135,7 +146,7 @@ def _nodes(steps: Sequence[Step], setting: _Setting) -> list[_Node]:
             closed, items = closed + items, []
             fences[len(closed)] = step.reason
         elif isinstance(step, Control):
-            items.append(_control(step, setting))
+            items.append(_thread_for_each_step(step, setting) or _control(step, setting))
         elif isinstance(step, TiledProduct):
             items.append(_Node(step.footprint, 0, PARALLEL_COST, list(step.ops), step, reason="a product starts one"))
         else:
@@ -171,6 +182,24 @@ class _Inside(NamedTuple):
     def as_control(self, control: Control[Fused]) -> _Node:
         """The node for `control`, which stays between launches."""
         return _Node(self.footprint, 0, PARALLEL_COST, [control.op], control)
+
+
+def _thread_for_each_step(step: Control[Step], setting: _Setting) -> _Node | None:
+    """On a GPU, a loop of many independent steps as one kernel, with all the loops and branches that a step holds.
+
+    A step must not fail, since nothing there would make the first failure the one that is reported.
+    """
+    limits = setting.limits
+    if limits.nests_control or not step.counter or estimate(step.extent) < limits.enough_rows:
+        return None
+    node = _control(step, setting._replace(limits=limits._replace(nests_control=True)))
+    loop, *others = (node.content.body if isinstance(node.content, Nest) else ()) or [None]
+    if step.dependence or others or not isinstance(loop, Loop) or loop.counter != step.counter:
+        return None
+    if any(isinstance(s, Check | Call) for s, _ in walk(loop.body)):
+        return None
+    node.runs_on_one_core, node.run_cost = False, max(node.run_cost, limits.small_cost)  # so that it joins no other
+    return node
 
 
 def _control(step: Control[Step], setting: _Setting) -> _Node:

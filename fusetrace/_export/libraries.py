@@ -22,6 +22,7 @@ from fusetrace.ir.files.writer import Writer
 from fusetrace.ir.graph import Op
 from fusetrace.ir.ops.checks import CheckParams
 from fusetrace.ir.passes.optimize import optimize
+from fusetrace.ir.progress import showing_progress
 from fusetrace.ir.varying import safety_conditions
 from fusetrace.runtime.library import linking
 from fusetrace.tracer.sources import user_source
@@ -107,7 +108,8 @@ def write_library(
         )
     signatures = {key: frozen.signature for key, frozen in functions.items()}
     describe = functools.partial(_description, name, signatures, os.path.relpath(file, path.parent) if file else None)
-    library = build(name, interfaces, cpu, file is not None, describe)
+    with showing_progress(name):
+        library = build(name, interfaces, cpu, file is not None, describe)
     with contextlib.ExitStack() as written:
         text = header(name, {symbol_of(name, key): x for key, x in signatures.items()}, file is not None)
         written.enter_context(replacing(path.with_name(f"{name}.h"))).write_text(text, encoding="ascii")

@@ -1,15 +1,18 @@
-"""What the views say about each group."""
+"""What the views say about each group, and which groups repeat each other, as the layers of a model do."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from fusetrace._inspect.labels import format_ops, format_source, format_sources
+from fusetrace._inspect.labels import format_calls, format_names, format_ops, format_source, format_sources, group_name
 from fusetrace._inspect.memory import bytes_moved
+from fusetrace._inspect.work import cost_of
 from fusetrace.codegen.loop_ir.control import Control
+from fusetrace.codegen.loop_ir.loops import Buffer
 from fusetrace.codegen.loop_ir.program import Launch, Planned, Program, ScheduledGroup
-from fusetrace.ir.graph import Op
+from fusetrace.ir.graph import Graph, Op
 
+_MOST_NUMBERS = 3  # in the title of repeats
 _Around = tuple[tuple[Control[Planned], int], ...]  # from the outside in, each with the number of its body
 
 
@@ -21,12 +24,52 @@ class GroupReport:
     ops: list[Op]
     controls: list[Op]  # the loops and branches that launch it
     launches: list[Launch]
+    arrays: list[str]  # the names of the arguments and captured arrays that it touches
     facts: dict[str, str]  # by heading
 
 
-def report_groups(program: Program) -> list[GroupReport]:
-    """A report on every group, those in loops and branches included."""
-    return [_report(number, *placed) for number, placed in enumerate(_placed(program.steps, ()), 1)]
+@dataclass(frozen=True)
+class Repeats:
+    """Groups that launch the same kernels for the same calls and lines, and differ only in their arrays."""
+
+    groups: list[GroupReport]
+
+    @property
+    def numbers(self) -> list[int]:
+        """Those of the groups."""
+        return [group.number for group in self.groups]
+
+    @property
+    def title(self) -> str:
+        """As `G3`, or `G3, G11, G19, ... (30 times)`."""
+        names = [*map(group_name, self.numbers[:_MOST_NUMBERS]), *["..."] * (len(self.groups) > _MOST_NUMBERS)]
+        return ", ".join(names) + (f" ({len(self.groups)} times)" if len(self.groups) > 1 else "")
+
+    @property
+    def main_operation(self) -> str:
+        """The costliest operation, and how many more there are."""
+        ops = self.groups[0].ops
+        return format_ops([max(ops, key=cost_of)]) + (f" +{len(ops) - 1}" if ops[1:] else "") if ops else "copy"
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Those of the first group, with the arrays of all."""
+        arrays = format_names([name for group in self.groups for name in group.arrays])
+        return {heading: text for heading, text in (self.groups[0].facts | {"arrays": arrays}).items() if text}
+
+
+def report_groups(program: Program, traced: Graph) -> list[GroupReport]:
+    """A report on every group of the program for `traced`, those in loops and branches included."""
+    names = {buffer: x.name for buffer, x in zip(program.inputs, traced.params) if x.name}
+    return [_report(number, names, *placed) for number, placed in enumerate(_placed(program.steps, ()), 1)]
+
+
+def find_repeats(groups: Sequence[GroupReport]) -> list[Repeats]:
+    """The `groups`, gathered in the order in which each kind first runs."""
+    alike = collections.defaultdict(list)
+    for group in groups:
+        alike[tuple(text for heading, text in group.facts.items() if heading != "fusion")].append(group)
+    return list(map(Repeats, alike.values()))
 
 
 def groups_by_op(groups: Sequence[GroupReport]) -> dict[Op, list[int]]:
@@ -50,19 +93,23 @@ def _placed(steps: Sequence[Planned], around: _Around) -> Iterator[tuple[Schedul
             yield step, around, f"it is the first in {'its loop or branch' if around else 'the program'}"
 
 
-def _report(number: int, group: ScheduledGroup, around: _Around, reason: str) -> GroupReport:
+def _report(
+    number: int, names: Mapping[Buffer, str], group: ScheduledGroup, around: _Around, reason: str
+) -> GroupReport:
     ops = list(dict.fromkeys(group.group.ops))
     read, written = bytes_moved(group)
     facts = {
         "inside": ", ".join(_format_control(control, body) for control, body in around),
         "operations": format_ops(ops) or "copy",
         "source": format_sources(ops),
+        "calls": format_calls(max(reversed(ops), key=cost_of).source) if ops else "",
+        "arrays": "",  # which `Repeats` fills in
         "moves": f"{read} read, {written} written",
         "launches": ", ".join(launch.kernel.name for launch in group.launches),
         "fusion": f"a new group because {reason}",
     }
-    stated = {heading: text for heading, text in facts.items() if text}
-    return GroupReport(number, ops, [control.op for control, _ in around], group.launches, stated)
+    arrays = [names[buffer] for launch in group.launches for buffer in launch.buffers if buffer in names]
+    return GroupReport(number, ops, [control.op for control, _ in around], group.launches, arrays, facts)
 
 
 def _format_control(control: Control[Planned], body: int) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,8 +10,10 @@ from fusetrace.ir.errors import Source
 from fusetrace.ir.graph import Op
 from fusetrace.ir.ops.indexing import ScatterParams
 from fusetrace.ir.ops.reduction import AccumulateParams, ReduceParams
+from fusetrace.ir.provenance import DetailedSource
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+_MOST_NAMES = 6
 _GOLDEN_ANGLE = 137.5  # keeps the colours of neighbours far apart, however many there are
 
 
@@ -81,3 +84,33 @@ def format_sources(ops: Iterable[Op]) -> str:
 def format_source(source: Source | None) -> str:
     """One line, as in `model.py:3`."""
     return f"{os.path.basename(source.file)}:{source.line}" if source else ""
+
+
+def format_calls(source: Source | None) -> str:
+    """The user's calls that led to a line, as in `model:20 > block:9 > linear:3 (backward)`, if that is any news."""
+    if not isinstance(source, DetailedSource) or (len(source.calls) < 2 and not source.mode):
+        return ""
+    path = " > ".join(f"{caller.function}:{caller.source.line}" for caller in source.calls)
+    return f"{path} ({'backward' if source.mode == 'backward' else 'derivative'})".lstrip() if source.mode else path
+
+
+def format_names(names: Iterable[str]) -> str:
+    """The first few names. Those that differ only in numbers become one, as `layers[*].weight`."""
+    alike = collections.defaultdict(list)
+    for name in dict.fromkeys(names):
+        parts = re.split(r"(\d+)", name)
+        alike[tuple(parts[::2])].append(parts)
+    merged = ["".join(part[0] if len(set(part)) == 1 else "*" for part in zip(*parts)) for parts in alike.values()]
+    rest = f" and {len(merged) - _MOST_NAMES} more" if len(merged) > _MOST_NAMES else ""
+    return ", ".join(merged[:_MOST_NAMES]) + rest
+
+
+def format_seconds(seconds: float) -> str:
+    """A time, to three digits."""
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{format_number(seconds * scale)} {unit}"
+
+
+def format_number(number: float) -> str:
+    """About three digits, with no exponent."""
+    return f"{number:.{2 if number < 10 else 1 if number < 100 else 0}f}"

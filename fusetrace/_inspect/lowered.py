@@ -10,12 +10,17 @@ from fusetrace._jit.tracing import explaining_depth
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.forking import cached_property, postponing_forks
 from fusetrace.ir.graph import Graph
+from fusetrace.ir.passes.hooks import Dump, collecting_dumps
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.printer import format_graph
+from fusetrace.ir.progress import showing_progress
+from fusetrace.tracer.results import Traced
+from fusetrace.tracer.sources import recording_calls
 from fusetrace.tracer.trace import Snapshot, Unrolled
 
 if TYPE_CHECKING:
     from fusetrace._inspect.groups import GroupReport
+    from fusetrace._inspect.timings import Timings
     from fusetrace.codegen.pipeline import Stages
 
 
@@ -34,6 +39,8 @@ class Lowered:
         unrolled: Sequence[Unrolled] = (),
         snapshots: Sequence[Snapshot] = (),
     ) -> None:
+        self._is_timed = False  # whether its program is for a profile
+        self._dumps: list[Dump] = []  # of the passes that ran while tracing
         self._traced, self._written, self._device = graph, written, device
         self._unrolled, self._snapshots = unrolled, snapshots
 
@@ -44,20 +51,22 @@ class Lowered:
 
     @cached_property
     def _stages(self) -> "Stages":
-        return self._stages_for(self._device)
+        with showing_progress(self._traced.name):
+            return self._stages_for(self._device)
 
     def _stages_for(self, device: str) -> "Stages":
         with postponing_forks:
             from fusetrace.codegen.pipeline import Stages  # which loads LLVM
             from fusetrace.codegen.target import CUDA
 
-        return Stages(self._optimized, self._written, CUDA if device == "cuda" else None)
+        return Stages(self._optimized, self._written, CUDA if device == "cuda" else None, self._is_timed)
 
     @cached_property
     def _groups(self) -> "list[GroupReport]":
         from fusetrace._inspect.groups import report_groups
 
-        return report_groups(self._stages.program)
+        with showing_progress(self._traced.name):
+            return report_groups(self._stages.program, self._traced)
 
     def dump(self, stage: str = "traced") -> str:
         """The program as text, at the stage "traced", "optimized", "loops", "llvm", "asm" or "ptx".
@@ -95,7 +104,8 @@ class Lowered:
     def summary(self) -> str:
         """For each group: its operations, their source lines, the bytes it moves and why fusion stopped there.
 
-        Before them come the values that later calls would not read again, and the loops that were unrolled.
+        Groups that repeat, as in the layers of a model, are listed once. Before them come the values that
+        later calls would not read again, and the loops that were unrolled.
 
         >>> print(lower(lambda x: np.exp(x).sum(axis=1), np.ones((1024, 512))).summary())  # doctest: +ELLIPSIS
         <lambda>: 1 group, 1 launch, no temporaries
@@ -103,13 +113,15 @@ class Lowered:
         G1
           operations  exp, reduce(add)
           source      ...
+          arrays      x
           moves       4 MiB read, 8 KiB written
           launches    kernel0
           fusion      a new group because it is the first in the program
         """
         from fusetrace._inspect.summary import format_summary
 
-        return format_summary(self._stages.program, self._groups, self._unrolled, self._snapshots)
+        groups = self._groups
+        return format_summary(self._stages.program, groups, self._unrolled, self._snapshots)
 
     def to_dot(self, stage: str = "traced") -> str:
         """The graph in Graphviz's DOT language, with each loop, branch and custom call as a cluster.
@@ -131,12 +143,21 @@ class Lowered:
 
         The page quotes the source lines that were traced, and a few around them.
         """
-        _save(path, self._page())
+        save_text(path, self._page())
 
-    def _page(self) -> str:
+    def _page(self, timings: "Timings | None" = None) -> str:
         from fusetrace._inspect.page import format_page
 
-        return format_page(self._traced, self._stages.improved, self._stages.program, self._groups, self._unrolled)
+        groups, stages = self._groups, self._stages
+        passes = [*self._dumps, *self._later_dumps]
+        return format_page(self._traced, stages.improved, stages.program, groups, self._unrolled, passes, timings)
+
+    @cached_property
+    def _later_dumps(self) -> list[Dump]:
+        """Those of the passes after tracing, which run again so that the other views need not keep them."""
+        with showing_progress(self._traced.name), collecting_dumps() as dumps:
+            program = Lowered(self._traced, self._written, self._device)._stages.program
+        return [*dumps, Dump(program.name, "arena.loops", self._stages.loops)]
 
     def _repr_html_(self) -> str:
         from fusetrace._inspect.page import framed
@@ -154,8 +175,18 @@ def lower(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Lowered:
     >>> lower(lambda x: np.exp(x - x.max()).sum(), np.ones(100_000)).num_kernels
     2
     """
-    traced = trace(fun, args, kwargs)
-    return Lowered(traced.graph, traced.written, device_of(fun), traced.unrolled, traced.snapshots)
+    return lowered_call(fun, args, kwargs)[0]
+
+
+def lowered_call(
+    fun: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], is_timed: bool = False
+) -> tuple[Lowered, Traced]:
+    """What `lower` returns, and the trace behind it."""
+    with recording_calls(), collecting_dumps() as dumps:
+        traced = trace(fun, args, kwargs)
+    lowered = Lowered(traced.graph, traced.written, device_of(fun), traced.unrolled, traced.snapshots)
+    lowered._dumps, lowered._is_timed = dumps, is_timed
+    return lowered, traced
 
 
 def export_to_dot(
@@ -179,7 +210,7 @@ def export_to_dot(
     inputs = [leaf.path if leaf.path in kwargs else x.name for leaf, x in zip(traced.leaves, traced.graph.params)]
     text = format_dot(traced.graph, traced.written, {}, inputs)
     if isinstance(file, str | os.PathLike):
-        _save(file, text)
+        save_text(file, text)
         return
     try:
         file.write(text)
@@ -187,6 +218,7 @@ def export_to_dot(
         file.write(text.encode())
 
 
-def _save(path: str | os.PathLike[str], text: str) -> None:
+def save_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write a view, or leave the old file whole."""
     with replacing(path) as temporary:
         temporary.write_bytes(text.encode())

@@ -3,7 +3,8 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 
 from fusetrace._inspect.labels import Bytes
 from fusetrace.codegen.loop_ir.control import Control
@@ -22,13 +23,17 @@ from fusetrace.codegen.loop_ir.loops import (
 from fusetrace.codegen.loop_ir.products import TiledProduct
 from fusetrace.codegen.loop_ir.program import Planned, Program, ScheduledGroup
 from fusetrace.codegen.loop_ir.traversal import accesses, walk
-from fusetrace.ir.sizes import Shape, symbols_of
+from fusetrace.ir.sizes import Shape, Size, Symbol, substitute, symbols_of
 
+_NO_SIZES: Mapping[Symbol, Size] = MappingProxyType({})
 _Touched = dict[tuple[Buffer, Index], Bytes]
 
 
-def bytes_moved(group: ScheduledGroup) -> tuple[Bytes, Bytes]:
-    """What one run of `group` reads and writes. An element counts once, and what stays in the group not at all."""
+def bytes_moved(group: ScheduledGroup, sizes: Mapping[Symbol, Size] = _NO_SIZES) -> tuple[Bytes, Bytes]:
+    """What one run of `group` reads and writes. An element counts once, and what stays in the group not at all.
+
+    `sizes` has the values of the sizes that vary, if they are known.
+    """
     in_memory = {buffer for launch in group.launches for buffer in launch.buffers}
     reads: _Touched = {}
     writes: _Touched = {}
@@ -37,14 +42,14 @@ def bytes_moved(group: ScheduledGroup) -> tuple[Bytes, Bytes]:
         for buffer, at, is_write in accesses(statement):
             if buffer in in_memory:
                 counters = index_symbols(at)
-                amount = _bytes(buffer, tuple(loop.extent for loop in path if loop.counter in counters))
+                amount = _bytes(buffer, tuple(loop.extent for loop in path if loop.counter in counters), sizes)
                 if isinstance(statement, Call):  # a routine gets a pointer, and covers all that follows
-                    amount = _bytes(buffer, buffer.type.shape)
+                    amount = _bytes(buffer, buffer.type.shape, sizes)
                 if (updates or not is_write) and (buffer, at) not in writes:
                     reads[buffer, at] = amount
                 if is_write:
                     writes[buffer, at] = amount
-    return _total(reads), _total(writes)
+    return _total(reads, sizes), _total(writes, sizes)
 
 
 def live_bytes(program: Program) -> list[Bytes]:
@@ -67,17 +72,18 @@ def _loops(code: Body | TiledProduct) -> Body:
     return enclose([whole_loop(c) for c in counters], (*code.left.body, *code.right.body, *code.epilogue))
 
 
-def _bytes(buffer: Buffer, extents: Shape) -> Bytes:
+def _bytes(buffer: Buffer, extents: Shape, sizes: Mapping[Symbol, Size] = _NO_SIZES) -> Bytes:
+    extents = tuple(substitute(extent, sizes) for extent in extents)
     varies = any(not isinstance(symbol, Counter) for extent in extents for symbol in symbols_of(extent))
     return Bytes(math.prod(map(estimate, extents)) * buffer.type.dtype.itemsize, varies)
 
 
-def _total(touched: _Touched) -> Bytes:
+def _total(touched: _Touched, sizes: Mapping[Symbol, Size]) -> Bytes:
     """The accesses to one buffer may overlap, as a stencil's do, so they count for no more than all of it."""
     sums: dict[Buffer, Bytes] = collections.defaultdict(Bytes)
     for (buffer, _), amount in touched.items():
         sums[buffer] += amount
-    return sum((min(amount, _bytes(buffer, buffer.type.shape)) for buffer, amount in sums.items()), Bytes())
+    return sum((min(amount, _bytes(buffer, buffer.type.shape, sizes)) for buffer, amount in sums.items()), Bytes())
 
 
 def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:

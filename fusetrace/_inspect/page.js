@@ -2,7 +2,8 @@
 "use strict";
 
 const all = (selector) => [...document.querySelectorAll(selector)];
-const groupsOf = (row) => row.dataset.groups.split(" ").filter(Boolean);
+const words = (text) => (text ?? "").split(" ").filter(Boolean);
+const groupsOf = (row) => words(row.dataset.groups);
 const operations = all("#optimized [data-groups]");
 const lineRows = all("#source [data-line], #traced [data-line]");
 const groupParts = all("[data-group]");
@@ -11,7 +12,8 @@ let chosen = null;
 // Passes keep nothing of a traced operation but its line, so it selects as that line does.
 function operationsOf(element) {
   const { group, line } = element.dataset;
-  if (group) return operations.filter((row) => groupsOf(row).includes(group));
+  const repeats = new Set(words(group));
+  if (group) return operations.filter((row) => groupsOf(row).some((number) => repeats.has(number)));
   if (element.closest("#optimized")) return [element];
   return operations.filter((row) => line && row.dataset.line === line);
 }
@@ -19,12 +21,12 @@ function operationsOf(element) {
 function matchesOf(element) {
   const rows = operationsOf(element);
   const lines = new Set([element, ...rows].map((row) => row.dataset.line));
-  const groups = new Set(element.dataset.group ? [element.dataset.group] : rows.flatMap(groupsOf));
+  const groups = new Set(element.dataset.group ? words(element.dataset.group) : rows.flatMap(groupsOf));
   return [
     element,
     ...rows,
     ...lineRows.filter((row) => lines.has(row.dataset.line)),
-    ...groupParts.filter((part) => groups.has(part.dataset.group)),
+    ...groupParts.filter((part) => words(part.dataset.group).some((number) => groups.has(number))),
   ];
 }
 
@@ -50,9 +52,17 @@ function toggle(target) {
   if (element && !target.closest("details")) select(element === chosen ? null : element);
 }
 
-function showStage(stage) {
-  for (const pane of all(".ir")) pane.hidden = pane.id !== stage;
-  reveal(document.getElementById(stage));
+async function unpacked(base64) {
+  const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+}
+
+async function showStage(option) {
+  const text = option.dataset.text && (await unpacked(option.dataset.text));
+  if (!option.selected) return; // another was chosen meanwhile
+  if (text) document.querySelector("#pass pre").textContent = text;
+  for (const pane of all(".ir")) pane.hidden = pane.id !== option.value;
+  reveal(document.getElementById(option.value));
 }
 
 // Many groups may launch one kernel, so the page holds its text once.
@@ -62,8 +72,8 @@ function showLoops(details) {
 }
 
 document.addEventListener("click", (event) => toggle(event.target));
-document.addEventListener("change", (event) => showStage(event.target.value));
-document.addEventListener("toggle", (event) => showLoops(event.target), true);
+document.addEventListener("change", (event) => showStage(event.target.selectedOptions[0]));
+document.addEventListener("toggle", (event) => event.target.dataset.kernels && showLoops(event.target), true);
 document.addEventListener("keydown", (event) => {
   if (event.key === "Enter") toggle(event.target);
   if (event.key === "Escape") select(null);

@@ -4,8 +4,8 @@ import collections
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from fusetrace._inspect.groups import GroupReport
-from fusetrace._inspect.labels import Bytes, counted, format_source, group_name, printable
+from fusetrace._inspect.groups import GroupReport, find_repeats
+from fusetrace._inspect.labels import Bytes, counted, format_source, printable
 from fusetrace._inspect.loops import describe_loops
 from fusetrace._inspect.memory import live_bytes
 from fusetrace.codegen.loop_ir.program import Program
@@ -25,7 +25,7 @@ _FATES = {
 def format_summary(
     program: Program, groups: Sequence[GroupReport], unrolled: Sequence[Unrolled], snapshots: Sequence[Snapshot]
 ) -> str:
-    """A line of totals, and a paragraph for each snapshot, each loop and each group."""
+    """A line of totals, and a paragraph for each snapshot, each loop, and each group with its repeats."""
     totals = format_totals(groups, live_bytes(program))
     paragraphs = [
         _paragraph(
@@ -35,7 +35,7 @@ def format_summary(
     ]
     paragraphs += [_paragraph("Unrolled loop", facts) for facts in describe_unrolled(unrolled)]
     paragraphs += [_paragraph("Loop", facts) for facts in describe_loops(program)]
-    paragraphs += [_paragraph(group_name(group.number), group.facts) for group in groups]
+    paragraphs += [_paragraph(repeats.title, repeats.facts) for repeats in find_repeats(groups)]
     return "\n\n".join([f"{printable(program.name)}: {totals}", *paragraphs])
 
 

@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
+from fusetrace._jit.modes import DEBUG_NANS, DISABLE_JIT
 from fusetrace._jit.tracing import check_function, checked_trace, explaining_depth, importable_name
 from fusetrace.ir.errors import Error, InvalidTypeError, InvalidValueError, TracingError
-from fusetrace.ir.forking import postponing_forks, releasing_on_ctrl_c
+from fusetrace.ir.forking import cached_property, postponing_forks, releasing_on_ctrl_c
+from fusetrace.ir.progress import showing_progress
 from fusetrace.runtime.cuda.arrays import view_of
 from fusetrace.tracer.capture.call_trace import captured, name_of
 from fusetrace.tracer.capture.lessons import Lessons
@@ -21,7 +23,7 @@ from fusetrace.tracer.function import parameter_names
 from fusetrace.tracer.process import pause_collector, scoped
 from fusetrace.tracer.results import Traced
 from fusetrace.tracer.sizes import Sizes
-from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.sources import recording_calls, user_source
 from fusetrace.tracer.trace import active
 
 if TYPE_CHECKING:
@@ -152,6 +154,7 @@ class Jitted(Generic[P, R_co]):
         self._call: Callable[..., object] = self._miss
         self._plans: Plans | None = None
         self._traces = 0
+        self._checks_nans = False
         self._lessons = Lessons(is_for_calls=True)
         self._last_retrace: str | None = None
         self._locks: dict[int, threading.RLock] = {}  # by process, since a fork can copy one that is held
@@ -181,7 +184,7 @@ class Jitted(Generic[P, R_co]):
         return CacheInfo(self._plans.hits if self._plans else 0, self._traces, self._last_retrace)
 
     def _miss(self, /, *args: object, **kwargs: object) -> object:
-        is_disabled = os.environ.get("FUSETRACE_DISABLE_JIT", "0") not in ("", "0")
+        is_disabled = DISABLE_JIT.is_on()
         if trace := active():
             if self._device == "cuda" and not (trace.settings.may_run_on_gpu or is_disabled):
                 advice = 'Put ft.jit(device="cuda") outermost, as in ft.jit(ft.grad(f), device="cuda").'
@@ -190,8 +193,16 @@ class Jitted(Generic[P, R_co]):
             return captured(self._fun)(*args, **kwargs)
         if is_disabled:
             return self._fun(*args, **kwargs)
-        lock = self._locks.setdefault(os.getpid(), threading.RLock())
-        return releasing_on_ctrl_c(functools.partial(self._find_or_compile, args, kwargs, lock), lock)
+        chosen = self._for_debugging if DEBUG_NANS.is_on() else self
+        lock = chosen._locks.setdefault(os.getpid(), threading.RLock())
+        return releasing_on_ctrl_c(functools.partial(chosen._find_or_compile, args, kwargs, lock), lock)
+
+    @cached_property
+    def _for_debugging(self) -> "Jitted[P, R_co]":
+        """The same function with traces of its own, which know the user's calls and check for NaN."""
+        twin = Jitted[P, R_co](self._fun, self._static, self._shapeless, self._device)
+        twin._checks_nans = True
+        return twin
 
     def _find_or_compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], lock: "threading.RLock") -> Any:
         while True:
@@ -227,17 +238,20 @@ class Jitted(Generic[P, R_co]):
         with postponing_forks:
             from fusetrace._jit.plans import Plans
 
-        plans = self._plans = self._plans or Plans(self._miss)
+        plans = self._plans = self._plans or Plans(self._miss, self._checks_nans)
         reason = plans.why_none_fits()
 
         def trace_and_compile() -> tuple[Traced, Callable[..., object]]:
             pause_collector()
-            traced = self._trace(args, kwargs, is_for_call=True)
+            with recording_calls() if self._checks_nans else contextlib.nullcontext():
+                traced = self._trace(args, kwargs, is_for_call=True)
             with explaining_depth():
                 return traced, plans.compile(traced, self._device).run
 
-        traced, run = scoped(trace_and_compile)
-        self._call = plans.call
+        with showing_progress(name_of(self._fun)):
+            traced, run = scoped(trace_and_compile)
+        if not (DISABLE_JIT.is_in_environment() or DEBUG_NANS.is_in_environment()):  # which native code does not read
+            self._call = plans.call
         self._traces, self._last_retrace = self._traces + 1, reason
         if self._traces == _TRACES_BEFORE_WARNING:
             message = f"{name_of(self._fun)} has been compiled {self._traces} times, most recently because {reason}."

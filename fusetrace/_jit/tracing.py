@@ -9,11 +9,14 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from fusetrace._jit.modes import DEBUG_NANS
+from fusetrace._jit.nans import NanCheck, arguments_of
 from fusetrace.ir.builder import cut
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, NestingError
 from fusetrace.ir.forking import releasing_on_ctrl_c
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.passes.optimize import optimize
+from fusetrace.ir.progress import showing_progress
 from fusetrace.runtime import activity
 from fusetrace.runtime.overlap import find_overlap
 from fusetrace.tracer.capture.call_trace import name_of
@@ -21,13 +24,13 @@ from fusetrace.tracer.capture.reads import too_deep
 from fusetrace.tracer.function import trace_call
 from fusetrace.tracer.process import Switch, scoped
 from fusetrace.tracer.results import Traced
-from fusetrace.tracer.sources import is_cloudpickling, user_source
+from fusetrace.tracer.sources import is_cloudpickling, recording_calls, user_source
 from fusetrace.tracer.trace import active
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_tracing = Switch(functools.partial(activity.set_tracing, True), functools.partial(activity.set_tracing, False))
+_tracing = Switch(*[functools.partial(activity.divert, "tracing", holds) for holds in (True, False)])
 
 
 @contextlib.contextmanager
@@ -55,7 +58,7 @@ def checked_trace(
         _tracing.hold()
         return trace_call(fun, args, kwargs, static, once, **options)
 
-    with explaining_depth():
+    with explaining_depth(), contextlib.nullcontext() if once else showing_progress(name_of(fun)):
         traced = releasing_on_ctrl_c(lambda: scoped(trace))
     if overlap := find_overlap([leaf.obj for leaf in traced.leaves], traced.written):
         written, other = (f"`{traced.leaves[n].path}`" for n in overlap)
@@ -105,10 +108,13 @@ def importable_name(function: Any) -> str | None:
 
 
 def _interpret(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    traced = checked_trace(function, args, kwargs, once=True, skips_unread=True)
-    arrays = [np.asarray(leaf.obj, param.dtype) for leaf, param in zip(traced.leaves, traced.graph.params)]
+    with recording_calls() if DEBUG_NANS.is_on() else contextlib.nullcontext():
+        traced = checked_trace(function, args, kwargs, once=True, skips_unread=True)
+    arrays = arguments_of(traced.graph, [leaf.obj for leaf in traced.leaves])
     with explaining_depth():
         outputs = [np.array(x, order="C") for x in interpret(optimize(traced.graph), arrays)]
+    if DEBUG_NANS.is_on():
+        NanCheck(traced).check(arrays, outputs)
     results, finals = cut(outputs, len(outputs) - len(traced.written))
     for position, final in zip(traced.written, finals):
         np.copyto(traced.leaves[position].obj, final)

@@ -3,20 +3,26 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from fusetrace._jit.tracing import derived, in_trace
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.transforms import derivatives, mapping
-from fusetrace.tracer.transforms.derivatives import Argnums, Differentiated, Pullback
+from fusetrace.tracer.transforms.derivatives import Differentiated, Pullback
+from fusetrace.tracer.transforms.variables import Argnums
 from fusetrace.tracer.trees import structure as tree
 
 UserFunction = Callable[..., Any]
 
 
 def value_and_grad(
-    fun: UserFunction, argnums: Argnums = 0, *, has_aux: bool = False, memory: int | None = None
+    fun: UserFunction,
+    argnums: Argnums | None = None,
+    argnames: str | Sequence[str] = (),
+    *,
+    has_aux: bool = False,
+    memory: int | None = None,
 ) -> UserFunction:
     """A function that gives `(value, grad)`, or with `has_aux`, `((value, aux), grad)`. See `grad` for `memory`.
 
@@ -24,19 +30,27 @@ def value_and_grad(
     (np.float64(5.0), array([2., 4.]))
     """
 
-    budget = _bytes(memory)
+    budget, names = _bytes(memory), _names(argnames)
 
     def body(*args: Any, **kwargs: Any) -> Any:
-        traced = Differentiated(fun, args, kwargs, argnums, has_aux)
+        traced = Differentiated(fun, args, kwargs, argnums, has_aux, names)
         value, gradient = derivatives.value_and_grad(traced, budget)
         return (value, traced.aux) if has_aux else value, gradient
 
     return derived(fun, body)
 
 
-def grad(fun: UserFunction, argnums: Argnums = 0, *, has_aux: bool = False, memory: int | None = None) -> UserFunction:
-    """The gradient of a function that returns one float, shaped like the argument(s) at `argnums`.
+def grad(
+    fun: UserFunction,
+    argnums: Argnums | None = None,
+    argnames: str | Sequence[str] = (),
+    *,
+    has_aux: bool = False,
+    memory: int | None = None,
+) -> UserFunction:
+    """The gradient of a function that returns one float, shaped like the argument(s) at `argnums`, by default 0.
 
+    With `argnames` it is a pair, as in MLX: the gradient for `argnums`, or None, and a dict with one for each name.
     With `has_aux`, `fun` returns `(value, aux)` and the result is `(grad, aux)`.
 
     Loops keep about `memory` bytes for the backward pass at most, and past that are run again in blocks. The default
@@ -44,16 +58,25 @@ def grad(fun: UserFunction, argnums: Argnums = 0, *, has_aux: bool = False, memo
 
     >>> grad(np.sin)(0.0)
     np.float64(1.0)
+    >>> grad(lambda x, scale: x * scale, argnames="scale")(3.0, scale=2.0)
+    (None, {'scale': np.float64(3.0)})
     """
 
-    budget = _bytes(memory)
+    budget, names = _bytes(memory), _names(argnames)
 
     def body(*args: Any, **kwargs: Any) -> Any:
-        traced = Differentiated(fun, args, kwargs, argnums, has_aux)
+        traced = Differentiated(fun, args, kwargs, argnums, has_aux, names)
         _, gradient = derivatives.value_and_grad(traced, budget)
         return (gradient, traced.aux) if has_aux else gradient
 
     return derived(fun, body)
+
+
+def _names(argnames: str | Sequence[str]) -> tuple[str, ...]:
+    names = tuple(argnames) if isinstance(argnames, tuple | list) else (argnames,)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidTypeError(f"argnames must be a name or a list of names, not {argnames!r}", user_source())
+    return cast(tuple[str, ...], names)
 
 
 def _bytes(memory: int | None) -> int | None:

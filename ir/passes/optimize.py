@@ -12,12 +12,14 @@ from fusetrace.ir.passes.folding import fold_weights
 from fusetrace.ir.passes.hooks import observe
 from fusetrace.ir.passes.simplify import simplify
 from fusetrace.ir.passes.writes import order_writes
+from fusetrace.ir.progress import enter_phase
 from fusetrace.ir.resize import with_fresh_locals
 from fusetrace.ir.scopes import has_locals
 
 
 def optimize(graph: Graph) -> Graph:
     """The graph that is compiled or interpreted."""
+    enter_phase(f"optimizing {len(graph.ops):,} operations")
     graph = remove_dead_code(graph)
     if any(op.primitive.is_transient for op in graph.walk()):
         graph = observe("inline_calls", remove_dead_code(inline_calls(graph)))

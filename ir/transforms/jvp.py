@@ -14,6 +14,7 @@ factor is, so that the NaN of a branch that was not selected stays out.
 from fusetrace.ir.builder import Builder, are_floats, merge, pick
 from fusetrace.ir.graph import Flags, Graph, Op, Operand, Operands, Tangents
 from fusetrace.ir.ops.movement import or_zeros
+from fusetrace.ir.provenance import in_derivative
 from fusetrace.ir.region import Region, either, present
 from fusetrace.ir.transforms.roots import corrected_tangent
 
@@ -50,6 +51,7 @@ def _apply(b: Builder, op: Op, xs: Operands, ts: Tangents, reverse: bool) -> tup
     if isinstance(primitive, Region):
         return primitive.jvp(b, xs, ts, op.params, reverse)
     results = b.apply(primitive, xs, op.params)
+    b.source = in_derivative(op.source, "backward" if reverse else "forward", primitive.name)
     if primitive.single_result:
         return results, [primitive.jvp(b, xs, ts, results[0], **vars(op.params))]
     return results, primitive.jvp(b, xs, ts, results, **vars(op.params))

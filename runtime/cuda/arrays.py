@@ -186,6 +186,16 @@ def plain(value: object) -> Array:
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
+def on_host(leaf: object) -> object:
+    """A copy of a `DeviceView`, and any other leaf as it is."""
+    if not isinstance(leaf, DeviceView):
+        return leaf
+    low, high = np.lib.array_utils.byte_bounds(leaf) if leaf.size else (leaf.ctypes.data,) * 2
+    with gpu().current():
+        memory = gpu().download(low, (high - low,), np.dtype(np.uint8))
+    return np.ndarray(leaf.shape, leaf.dtype, memory, leaf.ctypes.data - low, leaf.strides)
+
+
 def to_device(array: Array) -> DeviceArray:
     """A copy of a host array."""
     array, device = plain(array), gpu()

@@ -9,7 +9,7 @@ import numpy as np
 from fusetrace.codegen.cuda.module import ptx
 from fusetrace.codegen.loop_ir.program import Kernel
 from fusetrace.codegen.target import CUDA
-from fusetrace.ir.passes.hooks import dump, is_dumping
+from fusetrace.ir.passes.hooks import dump
 from fusetrace.ir.types import INT64, Array
 from fusetrace.runtime import cache
 from fusetrace.runtime.cuda.driver import Gpu
@@ -25,8 +25,7 @@ class Kernels:
         key = cache.key(text, CUDA)
         if (code := cache.read(key)) is None:
             cache.write(key, code := ptx(text, CUDA).encode())
-        if is_dumping():
-            dump(name, "ptx", code.decode())
+        dump(name, "ptx", code.decode)
         self._module = device.load(code.decode())
         self.named = functools.cache(functools.partial(device.kernel, self._module))
         self._device = device

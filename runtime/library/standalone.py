@@ -30,6 +30,7 @@ from fusetrace.ir.foreign.base import what_needs_python
 from fusetrace.ir.graph import Graph, Op
 from fusetrace.ir.ops import checks
 from fusetrace.ir.ops.checks import CheckParams
+from fusetrace.ir.progress import enter_phase
 from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, terms_of
 from fusetrace.ir.types import LARGEST, Array, ArrayType
@@ -125,6 +126,7 @@ def build(
     _explain(export(f"{name}_error", PTR, [I32]), all_checks, target)
     for n, interface in enumerate(interfaces):
         _entry(export(interface.name, I32, _c_types(interface)), f"f{n}.run", target)
+    enter_phase("generating machine code")
     code = machine.object_code(str(module), target)
     at = code.index(linking.MARK)
     return Library([code[:at], *inside.pieces, code[at + inside.size :]], file)

@@ -40,7 +40,7 @@ class State(IntEnum):
     """The words of `STATE`, which Python sets."""
 
     THREADS = 0
-    IS_TRACING = 1  # the address of a flag; while it is set, a call may be part of a trace, and so goes to `miss`
+    IS_DIVERTED = 1  # the address of a flag; while it is set, every call goes to `miss`
     MAIN_THREAD = 2  # the only one that Python lets handle signals
     MEMORY_HANDLER = 3  # makes NumPy allocate large results from the free list
     NDARRAY = 4  # the class
@@ -132,7 +132,7 @@ def _values(plan: Words, registers: Words) -> Words:
 def _entry(f: Function) -> None:
     """Try the plans, and then `miss`."""
     owner, args, kwargs = f.params
-    with f.when(_state(f).get(State.IS_TRACING, PTR).load(I64).eq(0)):
+    with f.when(_state(f).get(State.IS_DIVERTED, PTR).load(I64).eq(0)):
         call = Words(f.stack(16))
         call.set(0, args)
         call.set(1, kwargs.eq(0).select(_state(f).get(State.NO_KEYWORDS, PTR), kwargs))

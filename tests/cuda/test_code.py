@@ -7,9 +7,12 @@ import contestants
 import numpy as np
 import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
+from loop_programs import LOOPS
+from ml_dtypes import bfloat16
 from programs import HEADLINE
 
 import fusetrace as ft
+from fusetrace import nn
 
 
 def assemble(ptx, folder):
@@ -79,3 +82,10 @@ def test_small_jobs_plan_little_memory():
     assert ft.lower(ft.jit(assign, device="cuda"), np.zeros(10**7, np.uint8), np.zeros(2, int)).peak_bytes < 1000
     gram = ft.jit(lambda a: np.einsum("bijk,bijl->kl", a, a), shapeless=True, device="cuda")
     assert ft.lower(gram, np.ones((5, 6, 7, 64))).peak_bytes < 2**25
+
+
+def test_ptxas_assembles_loops_bfloat16_and_attention_in_blocks(tmp_path):
+    mandelbrot, q = LOOPS["mandelbrot"], np.zeros((1, 8, 8192, 64), bfloat16)
+    attention = ft.grad(lambda q: nn.scaled_dot_product_attention(q, q, q, is_causal=True).sum())
+    for function, args in [(mandelbrot.function, mandelbrot.arguments(1)), (attention, [q])]:
+        assemble(ft.lower(function, *args).dump("ptx"), tmp_path)

@@ -1,10 +1,15 @@
-"""Python's loops and branches, and shapes from data, with the host driving the GPU."""
+"""Python's loops and branches, and shapes from data, within kernels or with the host driving the GPU."""
+
+import functools
 
 import numpy as np
 import pytest
-from oracle import normal
+import random_row_loops
+from oracle import check, normal
+from plans import Plan
 
 import fusetrace as ft
+from fusetrace.codegen.target import CUDA
 
 
 def triangle(x):
@@ -34,3 +39,51 @@ def test_values_and_gradients(f, gpu):
     for x in (normal(6), normal(6, seed=1)):
         for ours, plain in zip(compiled, (f, slope)):
             np.testing.assert_allclose(np.asarray(ours(x)), plain(x), rtol=1e-10, atol=1e-13, strict=True)
+
+
+def escape_times(points):
+    counts = np.zeros(points.shape, np.int64)
+    for row in range(len(points)):
+        for column in range(points.shape[1]):
+            z = 0.0
+            while abs(z) < 2 and counts[row, column] < 30:
+                z = z * z + points[row, column] if z < 0 else np.sin(np.sin(z)) * 2 + points[row, column]
+                counts[row, column] += 1
+    return counts
+
+
+def sorted_rows(x):
+    y = x.copy()
+    for row in range(len(y)):
+        for last in range(1, y.shape[1]):
+            for n in range(last, 0, -1):
+                if y[row, n - 1] <= y[row, n]:
+                    break
+                y[row, n - 1], y[row, n] = y[row, n], y[row, n - 1]
+    return y
+
+
+@pytest.mark.parametrize("f", [escape_times, sorted_rows])
+def test_independent_steps_get_a_thread_each_with_their_loops_and_branches(f, gpu):
+    plan = Plan(f, x := normal(70, 40), target=CUDA)
+    assert len(plan.program.steps) == len(plan.groups) <= 2
+    assert plan.launches[-1].tasks >= 70 and any(loop.mode == "endless" for loop in plan.loops())
+    check(f, x, device="cuda")
+
+
+def test_steps_that_may_fail_report_the_first_failure(gpu):
+    def look_up(table, ids):
+        found = np.zeros(len(ids))
+        for n in range(len(ids)):
+            if ids[n] % 2:
+                found[n] = table[ids[n]]
+        return found
+
+    with pytest.raises(IndexError, match="index 11 "):
+        ft.jit(look_up, device="cuda")(np.ones(10), np.arange(100))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_loops_over_rows(seed, gpu, monkeypatch):
+    monkeypatch.setattr(ft, "jit", functools.partial(ft.jit, device="cuda"))
+    assert random_row_loops.run(3 * seed + 1) == "agrees"

@@ -52,7 +52,7 @@ def interrupt(call, moment):
 
 
 def assert_process_is_as_usual():
-    assert (type(np), gc.isenabled(), active(), activity.is_tracing.value) == (ModuleType, True, None, 0)
+    assert (type(np), gc.isenabled(), active(), activity.is_diverted.value) == (ModuleType, True, None, 0)
 
 
 class Stop(Exception):

@@ -10,7 +10,6 @@ A Python float in an instance may be a variable or a mere setting. It is differe
 takes its value, as `math.sqrt` does, it is *lost*, and its derivative is None.
 """
 
-import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,10 +35,10 @@ from fusetrace.tracer.trace import Origin, current
 from fusetrace.tracer.transforms.bodies import Call, Packed, as_traced, like
 from fusetrace.tracer.transforms.float_attributes import flatten_with_floats
 from fusetrace.tracer.transforms.mapping import batched
+from fusetrace.tracer.transforms.variables import Argnums, Variables
 from fusetrace.tracer.trees.structure import LEAF, FloatAttribute, flatten, flatten_like, is_array
 
 T = TypeVar("T")
-Argnums = int | Sequence[int]
 _REAL_RESULT = (
     "Return its .real, .imag or abs(), or use ft.vjp. For a holomorphic function, that of .real is the derivative."
 )
@@ -107,18 +106,18 @@ class Differentiated:
         fun: Callable[..., object],
         args: Sequence[object],
         kwargs: Mapping[str, object],
-        argnums: Argnums,
+        argnums: Argnums | None,
         has_aux: bool,
+        argnames: Sequence[str] = (),
     ) -> None:
         self.call = call = Call(name_of(fun))
-        if not isinstance(argnums, tuple | list | range):
-            argnums = operator.index(argnums)  # type: ignore[arg-type]  # which refuses any other sequence
-        positions = _positions(argnums, len(args), call.name)
-        chosen = args[positions[0]] if isinstance(argnums, int) else tuple(args[n] for n in positions)
+        given: dict[int | str, object] = dict([*enumerate(args), *kwargs.items()])
+        keys = Variables(fun, len(args), kwargs, argnums, argnames)
+        chosen = keys.take(given)
         leaves, structure = flatten_with_floats(chosen)
         self._optional: dict[int, OptionalVariable] = {}  # by position among the inputs
         inner = call.substitute(chosen, structure, list(map(self._variable, leaves, structure.in_instance())))
-        replaced = dict(zip(positions, [inner] if isinstance(argnums, int) else inner))
+        given |= keys.places(inner)
         self.inputs = Packed(structure, leaves, [x.form for x in call.sources], [x.read() for x in call.sources])
 
         def pack(result: object) -> tuple[Packed, Packed]:
@@ -130,7 +129,9 @@ class Differentiated:
                 value, aux = result
             return Packed.of_leaves(*flatten_with_floats(value)), Packed.of(aux, is_array)
 
-        self.outputs, self._aux = call.run(fun, [replaced.get(n, x) for n, x in enumerate(args)], kwargs, pack)
+        self.outputs, self._aux = call.run(
+            fun, [given[n] for n in range(len(args))], {key: given[key] for key in kwargs}, pack
+        )
         self.graph, self.operands = call.whole(self.outputs.values + self._aux.values)
         if frozen := _frozen(chosen):
             self.graph = _holding_still(self.graph, [id(leaf) in frozen for leaf in leaves])
@@ -194,16 +195,6 @@ class Differentiated:
         inputs, outputs = _without_arrays(self.inputs), _without_arrays(self.outputs)
         shapes = _Backward(backward, self.call.sizes, inputs, outputs, self.lost)
         return self.finish(values), Pullback(list(map(new, residuals)), list(map(new, _patterns(self.inputs))), shapes)
-
-
-def _positions(argnums: Argnums, count: int, name: str) -> list[int]:
-    numbers = [operator.index(n) for n in ([argnums] if isinstance(argnums, int) else argnums)]
-    if not all(-count <= n < count for n in numbers):
-        message = f"argnums={argnums}, but {name} is called with {count} positional arguments"
-        raise InvalidTypeError(f"{message}. Pass what is differentiated by position, counted from 0.", user_source())
-    if len({n % count for n in numbers}) < len(numbers):
-        raise InvalidValueError(f"argnums={argnums} names an argument twice", user_source())
-    return [n % count for n in numbers]
 
 
 def _padded(flags: Flags, length: int) -> list[bool]:

@@ -74,9 +74,10 @@ class Fit:
         self._call("before_batch")
         is_last = state.batch % self.accumulate == 0
         with _noting(place):
-            outcome = self.learner.learn(Batch.of(item), is_last)
+            outcome = self.learner.learn(batch := Batch.of(item), is_last)
         advice = "This batch has not changed the model. Look for NaN in the data, or lower the learning rate."
-        _require_finite(outcome, place, advice)
+        if not outcome.is_finite:
+            raise _not_finite(outcome, place, advice, self.learner.explain(batch, has_gradient=True))
         if state.batch == 1 and not (self.hooks["after_validation"] or self.hooks["after_epoch"]):  # which add scores
             prefixes = ("",) if self.validation is None else ("", VALIDATION)
             self.monitor.check([prefix + name for prefix in prefixes for name in outcome.scores], place)
@@ -122,8 +123,10 @@ def evaluate(learner: Learner, data: Data, epoch: int, prefix: str) -> Scores:
     with learner.model.eval_mode():
         for number, item in enumerate(epoch_of(data, epoch)[0], 1):
             with _noting(place := f"{prefix}batch {number}"):
-                outcome = learner.judge(Batch.of(item))
-            _require_finite(outcome, place, "Look for NaN in the data and in the weights.")
+                outcome = learner.judge(batch := Batch.of(item))
+            if not outcome.is_finite:
+                advice = "Look for NaN in the data and in the weights."
+                raise _not_finite(outcome, place, advice, learner.explain(batch, has_gradient=False))
             mean.add(outcome.scores, outcome.size)
     _finish(learner, number, f"{prefix}batch 1")
     return mean.scores()
@@ -143,11 +146,13 @@ def _finish(learner: Learner, batches: int, first: str) -> None:
     require(batches, f"the data is empty or exhausted at {first}. {advice}")
 
 
-def _require_finite(outcome: Outcome, place: str, advice: str) -> None:
-    if not outcome.is_finite:
-        loss = outcome.scores["loss"]
-        cause = "the gradient is not finite" if np.isfinite(loss) else f"the loss is {loss}"
-        raise InvalidValueError(f"{cause} at {place}. {advice}", user_source())
+def _not_finite(outcome: Outcome, place: str, advice: str, origin: str | None) -> InvalidValueError:
+    loss = outcome.scores["loss"]
+    cause = "the gradient is not finite" if np.isfinite(loss) else f"the loss is {loss}"
+    error = InvalidValueError(f"{cause} at {place}. {advice}", user_source())
+    if origin:
+        error.args = (f"{error}\n{origin}",)
+    return error
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """A step that checks its gradients: in one call, or in two halves so that they can be accumulated and averaged."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,13 +9,17 @@ import numpy as np
 
 from fusetrace import tree
 from fusetrace._jit.jitted import jit
+from fusetrace._jit.nans import NanCheck, arguments_of
+from fusetrace._jit.tracing import checked_trace
 from fusetrace._parameters.paths import parameters_of
+from fusetrace.ir.errors import Error
 from fusetrace.ir.types import Array, is_float
 from fusetrace.nn._gradients import value_and_grad
 from fusetrace.nn._module import Module
 from fusetrace.nn._training._arguments import require, require_type
 from fusetrace.nn._training._data import Batch
 from fusetrace.nn._training._ranks import join
+from fusetrace.tracer.sources import recording_calls
 
 if TYPE_CHECKING:
     from fusetrace.optim import Optimizer
@@ -88,6 +93,7 @@ class Learner:
 
     def __init__(self, objective: Objective, metrics: Metrics, compile: bool) -> None:
         self.model, self.ranks = objective.model, join()
+        self._objective = objective
         self._mean: Any = None  # of this rank's gradients since the last step
         self._examples = 0  # behind that mean
         self._can_fuse = compile and self.ranks.size == 1 and objective.optimizer._is_ours()
@@ -158,6 +164,24 @@ class Learner:
             scores = _floats(self._judge(*mine.args, **mine.kwargs)) if size else {}
         share = _Share(size, scores, bool(np.isfinite(scores.get("loss", 0))), {})
         return _combined(self.ranks.gather(f"evaluating {batch.size()} examples", share))
+
+    def explain(self, batch: Batch, has_gradient: bool) -> str | None:
+        """What made this rank's part of a batch not finite, if running it again on NumPy shows that."""
+        objective, (size, mine) = self._objective, self._split(batch)
+
+        def again(_model: Module, /, *args: object, **kwargs: object) -> object:  # as the loss has them, for its names
+            if has_gradient:
+                value, gradients = gradients_of(objective, args, kwargs)
+                return _scores(value, {})["loss"], gradients
+            return _scores(objective.loss(objective.model, *args, **kwargs), {})["loss"]
+
+        if size:
+            # It is only a hint, and must not hide the error that it belongs to.
+            with contextlib.suppress(Error, MemoryError), recording_calls():
+                function = compiled(again, objective.loss, compile=False)
+                traced = checked_trace(function, (objective.model, *mine.args), mine.kwargs)
+                return NanCheck(traced).explain(arguments_of(traced.graph, [leaf.obj for leaf in traced.leaves]))
+        return None
 
     def _split(self, batch: Batch) -> tuple[int, Batch]:
         part = self.ranks.share(batch.size())

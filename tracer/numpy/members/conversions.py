@@ -3,6 +3,7 @@
 Each needs the value while tracing. So it either makes the trace depend on that value, or raises an error with advice.
 """
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from fusetrace.ir.types import BOOL, UINT64, Array, DType
 from fusetrace.tracer.array import Tracer, VaryingSize, as_number, in_form, new
 from fusetrace.tracer.bytecode.instructions import running
 from fusetrace.tracer.bytecode.text_flow import Fate, fate_of_text, warn_of_placeholder
-from fusetrace.tracer.concrete import is_cheap_to_know, is_differentiated, is_knowable
+from fusetrace.tracer.concrete import NoValueError, evaluate, is_cheap_to_know, is_differentiated, is_knowable
 from fusetrace.tracer.interface import member_user
 from fusetrace.tracer.numpy.base import cast
 from fusetrace.tracer.numpy.dispatch import guarded, tracers_in
@@ -181,6 +182,9 @@ def _text(function: Callable[..., str], advice: str = "") -> Callable[..., str]:
                     raise
                 forgive(error)
                 warn_of_placeholder()
+        if (trace := active()) and trace.settings.is_interpreted and not trace.maps:  # no later call reuses this trace
+            with contextlib.suppress(NoValueError):
+                return function(in_form(evaluate(trace, x.read()), x.form), *args)
         # Printing an array must not make the trace depend on its value.
         if x.form == "python":
             try:
