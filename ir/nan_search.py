@@ -10,26 +10,30 @@ writes and loops, and a NaN in the result then names its own maker:
     %4 = add(%3, %2)            [1.0, nan#2]      so sqrt made it
 
 Not all of NumPy keeps payloads. A NaN that comes out without one takes that of an operand.
+
+One operation may make both kinds of NaN. So a second run numbers the elements of just that one.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from fusetrace.ir.graph import Graph, Op, Operand
+from fusetrace.ir.graph import Constant, Graph, Op, Operand
 from fusetrace.ir.interpreter import Bindings, interpret, watcher
 from fusetrace.ir.ops.elementwise import Elementwise
-from fusetrace.ir.types import Array, float_limits, is_inexact
+from fusetrace.ir.types import Array, float_limits, is_float, is_inexact
 
 _MOST_BITS = 22  # what a float32 keeps
+_MOST_FAULTS = 1000  # elements that are told apart
+Maker: TypeAlias = Op | int  # an operation, or the parameter at a position
 
 
 class Fault(NamedTuple):
-    """Where a NaN or an infinity came from: an operation, or the parameter at a position."""
+    """Where a NaN or an infinity came from."""
 
-    maker: Op | int
-    element: tuple[int, ...]  # the first that is not finite
+    maker: Maker
+    element: tuple[int, ...] | None = None  # unless that is not known
     operands: Sequence[object] = ()  # of an elementwise maker, at that element
     cause: "Fault | None" = None  # where an infinite operand of the maker came from
 
@@ -40,14 +44,19 @@ def has_nan(array: Array) -> bool:
 
 
 class Search:
-    """One run of `graph`, whose `outputs` can then be asked about."""
+    """One run of `graph`, whose `outputs` can then be asked about. Each NaN that `focus` makes has its own payload."""
 
-    def __init__(self, graph: Graph, arguments: Sequence[Array], bindings: Bindings) -> None:
-        self.graph = graph
-        self.faults: list[Fault] = []  # payload n stands for entry n - 1
-        self.numbers: dict[Op | int, int] = {}
-        self.infinities: dict[Operand, Fault] = {}  # a value's first infinity is taken to stand for all
-        self.latest_infinity: Fault | None = None
+    def __init__(
+        self, graph: Graph, arguments: Sequence[Array], bindings: Bindings, focus: Maker | None = None
+    ) -> None:
+        self.graph, self.arguments, self.bindings, self.focus = graph, arguments, bindings, focus
+        self.numbers: dict[Maker, int] = {}
+        self.faults = [] if focus is None else [Fault(focus), Fault(-1)]  # payload n stands for entry n - 1
+        dtypes = {x.dtype for op in graph.walk() for x in (*op.operands, *op.results) if is_float(x.dtype)}
+        self.most_faults = min([_MOST_FAULTS, *[2 ** (float_limits(dtype).nmant - 1) - 1 for dtype in dtypes]])
+        # All that a value's infinities may come from. A region's parameter is not listed, and may have any.
+        self.infinities: dict[Operand, set[Maker]] = {}
+        self.first_infinities: dict[Maker, Fault] = {}
         token = watcher.set(self.watch)
         try:
             with np.errstate(all="ignore"):
@@ -55,66 +64,87 @@ class Search:
         finally:
             watcher.reset(token)
 
-    def nans(self, output: int) -> Iterator[Fault]:
-        """The makers of the NaNs in an output, the earliest first."""
-        payloads = np.unique(_payloads(self.outputs[output])).tolist() if has_nan(self.outputs[output]) else []
-        return (self.faults[n - 1] for n in payloads if 0 < n <= len(self.faults))
+    def nan(self, output: int, unless: Maker | None = None) -> Fault | None:
+        """The earliest fault behind the NaNs of an output. It is that of `unless` only if there is no other."""
+        faults = sorted(self.reaching(output), key=lambda fault: fault.maker == unless)
+        if not faults:
+            return None
+        closer = Search(self.graph, self.arguments, self.bindings, faults[0].maker)
+        return next((fault for fault in closer.reaching(output) if fault.element is not None), faults[0])
 
-    def infinity(self, output: int) -> Fault | None:
-        """The maker of an infinity in an output."""
-        return self.infinities.get(self.graph.outputs[output])
+    def reaching(self, output: int) -> list[Fault]:
+        """The faults whose payloads an output has."""
+        payloads = np.unique(_payloads(self.outputs[output])).tolist() if has_nan(self.outputs[output]) else []
+        return [self.faults[n - 1] for n in payloads if 0 < n <= len(self.faults)]
+
+    def infinity(self, x: Operand) -> Fault | None:
+        """The maker of the infinities in `x`, if there is no doubt about that."""
+        makers = self.infinities.get(x, self.first_infinities.keys())
+        return self.first_infinities[next(iter(makers))] if len(makers) == 1 else None
 
     def argument(self, position: int, array: Array) -> Array:
         """An argument, with its NaNs marked as its own."""
-        if _has_infinity(array):
-            self.infinities[self.graph.params[position]] = Fault(position, _first(np.isinf(array)))
-        if not has_nan(array):
-            return array
-        return _marked(array, np.isnan(array), self.number(Fault(position, _first(np.isnan(array)))))
+        self.infinities[self.graph.params[position]] = self.note_infinity(position, [], _is_infinite(array))
+        return self.as_made_by(position, [], array, np.isnan(array)) if has_nan(array) else array
 
     def watch(self, op: Op, operands: Sequence[Array], results: Sequence[Array]) -> list[Array]:
         """The results of `op`, with a payload in each NaN."""
-        sources = [
-            self.infinities.get(x, self.latest_infinity) for x, y in zip(op.operands, operands) if _has_infinity(y)
-        ]
-        cause = next(filter(None, sources), None)
         for value, array in zip(op.results, results):
-            if _has_infinity(array):
-                if not (sources or op.regions):
-                    self.latest_infinity = _fault(op, operands, np.isinf(array), None)
-                if fault := cause if sources else self.latest_infinity:
-                    self.infinities[value] = fault
-        return [self.with_payloads(op, operands, array, cause) if has_nan(array) else array for array in results]
+            is_infinite = _is_infinite(array)
+            self.infinities[value] = self.infinite_makers(op, operands, is_infinite) if is_infinite.any() else set()
+        return [self.with_payloads(op, operands, array) if has_nan(array) else array for array in results]
 
-    def with_payloads(self, op: Op, operands: Sequence[Array], result: Array, cause: Fault | None) -> Array:
+    def infinite_makers(self, op: Op, operands: Sequence[Array], is_infinite: Array) -> set[Maker]:
+        """All that the infinities of a result may come from. An infinite constant counts as the operation's own."""
+        makers, is_new = set(self.first_infinities if op.regions else ()), is_infinite & (not op.regions)
+        for x, array in zip(op.operands, operands):
+            passed = _is_infinite(array) if isinstance(op.primitive, Elementwise) else _is_infinite(array).any()
+            if not isinstance(x, Constant) and (passed & is_infinite).any():
+                makers, is_new = makers.union(self.infinities.get(x, self.first_infinities)), is_new & ~passed
+        return makers | self.note_infinity(op, operands, is_new)
+
+    def note_infinity(self, maker: Maker, operands: Sequence[Array], is_new: Array) -> set[Maker]:
+        """`maker`, if it has made any infinity."""
+        if not is_new.any():
+            return set()
+        element = tuple(map(int, np.unravel_index(np.argmax(is_new), is_new.shape)))
+        self.first_infinities.setdefault(maker, Fault(maker, element, _elements(maker, operands, element)))
+        return {maker}
+
+    def with_payloads(self, op: Op, operands: Sequence[Array], result: Array) -> Array:
         """`result`, in which each NaN without a payload has got an operand's, or else that of `op`."""
         for operand in filter(has_nan, operands):
             payloads = _payloads(operand)
-            inherited = payloads if isinstance(op.primitive, Elementwise) else payloads.max()
+            inherited = payloads if isinstance(op.primitive, Elementwise) else payloads[np.isnan(operand)].min()
             result = _marked(result, np.isnan(result) & (_payloads(result) == 0), inherited)
         is_new = np.isnan(result) & (_payloads(result) == 0)
-        return _marked(result, is_new, self.number(_fault(op, operands, is_new, cause))) if is_new.any() else result
+        return self.as_made_by(op, operands, result, is_new) if is_new.any() else result
 
-    def number(self, fault: Fault) -> int:
-        """The payload for the maker of `fault`. In a loop, its first fault stands for the later ones."""
-        if fault.maker not in self.numbers:
-            self.faults.append(fault)
-            self.numbers[fault.maker] = len(self.faults)
-        return self.numbers[fault.maker]
+    def as_made_by(self, maker: Maker, operands: Sequence[Array], array: Array, is_new: Array) -> Array:
+        """`array`, with payloads for its new NaNs."""
+        if self.focus is None:
+            if maker not in self.numbers:
+                self.faults.append(Fault(maker))
+                self.numbers[maker] = len(self.faults)
+            return _marked(array, is_new, self.numbers[maker])
+        payloads = np.full(array.shape, 1 if maker == self.focus else 2, np.uint64)
+        room = max(self.most_faults - len(self.faults), 0) if maker == self.focus else 0
+        for element in map(tuple, np.argwhere(is_new)[:room].tolist()):
+            shown = _elements(maker, operands, element)
+            pairs = zip(maker.operands, shown or operands) if isinstance(maker, Op) else ()
+            causes = [self.infinity(x) for x, y in pairs if not isinstance(x, Constant) and _is_infinite(y).any()]
+            self.faults.append(Fault(maker, element, shown, next(filter(None, causes), None)))
+            payloads[element] = len(self.faults)
+        return _marked(array, is_new, payloads)
 
 
-def _has_infinity(array: Array) -> bool:
-    return is_inexact(array.dtype) and bool(np.isinf(array).any())
+def _is_infinite(array: Array) -> Array:
+    return np.asarray(is_inexact(array.dtype) and np.isinf(array))
 
 
-def _first(mask: Array) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
-
-
-def _fault(op: Op, operands: Sequence[Array], mask: Array, cause: Fault | None) -> Fault:
-    element = _first(mask)
-    shown = operands if isinstance(op.primitive, Elementwise) else []
-    return Fault(op, element, [x[element if x.shape else ()] for x in shown], cause)
+def _elements(maker: Maker, operands: Sequence[Array], element: tuple[int, ...]) -> list[Array]:
+    is_elementwise = isinstance(maker, Op) and isinstance(maker.primitive, Elementwise)
+    return [x[element if x.shape else ()] for x in operands] if is_elementwise else []
 
 
 def _places(part: Array) -> list[int]:

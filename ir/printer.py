@@ -40,6 +40,11 @@ def list_graph(graph: Graph, sources: bool = True) -> Listing:
     return Listing(list(printer.graph(graph, f"func {graph.name if sources else ''}", "")), printer.names)
 
 
+def familiar_name(primitive: str) -> str:
+    """What a user of NumPy calls a primitive."""
+    return {"product": "multiply", "contract": "matmul", "select": "where"}.get(primitive, primitive)
+
+
 def format_scalar(scalar: Array) -> str:
     """A scalar with its type, exact to the bit whatever NumPy's print options are."""
     if scalar.dtype.kind == "c":

@@ -34,7 +34,7 @@ from fusetrace.ir.sizes import (
     symbols_of,
     terms_of,
 )
-from fusetrace.ir.types import LARGEST
+from fusetrace.ir.types import LARGEST, Array
 
 Values: TypeAlias = dict[Symbol, Size]
 
@@ -72,6 +72,11 @@ def solve(sizes: Sequence[Size], actual: Sequence[Size]) -> Values:
             values[symbol] = (given - rest) * sign // maximum(step * sign, 1)
             has_progressed = True
     return values
+
+
+def sizes_in_call(graph: Graph, arguments: Sequence[Array]) -> Values:
+    """The value of each size that varies, for `arguments` that are known to fit."""
+    return solve([n for x in graph.params for n in x.shape], [n for x in arguments for n in x.shape])
 
 
 def fit(sizes: Sequence[Size], actual: Sequence[int], conditions: Iterable[Size]) -> Values | None:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
+from fusetrace.runtime.environment import is_set
+
 _ELF_SYMBOL = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("offset", "<u8"), ("size", "<u8")]
 )
@@ -24,7 +26,7 @@ class Function(NamedTuple):
 
 def is_wanted() -> bool:
     """Whether FUSETRACE_PERF_MAP asks for the map."""
-    return os.environ.get("FUSETRACE_PERF_MAP", "0") not in ("", "0")
+    return is_set("FUSETRACE_PERF_MAP")
 
 
 def functions_in(code: bytes) -> list[Function]:

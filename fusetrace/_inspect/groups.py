@@ -10,7 +10,9 @@ from fusetrace._inspect.work import cost_of
 from fusetrace.codegen.loop_ir.control import Control
 from fusetrace.codegen.loop_ir.loops import Buffer
 from fusetrace.codegen.loop_ir.program import Launch, Planned, Program, ScheduledGroup
+from fusetrace.codegen.routines.calling import RoutineParams
 from fusetrace.ir.graph import Graph, Op
+from fusetrace.ir.printer import familiar_name
 
 _MOST_NUMBERS = 3  # in the title of repeats
 _Around = tuple[tuple[Control[Planned], int], ...]  # from the outside in, each with the number of its body
@@ -47,9 +49,11 @@ class Repeats:
 
     @property
     def main_operation(self) -> str:
-        """The costliest operation, and how many more there are."""
+        """The costliest operation, as a user would call it."""
         ops = self.groups[0].ops
-        return format_ops([max(ops, key=cost_of)]) + (f" +{len(ops) - 1}" if ops[1:] else "") if ops else "copy"
+        if routine := next((op.params.routine for op in ops if isinstance(op.params, RoutineParams)), None):
+            return routine.function.__name__.strip("_")
+        return familiar_name(format_ops([max(ops, key=cost_of)])) if ops else "copy"
 
     @property
     def facts(self) -> dict[str, str]:

@@ -9,10 +9,10 @@ import numpy as np
 
 from fusetrace._inspect.lowered import Lowered, lowered_call, save_text
 from fusetrace._jit.jitted import device_of
-from fusetrace._jit.nans import sizes_of
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.progress import showing_progress
 from fusetrace.ir.types import Array
+from fusetrace.ir.varying import sizes_in_call
 from fusetrace.tracer.results import Traced
 from fusetrace.tracer.sources import user_source
 
@@ -65,7 +65,7 @@ def profile(fun: Callable[..., object], /, *args: object, **kwargs: object) -> P
 
     lowered, traced = lowered_call(fun, args, kwargs, is_timed=True)
     seconds, launches = _measure(traced, lowered)
-    sizes = sizes_of(traced.graph, [np.asarray(leaf.obj) for leaf in traced.leaves])
+    sizes = sizes_in_call(traced.graph, [np.asarray(leaf.obj) for leaf in traced.leaves])
     return Profile(lowered, Timings(lowered._stages.program, lowered._groups, launches, sizes), seconds)
 
 

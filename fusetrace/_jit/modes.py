@@ -1,11 +1,14 @@
 """`disable_jit` and `debug_nans`, which change what the calls of one thread do."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.runtime import activity
+from fusetrace.runtime.environment import is_set
+from fusetrace.tracer.sources import user_source
+from fusetrace.tracer.trace import active
 
 
 class Mode:
@@ -22,11 +25,19 @@ class Mode:
 
     def is_in_environment(self) -> bool:
         """Whether it holds outside of any block."""
-        return os.environ.get(self._variable, "0") not in ("", "0")
+        return is_set(self._variable)
+
+    def set(self, name: str, is_on: bool) -> contextlib.AbstractContextManager[None]:
+        """The block of the public function `name`."""
+        if callable(is_on):
+            raise InvalidTypeError(f"write `with ft.{name}():`, or as a decorator, `@ft.{name}()`", user_source())
+        return self._block(name, is_on)
 
     @contextlib.contextmanager
-    def set(self, is_on: bool) -> Iterator[None]:
-        """The block."""
+    def _block(self, name: str, is_on: bool) -> Iterator[None]:
+        if active():
+            message = f"ft.{name} cannot hold for a part of a traced function. Put it around the outermost call."
+            raise TracingError(message, user_source())
         token, reason = self._chosen.set(bool(is_on)), object()
         try:
             activity.divert(reason, True)
@@ -47,7 +58,7 @@ def disable_jit(disable: bool = True) -> contextlib.AbstractContextManager[None]
     ...     jit(lambda x: print(x + 1))(np.arange(3))
     [1 2 3]
     """
-    return DISABLE_JIT.set(disable)
+    return DISABLE_JIT.set("disable_jit", disable)
 
 
 def debug_nans(enable: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -61,4 +72,4 @@ def debug_nans(enable: bool = True) -> contextlib.AbstractContextManager[None]:
     Traceback (most recent call last):
     NanError: the result of sqrt holds a NaN. It comes from sqrt(-1.0), ...
     """
-    return DEBUG_NANS.set(enable)
+    return DEBUG_NANS.set("debug_nans", enable)

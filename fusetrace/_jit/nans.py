@@ -7,25 +7,21 @@ import numpy as np
 from fusetrace.ir.errors import NanError
 from fusetrace.ir.graph import Graph, Op
 from fusetrace.ir.nan_search import Fault, Search, has_nan
+from fusetrace.ir.passes.dead_code import remove_dead_code
+from fusetrace.ir.passes.expand import inline_calls, lower_scales
 from fusetrace.ir.passes.optimize import optimize
+from fusetrace.ir.printer import familiar_name
 from fusetrace.ir.provenance import DetailedSource
 from fusetrace.ir.types import Array
-from fusetrace.ir.varying import Values, solve
+from fusetrace.ir.varying import sizes_in_call
 from fusetrace.runtime.cuda.arrays import on_host
 from fusetrace.tracer.results import Traced
 from fusetrace.tracer.sources import user_source
-
-_NAMES = {"product": "multiply", "contract": "matmul", "select": "where"}  # the primitives that NumPy calls otherwise
 
 
 def arguments_of(graph: Graph, leaves: Sequence[object]) -> list[Array]:
     """The leaves of a call as arrays on the host, for the interpreter."""
     return [np.asarray(on_host(leaf), param.dtype) for leaf, param in zip(leaves, graph.params)]
-
-
-def sizes_of(graph: Graph, arguments: Sequence[Array]) -> Values:
-    """The value of each size that varies, in a call with these arguments."""
-    return solve([n for x in graph.params for n in x.shape], [n for x in arguments for n in x.shape])
 
 
 class NanCheck:
@@ -42,26 +38,27 @@ class NanCheck:
             position = self.written[n - count] if n >= count else None
             if has_nan(output) and (position is None or (np.isnan(output) & ~np.isnan(arguments[position])).any()):
                 place = f"the result of {self.graph.name}" if position is None else f"`{self.paths[position]}` now"
-                faults = list(self.search(arguments).nans(n))
-                if position is not None:  # its old NaNs are no news
-                    faults.sort(key=lambda fault: fault.maker == position)
+                faults = (search.nan(n, unless=position) for search in self.searches(arguments))
+                if fault := next(filter(None, faults), None):
+                    raise NanError(f"{place} holds a NaN. {self.describe(fault, 'a NaN')}")
                 unknown = "It is a constant, or does not arise when NumPy does the same operations."
-                origin = self.describe(faults[0], "a NaN") if faults else unknown
-                raise NanError(f"{place} holds a NaN. {origin}", None if faults else user_source())
+                raise NanError(f"{place} holds a NaN. {unknown}", user_source())
 
     def explain(self, arguments: Sequence[Array]) -> str | None:
         """Where a result that is not finite comes from, if there is one."""
-        search = self.search(arguments)
-        for n in range(len(self.graph.outputs) - len(self.written)):
-            if fault := next(search.nans(n), None):
-                return self.describe(fault, "a NaN")
-            if fault := search.infinity(n):
-                return self.describe(fault, "an infinity")
+        for search in self.searches(arguments):
+            for n in range(len(self.graph.outputs) - len(self.written)):
+                if fault := search.nan(n):
+                    return self.describe(fault, "a NaN")
+                if not np.isfinite(search.outputs[n]).all() and (fault := search.infinity(search.graph.outputs[n])):
+                    return self.describe(fault, "an infinity")
         return None
 
-    def search(self, arguments: Sequence[Array]) -> Search:
-        """Run the call again, on NumPy."""
-        return Search(optimize(self.graph), arguments, dict(sizes_of(self.graph, arguments)))
+    def searches(self, arguments: Sequence[Array]) -> Iterator[Search]:
+        """Runs of the call on NumPy: as it was written, where equal lines are still apart, and then as it compiled."""
+        sizes = dict(sizes_in_call(self.graph, arguments))
+        yield Search(lower_scales(remove_dead_code(inline_calls(self.graph))), arguments, sizes)
+        yield Search(optimize(self.graph), arguments, sizes)
 
     def describe(self, fault: Fault, what: str, subject: str = "It") -> str:
         """Sentences on where `what` came from, with the user's calls as a traceback has them."""
@@ -69,14 +66,10 @@ class NanCheck:
         if not isinstance(op := fault.maker, Op):
             return f"{subject} comes from `{self.paths[op]}`, which held {what}{at} before the call."
         operands = f"({', '.join(map(str, fault.operands))})" if fault.operands else ""
-        lines = [f"{subject} comes from {_name(op.primitive.name)}{operands}{at}{_pass_of(op)}", *_excerpts(op)]
+        lines = [f"{subject} comes from {familiar_name(op.primitive.name)}{operands}{at}{_pass_of(op)}", *_excerpts(op)]
         if fault.cause:
             lines.append(self.describe(fault.cause, "an infinity", "The infinite operand"))
         return "\n".join(lines)
-
-
-def _name(primitive: str) -> str:
-    return _NAMES.get(primitive, primitive)
 
 
 def _pass_of(op: Op) -> str:
@@ -84,7 +77,7 @@ def _pass_of(op: Op) -> str:
     if not isinstance(source, DetailedSource) or not source.mode:
         return ", in the forward pass:"
     mode = "the backward pass" if source.mode == "backward" else "a forward-mode derivative"
-    return f", in {mode}" + (f", for the derivative of {_name(source.primal)}:" if source.primal else ":")
+    return f", in {mode}" + (f", for the derivative of {familiar_name(source.primal)}:" if source.primal else ":")
 
 
 def _excerpts(op: Op) -> Iterator[str]:

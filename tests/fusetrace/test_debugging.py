@@ -87,6 +87,38 @@ def test_a_custom_rule_is_in_the_backward_pass(wrap):
     assert "log(-1.0) at [1], in the backward pass:" in blame(wrap(ft.grad(lambda x: f(x).sum())), X)
 
 
+def test_the_line_and_the_element_are_those_that_reach_the_result():
+    def twice(x):
+        guarded = np.where(x > 0, np.log(x), 0)
+        bare = np.log(x)
+        return guarded + bare
+
+    assert blame(ft.jit(twice), X).endswith("bare = np.log(x)")
+    later = ft.jit(lambda x: np.where(np.arange(len(x)) >= 2, np.log(x), 0))
+    assert "log(-7.0) at [2]," in blame(later, np.array([-1.0, 1, -7]))
+    past_many = ft.jit(lambda x: np.where(np.arange(len(x)) >= 2000, np.log(x), 0))
+    assert "comes from log, in the forward pass" in blame(past_many, -np.ones(3000))
+
+
+def test_an_infinity_is_blamed_only_without_doubt():
+    def shifted(p):
+        scores = np.where(np.array([[True], [False]]), np.log(p), -np.inf)
+        return np.exp(scores - scores.max(1, keepdims=True))
+
+    assert "infinite operand comes from where(False, 0.0, -inf)" in blame(ft.jit(shifted), np.ones((2, 2)))
+    doubtful = blame(ft.jit(shifted), np.array([[0.0, 1], [1, 1]]))
+    unrelated = blame(ft.jit(lambda x: np.log(x / (1 - x))), np.array([1.0, -1]))
+    assert "infinite" not in doubtful + unrelated
+
+
+@pytest.mark.parametrize("mode", [ft.debug_nans, ft.disable_jit])
+def test_a_mode_that_could_have_no_effect_is_refused(mode):
+    with pytest.raises(TypeError, match="as a decorator"):
+        mode(root)
+    with pytest.raises(ft.TracingError, match="outermost call"):
+        ft.jit(mode()(root))(X)
+
+
 def test_an_argument_that_held_a_nan():
     message = blame(ft.jit(lambda p: p["a"] * p["b"]), {"a": X, "b": np.array([0, 0, np.nan])})
     assert "`p['b']`, which held a NaN at [2] before the call" in message
@@ -190,7 +222,7 @@ def test_print_shows_values_without_jit(transform, capsys):
     def f(x):
         for step in range(3):
             x = x * 2
-            print(step, x, f"{x.sum():.2f}", [x[:1]])
+            print(step, x, f"{x.sum():.2f}", [x[:1]], "%.1f %s" % (x[0], x))  # noqa: UP031
         return (x**2).sum()
 
     f(X)

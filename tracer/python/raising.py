@@ -23,7 +23,7 @@ from fusetrace.ir.types import INT64
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.base import apply, cast, lift
 from fusetrace.tracer.numpy.dispatch import guarded
-from fusetrace.tracer.numpy.members.conversions import has_value
+from fusetrace.tracer.numpy.members.conversions import has_value, value_to_show
 from fusetrace.tracer.numpy.members.placeholders import Placeholder, placeholder_text, split_text
 from fusetrace.tracer.numpy.members.placeholders import formatting_at_run_time as formatting_at_run_time
 from fusetrace.tracer.python.numbers import truth
@@ -119,7 +119,9 @@ def interpolate(template: object, values: object) -> object:
         is_named = match["key"] is not None and isinstance(values, Mapping)
         x = values[match["key"]] if is_named else next(positional)  # type: ignore[index]
         spec = f"%{match['spec']}"
-        return placeholder_text(x, "%", spec) if _lacks_value(x) else spec % (x,)
+        if not _lacks_value(x):
+            return spec % (x,)
+        return placeholder_text(x, "%", spec) if (value := value_to_show(x)) is None else spec % (value,)
 
     # Python's own errors come first, as for the wrong number of values.
     template % map_leaves(lambda x: np.zeros((), x.dtype)[()] if _lacks_value(x) else x, values)  # type: ignore[attr-defined]

@@ -149,10 +149,9 @@ def _finish(learner: Learner, batches: int, first: str) -> None:
 def _not_finite(outcome: Outcome, place: str, advice: str, origin: str | None) -> InvalidValueError:
     loss = outcome.scores["loss"]
     cause = "the gradient is not finite" if np.isfinite(loss) else f"the loss is {loss}"
-    error = InvalidValueError(f"{cause} at {place}. {advice}", user_source())
     if origin:
-        error.args = (f"{error}\n{origin}",)
-    return error
+        return InvalidValueError(f"{cause} at {place}, and that batch has not changed the model. {origin}")
+    return InvalidValueError(f"{cause} at {place}. {advice}", user_source())
 
 
 @contextlib.contextmanager

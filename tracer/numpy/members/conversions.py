@@ -167,6 +167,14 @@ def _is_captured_integer(x: Tracer) -> bool:
     return x.dtype.kind in "iu" and not x.ndim and active() is not None and is_knowable(current(), x.read())
 
 
+def value_to_show(x: Tracer) -> object:
+    """The value of `x` under a transform without `jit`, whose trace no later call reuses. Otherwise None."""
+    if (trace := active()) and trace.settings.is_interpreted and not trace.maps:
+        with contextlib.suppress(NoValueError):
+            return in_form(evaluate(trace, x.read()), x.form)
+    return None
+
+
 def _text(function: Callable[..., str], advice: str = "") -> Callable[..., str]:
     """The special method behind `str`, `repr` or `format`. Text that is only shown may be a placeholder."""
 
@@ -182,9 +190,8 @@ def _text(function: Callable[..., str], advice: str = "") -> Callable[..., str]:
                     raise
                 forgive(error)
                 warn_of_placeholder()
-        if (trace := active()) and trace.settings.is_interpreted and not trace.maps:  # no later call reuses this trace
-            with contextlib.suppress(NoValueError):
-                return function(in_form(evaluate(trace, x.read()), x.form), *args)
+        if (value := value_to_show(x)) is not None:
+            return function(value, *args)
         # Printing an array must not make the trace depend on its value.
         if x.form == "python":
             try:
