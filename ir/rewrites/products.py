@@ -112,10 +112,9 @@ def late_normalization(b: Rewriter, _: Primitive, x: Operand, y: Operand, labels
     """`(np.exp(s) / total[:, None]) @ v` is `np.exp(s) @ v / total[:, None]`, if that divides far fewer elements."""
     quotient = b.only_made_for(x, elementwise.divide)
     spread = quotient and b.made_by(quotient.operands[1], movement.broadcast)
-    if not (quotient and spread and b.made_by(quotient.operands[0], elementwise.exp)) or x.dtype not in (
-        FLOAT32,
-        FLOAT64,
-    ):
+    if not (quotient and spread and b.made_by(quotient.operands[0], elementwise.exp)):
+        return None
+    if x.dtype not in (FLOAT32, FLOAT64):
         return None
     own, shape = [labels.left[axis] for axis in BroadcastParams.of(spread).axes], contract.infer(x, y, labels).shape
     axes = tuple(labels.out.index(label) for label in own if label in labels.out)

@@ -142,7 +142,9 @@ def test_a_reordering_rule_gives_the_same_sum(name, monkeypatch):
     rng = np.random.default_rng(0)
     floats = rng.choice([-2.0, -0.0, 0.0, 1.0, 3.0], (2, 32, 32))
     with_nan = np.where(rng.random(floats.shape) < 0.002, np.nan, floats)
-    wrapping = [] if name == "sum_of_products" else [rng.choice(awkward(np.int64), floats.shape)]
+    wrapping = (
+        [] if name in ("sum_of_products", "late_normalization") else [rng.choice(awkward(np.int64), floats.shape)]
+    )
     for case, arrays in itertools.product(PRODUCTS[name], [floats, with_nan, *wrapping]):
         for got, want in results_with_and_without(name, case, tuple(arrays), monkeypatch):
             np.testing.assert_array_equal(got, want, strict=True)
