@@ -36,7 +36,8 @@ def race(libraries: list[str], programs: list[str], rounds: int) -> dict[str, Ti
     with tempfile.TemporaryDirectory() as folder:
         for n in range(rounds):
             for library in best:
-                times = lap(library.replace("warm", "fusetrace"), programs, folder, f"{folder}/cache{n}")
+                own = [name for name in programs if name not in ALGEBRA or library not in ("torch", "numba")]
+                times = lap(library.replace("warm", "fusetrace"), own, folder, f"{folder}/cache{n}")
                 for name, row in times.items():
                     best[library][name] = {k: min(t, best[library].get(name, row)[k]) for k, t in row.items()}
         for library in libraries:
