@@ -217,18 +217,42 @@ def _split(f: Function, table: _Table, n: Val, rank: Val, pivot: Val) -> Val:
     """Move the keys below `pivot` in front of the others, and return their number."""
     count, is_long = f.variable(n.like(0)), n > 16 * _SAMPLES
     is_low, is_high = is_long & (rank < (n >> 5)), is_long & (n - rank < (n >> 5))
-    # Near either end few keys need to move, so a branch for each is well predicted.
     for is_near, at_back in ((is_low, False), (is_high, True)):
-        with f.when(is_near), f.count(0, n) as step:
-            i = n - 1 - step if at_back else step
-            with f.when(table.key(i).compare("uge" if at_back else "ult", "", pivot), rarely=True):
-                entry, end = table.load(i), n - 1 - count.get() if at_back else count.get()
-                table.store(i, table.load(end))
-                table.store(end, entry)
-                count.set(count.get() + 1)
+        with f.when(is_near):
+            count.set(_gather_few(f, table, n, pivot, at_back))
     with f.when(~(is_low | is_high)):
         count.set(_gather(f, table, n, lambda key: key.compare("ult", "", pivot)))
     return is_high.select(n - count.get(), count.get())
+
+
+def _gather_few(f: Function, table: _Table, n: Val, pivot: Val, at_back: bool) -> Val:
+    """Move the few keys below `pivot` to the front, or those from `pivot` on to the back. Returns their number.
+
+    A vector comparison gives a word with a bit for each key, and only the set bits cost anything more.
+    """
+    count, key, test = f.variable(n.like(0)), table.types[0], "uge" if at_back else "ult"
+
+    def move(i: Val) -> None:
+        entry, end = table.load(i), n - 1 - count.get() if at_back else count.get()
+        table.store(i, table.load(end))
+        table.store(end, entry)
+        count.set(count.get() + 1)
+
+    with f.count(0, n & -64, 64) as step:
+        start = n - 64 - step if at_back else step
+        keys = table.at(start)[0].load(Type(key.name, 64))
+        bits = f.variable(f.do(I64, f"bitcast {keys.compare(test, '', pivot.resize(key))} to i64"))
+        with f.forever():
+            f.leave_if(bits.get().eq(0))
+            lane = _bit_length(bits.get()) - 1 if at_back else bits.get().intrinsic("cttz", extra="i1 false")
+            move(start + lane)
+            bits.set(bits.get() ^ (lane.like(1) << lane))
+    with (
+        f.count(n & -64, n) as step,
+        f.when(table.key(i := n - 1 - step if at_back else step).compare(test, "", pivot)),
+    ):
+        move(i)
+    return count.get()
 
 
 def _gather(f: Function, table: _Table, n: Val, is_chosen: Callable[[Val], Val]) -> Val:
