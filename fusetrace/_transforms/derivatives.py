@@ -29,15 +29,7 @@ def value_and_grad(
     >>> value_and_grad(lambda x: (x * x).sum())(np.array([1.0, 2.0]))
     (np.float64(5.0), array([2., 4.]))
     """
-
-    budget, names = _bytes(memory), _names(argnames)
-
-    def body(*args: Any, **kwargs: Any) -> Any:
-        traced = Differentiated(fun, args, kwargs, argnums, has_aux, names)
-        value, gradient = derivatives.value_and_grad(traced, budget)
-        return (value, traced.aux) if has_aux else value, gradient
-
-    return derived(fun, body)
+    return _gradient(fun, argnums, _names(argnames), has_aux, _bytes(memory), with_value=True)
 
 
 def grad(
@@ -61,12 +53,22 @@ def grad(
     >>> grad(lambda x, scale: x * scale, argnames="scale")(3.0, scale=2.0)
     (None, {'scale': np.float64(3.0)})
     """
+    return _gradient(fun, argnums, _names(argnames), has_aux, _bytes(memory), with_value=False)
 
-    budget, names = _bytes(memory), _names(argnames)
 
-    def body(*args: Any, **kwargs: Any) -> Any:
+def _gradient(
+    fun: UserFunction,
+    argnums: Argnums | None,
+    names: Sequence[str],
+    has_aux: bool,
+    budget: int | None,
+    with_value: bool,
+) -> UserFunction:
+    def body(*args: object, **kwargs: object) -> object:
         traced = Differentiated(fun, args, kwargs, argnums, has_aux, names)
-        _, gradient = derivatives.value_and_grad(traced, budget)
+        value, gradient = derivatives.value_and_grad(traced, budget)
+        if with_value:
+            return (value, traced.aux) if has_aux else value, gradient
         return (gradient, traced.aux) if has_aux else gradient
 
     return derived(fun, body)
