@@ -9,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.graph import Constant, Graph, Op, Operand, Value
 from fusetrace.ir.scopes import Local
-from fusetrace.ir.types import DTYPE_NAMES, Array, is_float
+from fusetrace.ir.types import Array, dtype_name, is_float
 
 
 class Line(NamedTuple):
@@ -49,13 +49,13 @@ def format_scalar(scalar: Array) -> str:
     """A scalar with its type, exact to the bit whatever NumPy's print options are."""
     if scalar.dtype.kind == "c":
         parts = (format_scalar(part).partition(":")[0] for part in (scalar.real, scalar.imag))
-        return f"({', '.join(parts)}):{DTYPE_NAMES[scalar.dtype]}"
+        return f"({', '.join(parts)}):{dtype_name(scalar.dtype)}"
     value = scalar.item()
     text = repr(value) if value == value else f"nan(0x{scalar.view(f'u{scalar.itemsize}').item():x})"
     if is_float(scalar.dtype) and np.isfinite(scalar):
         shortest = float(np.format_float_scientific(scalar.flat[0], unique=True))
         text = repr(shortest)
-    return f"{text}:{DTYPE_NAMES[scalar.dtype]}"
+    return f"{text}:{dtype_name(scalar.dtype)}"
 
 
 class _Printer:
@@ -99,7 +99,7 @@ class _Printer:
 def format_param(param: object) -> str:
     """A parameter of an operation that is not a region."""
     if isinstance(param, np.dtype):
-        return DTYPE_NAMES[param]
+        return dtype_name(param)
     if isinstance(param, Local):
         return param.declaration()
     if type(param) is tuple:

@@ -5,7 +5,7 @@ from fusetrace.ir.graph import Constant, Graph, Operand, Value
 from fusetrace.ir.region import Region
 from fusetrace.ir.scopes import bound_by, bound_in, locals_in, mentioned_in
 from fusetrace.ir.sizes import bounds_of
-from fusetrace.ir.types import DTYPE_NAMES
+from fusetrace.ir.types import is_supported
 
 
 def verify(graph: Graph) -> None:
@@ -15,7 +15,7 @@ def verify(graph: Graph) -> None:
     def define(value: Value) -> None:
         if value in defined:
             raise InternalError(f"{graph.name}: a value is defined twice")
-        if value.dtype not in DTYPE_NAMES or any(bounds_of(size)[1] < 0 for size in value.shape):
+        if not is_supported(value.dtype) or any(bounds_of(size)[1] < 0 for size in value.shape):
             raise InternalError(f"{graph.name}: {value.type!r} is not a type")
         defined.add(value)
 

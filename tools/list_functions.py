@@ -20,6 +20,7 @@ import scipy.special
 from numpy._core import _methods
 
 from fusetrace.ir.foreign import slopes, special
+from fusetrace.ir.types import NUMPY_DTYPES
 from fusetrace.tracer import routing
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.dispatch import RULES
@@ -171,7 +172,7 @@ def names_of(function: Any) -> list[str]:
 
 def functions() -> list[Entry]:
     """The functions that are not elementwise ufuncs, besides the scalar types."""
-    listed = [f for f in RULES if f not in ALWAYS_REFUSED and not _is_scalar_type(f) and not RULES[f].name]
+    listed = [f for f in RULES if f not in ALWAYS_REFUSED and not RULES[f].name]
     entries = [Entry(names_of(f)[0], f, RULES[f].function) for f in listed]
     return sorted(entries, key=lambda entry: (entry.name.count("."), entry.name))
 
@@ -195,11 +196,7 @@ def differentiable(ufunc: np.ufunc) -> str:
 
 def scalar_types() -> list[Any]:
     """Those of NumPy's own that convert a traced array."""
-    return [f for f in RULES if _is_scalar_type(f) and hasattr(np, f.__name__)]
-
-
-def _is_scalar_type(f: object) -> bool:
-    return isinstance(f, type) and issubclass(f, np.generic)
+    return [dtype.type for dtype in NUMPY_DTYPES]
 
 
 def ufuncs(module: Any) -> list[np.ufunc]:

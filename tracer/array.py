@@ -12,7 +12,7 @@ import numpy as np
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.ir.graph import Operand, Value
 from fusetrace.ir.sizes import Poly, Shape, Size
-from fusetrace.ir.types import DTYPE_NAMES, INT64, Array, ArrayType, dtype_kind
+from fusetrace.ir.types import INT64, Array, ArrayType, DType, dtype_kind
 from fusetrace.tracer.interface import GIVES_ARRAY, MEMBERS, SIZE_MEMBERS, ArrayInterface
 from fusetrace.tracer.sizes import is_local, resolve
 from fusetrace.tracer.sources import user_source
@@ -34,7 +34,7 @@ class Tracer(StorageView, ArrayInterface):
     __slots__ = ()
 
     def __new__(cls, storage: Storage, form: Form = "array", writeable: bool = True) -> Tracer:
-        return object.__new__(SizedTracer if form == "array" else _SCALAR_CLASSES[form][storage.type.dtype])
+        return object.__new__(SizedTracer if form == "array" else _scalar_class(form, storage.type.dtype))
 
     def through(self, view: View | None, writeable: bool = True) -> Tracer:
         """A view of this array. A scalar has no memory to share, so its view is of a copy."""
@@ -219,6 +219,7 @@ class StandInType(type):
 
 
 STAND_IN_CLASSES: list[type[Tracer]] = []
+ON_NEW_STAND_IN: list[Callable[[type[Tracer]], None]] = []  # what a class that is made after the import must go through
 _PROBE = "_has_getattr"
 
 
@@ -235,18 +236,25 @@ def restore_getattr() -> None:
 def stand_in_class(real_type: type, base: type[Tracer]) -> type[Tracer]:
     """A subclass of `base` that the user's `isinstance` takes for `real_type`. C code's messages have its own name."""
     members = {"__slots__": (), "__class__": real_type, "real_type": real_type}
-    STAND_IN_CLASSES.append(cast(type[Tracer], StandInType(f"traced {real_type.__name__}", (base,), members)))
-    return STAND_IN_CLASSES[-1]
+    cls = cast(type[Tracer], StandInType(f"traced {real_type.__name__}", (base,), members))
+    for prepare in ON_NEW_STAND_IN:
+        prepare(cls)
+    STAND_IN_CLASSES.append(cls)
+    return cls
 
 
 # An ndarray, which unlike a scalar has a length and can be iterated over.
 SizedTracer = stand_in_class(np.ndarray, _TracedNdarray)
 _NUMBER_CLASSES = {kind: stand_in_class(real_type, Tracer) for kind, real_type in PYTHON_TYPES.items()}
-_SCALAR_CLASSES = {
-    "python": {dtype: _NUMBER_CLASSES[dtype_kind(dtype).replace("u", "i")] for dtype in DTYPE_NAMES},
-    "scalar": {dtype: stand_in_class(dtype.type, Tracer) for dtype in DTYPE_NAMES},
-}
+_SCALAR_CLASSES: dict[DType, type[Tracer]] = {}  # each is made when it is first needed
 _SIZE_CLASSES = {"python": stand_in_class(int, VaryingSize), "scalar": stand_in_class(np.int64, VaryingSize)}
+
+
+def _scalar_class(form: Form, dtype: DType) -> type[Tracer]:
+    """The class that stands in for a Python number or a NumPy scalar of `dtype`."""
+    if form == "python":
+        return _NUMBER_CLASSES[dtype_kind(dtype).replace("u", "i")]
+    return _SCALAR_CLASSES.get(dtype) or _SCALAR_CLASSES.setdefault(dtype, stand_in_class(dtype.type, Tracer))
 
 
 def as_number(x: object, form: Form = "python") -> Any:

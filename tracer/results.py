@@ -11,7 +11,7 @@ import numpy as np
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.graph import Graph, Operand
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import DTYPE_NAMES, Array, canonical
+from fusetrace.ir.types import Array, canonical, is_supported
 from fusetrace.tracer.array import Form, Tracer
 from fusetrace.tracer.capture.call_trace import CallTrace
 from fusetrace.tracer.capture.callables import FUNCTIONS
@@ -184,7 +184,7 @@ class Results:
         for leaf in leaves:
             if node := callers_object(leaf):
                 self.picks.append((self.exposed, self.expose(node.place)))
-            elif isinstance(leaf, Tracer) or (_is_plain(leaf) and leaf.dtype in DTYPE_NAMES):
+            elif isinstance(leaf, Tracer) or (_is_plain(leaf) and is_supported(leaf.dtype)):
                 position = self.assigned.setdefault(id(leaf), len(self.tracers)) if is_assigned else len(self.tracers)
                 if position == len(self.tracers):
                     self.tracers.append(lift(leaf))

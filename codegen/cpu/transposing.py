@@ -25,7 +25,7 @@ from fusetrace.codegen.loop_ir.loops import Address, Body, Buffer, Call, Load, L
 from fusetrace.codegen.loop_ir.traversal import buffers_of, map_loops, strip
 from fusetrace.codegen.target import Target
 from fusetrace.ir.sizes import Symbol, atoms_of, stride_of, substitute
-from fusetrace.ir.types import DTYPE_NAMES, ArrayType, DType
+from fusetrace.ir.types import ArrayType, DType, dtype_name
 
 _PIECE_BYTES = 16  # shuffles within pieces of this size are the cheap ones
 _TILE = 64
@@ -94,7 +94,7 @@ class TransposingPack(NamedTuple):
     lanes: int
 
     def __str__(self) -> str:
-        return f"pack_{DTYPE_NAMES[self.dtype]}_{self.columns}"
+        return f"pack_{dtype_name(self.dtype)}_{self.columns}"
 
     def define(self, module: Module) -> str:
         """Add this routine to `module` unless it is there, and return its name."""

@@ -11,7 +11,7 @@ from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, map_regio
 from fusetrace.ir.ops import indexing, movement, reduction
 from fusetrace.ir.ops.indexing import ScatterParams, Span, scatter
 from fusetrace.ir.params import NO_PARAMS
-from fusetrace.ir.types import HALVES
+from fusetrace.ir.types import is_half
 
 _MOST_PARTS = 16
 _LEAST_UPDATES = 2**14  # of one part
@@ -27,7 +27,7 @@ def _parts(op: Op) -> int:
     if not (isinstance(op.params, ScatterParams) and op.params.combine and op.operands[2].shape):
         return 1
     table, updates, rows = op.result.type.size, op.operands[1].type.size, op.operands[2].shape[0]
-    if not (isinstance(table, int) and isinstance(updates, int)) or op.result.dtype in HALVES:
+    if not (isinstance(table, int) and isinstance(updates, int)) or is_half(op.result.dtype):
         return 1
     return min(_MOST_PARTS, int(rows), updates // max(_LEAST_UPDATES, _UPDATES_PER_ELEMENT * table))
 

@@ -34,7 +34,7 @@ from fusetrace.codegen.loop_ir.traversal import buffers_of
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.printer import format_scalar
 from fusetrace.ir.sizes import Size, atoms_of
-from fusetrace.ir.types import DTYPE_NAMES
+from fusetrace.ir.types import dtype_name
 
 
 def format_program(program: Program) -> str:
@@ -134,7 +134,7 @@ class _BodyPrinter:
                 return f"{self.scalar(s.result)} = {self.size(s.value)}"
             case Compute():
                 converts = len(s.args) == 1 and s.args[0].dtype != s.result.dtype
-                dtype = f":{DTYPE_NAMES[s.result.dtype]}" if converts else ""
+                dtype = f":{dtype_name(s.result.dtype)}" if converts else ""
                 return f"{self.scalar(s.result)} = {s.primitive}{dtype}({', '.join(map(self.scalar, s.args))})"
             case Store():
                 start = "" if s.start is None else f" from {self.scalar(s.start)}"

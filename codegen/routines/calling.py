@@ -16,7 +16,7 @@ from fusetrace.codegen.routines.plan import RoutinePlan
 from fusetrace.ir.builder import Builder, types_of
 from fusetrace.ir.graph import Op, Operand, Operands, Params, Primitive
 from fusetrace.ir.sizes import Shape, Size
-from fusetrace.ir.types import DTYPE_NAMES, ArrayType, DType
+from fusetrace.ir.types import ArrayType, DType, dtype_name
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +29,7 @@ class ArrayRoutine:
     extras: tuple[str, ...]
 
     def __repr__(self) -> str:
-        dtypes = dict.fromkeys(DTYPE_NAMES[dtype] for dtype, _ in self.arrays)
+        dtypes = dict.fromkeys(dtype_name(dtype) for dtype, _ in self.arrays)
         options = [name if value is True else f"{name}_{value}" for name, value in self.options if value is not False]
         ranks = "".join(str(ndim) for _, ndim in self.arrays)
         return re.sub(r"\W+", "_", "_".join([self.function.__name__, *options, *self.extras, *dtypes, ranks]))

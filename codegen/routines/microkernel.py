@@ -17,7 +17,7 @@ from fusetrace.codegen.llvm.addressing import prefetch
 from fusetrace.codegen.llvm.builder import I64, PTR, VOID, Module, Type, Val
 from fusetrace.codegen.llvm.math.conversions import register_type
 from fusetrace.codegen.target import Target
-from fusetrace.ir.types import DTYPE_NAMES, DType
+from fusetrace.ir.types import DType, dtype_name
 
 _MOST_ROWS = 8  # each needs a pointer in an integer register
 _MOST_VECTORS = 4
@@ -76,7 +76,7 @@ class Tile(NamedTuple):
         return min(tiles, key=time)
 
     def __str__(self) -> str:
-        name = f"tile_{DTYPE_NAMES[self.dtype]}_{self.rows}x{self.columns}_{self.term_stride}".replace("-", "minus")
+        name = f"tile_{dtype_name(self.dtype)}_{self.rows}x{self.columns}_{self.term_stride}".replace("-", "minus")
         return f"{name}_ahead" if self.prefetches else name
 
     def define(self, module: Module) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fusetrace._export.signature import Leaf, Signature
-from fusetrace.ir.types import DTYPE_NAMES, DType
+from fusetrace.ir.types import DType, dtype_name
 
 KEYWORDS = frozenset(
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield
@@ -128,7 +128,7 @@ def _parameters(signature: Signature) -> Iterator[_Parameter]:
 
 
 def _c_type(dtype: DType) -> str:
-    return _TYPES.get(DTYPE_NAMES[dtype], f"{dtype.name}_t")
+    return _TYPES.get(dtype_name(dtype), f"{dtype.name}_t")
 
 
 def _shape(leaf: Leaf) -> str:

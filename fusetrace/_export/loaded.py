@@ -18,7 +18,7 @@ from fusetrace.ir.files.reader import Reader
 from fusetrace.ir.files.sizes import decode_symbols
 from fusetrace.ir.ops import checks
 from fusetrace.ir.sizes import substitute
-from fusetrace.ir.types import HALVES, Array
+from fusetrace.ir.types import Array, is_half
 from fusetrace.ir.varying import Values, solve
 from fusetrace.runtime.library import linking
 from fusetrace.runtime.overlap import find_overlap
@@ -204,5 +204,5 @@ def _pointer(array: Array) -> ctypes.c_void_p:
 def _c_argument(array: Array, leaf: Leaf) -> Any:
     if not leaf.is_by_value:
         return _pointer(array)
-    bits = array.view(np.uint16) if array.dtype in HALVES else array
+    bits = array.view(np.uint16) if is_half(array.dtype) else array
     return np.ctypeslib.as_ctypes_type(bits.dtype)(bits.item())

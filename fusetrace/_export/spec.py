@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
-from fusetrace.ir.types import DTYPE_NAMES, canonical
+from fusetrace.ir.types import as_dtype, canonical, is_supported
 from fusetrace.tracer.array import VaryingSize
 from fusetrace.tracer.sources import user_source
 
@@ -24,8 +24,8 @@ class Spec:
     def __init__(self, shape: Iterable[int | str] | int | str, dtype: Any) -> None:
         sizes = shape if isinstance(shape, Iterable) and not isinstance(shape, str) else [shape]
         self.shape: tuple[int | str, ...] = tuple(map(_size, sizes))
-        self.dtype: np.dtype[Any] = canonical(np.dtype(dtype))
-        if self.dtype not in DTYPE_NAMES:
+        self.dtype: np.dtype[Any] = canonical(as_dtype(dtype))
+        if not is_supported(self.dtype):
             raise InvalidTypeError(f"an array of dtype {self.dtype} cannot be traced", user_source())
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:

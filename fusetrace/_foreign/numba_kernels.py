@@ -15,7 +15,7 @@ from numba.extending import intrinsic, is_jitted
 
 from fusetrace.ir.errors import InvalidTypeError, TracingError
 from fusetrace.ir.forking import cached_property, postponing_forks
-from fusetrace.ir.types import DTYPE_NAMES, HALVES, Array, DType
+from fusetrace.ir.types import Array, DType, is_half, is_supported
 from fusetrace.tracer.sources import user_source
 
 Ranks = tuple[tuple[DType, int], ...]
@@ -24,7 +24,7 @@ WORD, STATUS = ir.IntType(64), ir.IntType(32)
 
 def element_type(dtype: DType) -> Any:
     """Numba's name for `dtype`."""
-    if dtype in HALVES or dtype not in DTYPE_NAMES:
+    if is_half(dtype) or not is_supported(dtype):
         raise InvalidTypeError(f"arrays of {dtype} cannot be passed to or from Numba: convert them", user_source())
     return numba.from_dtype(dtype)
 

@@ -11,6 +11,7 @@ import numpy as np
 from fusetrace import random
 from fusetrace._parameters.paths import is_module, parameters_of, reachable
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
+from fusetrace.ir.types import as_dtype
 from fusetrace.nn import init as initializers
 from fusetrace.tracer.sources import package_of, user_source
 
@@ -128,7 +129,7 @@ class State(Declaration):
         self.shape, self.init, self.dtype, self.is_buffer = shape, init, dtype, is_buffer
 
     def make(self, module: Any, name: str) -> Any:
-        sizes, dtype = _resolved(self.shape, module), np.dtype(_resolved(self.dtype, module))
+        sizes, dtype = _resolved(self.shape, module), as_dtype(_resolved(self.dtype, module))
         shape = tuple(_resolved(size, module) for size in (sizes if np.iterable(sizes) else [sizes]))
         if not all(hasattr(size, "__index__") and size >= 0 for size in shape):
             raise InvalidValueError(f"the shape of {name!r} must be ints from 0 up, not {sizes!r}", user_source())

@@ -15,7 +15,7 @@ from fusetrace._parameters import paths as _paths
 from fusetrace._parameters.paths import Matcher, Parameter, parameters_of
 from fusetrace._parameters.state import live, made_here
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, MissingKeyError
-from fusetrace.ir.types import HALVES, is_float
+from fusetrace.ir.types import as_dtype, is_float, is_supported
 from fusetrace.nn._declarations import Declaration, Option, State, declared
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.refusals.advice import did_you_mean, missing_attribute
@@ -181,8 +181,9 @@ class Module(metaclass=_Completing):
 
     def astype(self, dtype: Any) -> Self:
         """Replace every float array by one of another float dtype."""
-        if np.dtype(dtype) not in (*HALVES, np.float32, np.float64):
-            message = f"a model is float16, bfloat16, float32 or float64, not {np.dtype(dtype)}"
+        dtype = as_dtype(dtype)
+        if not (is_supported(dtype) and is_float(dtype)):
+            message = f"a model is float16, bfloat16, float32 or float64, not {dtype}"
             raise InvalidTypeError(message, user_source())
         floats = [p.array for p in parameters_of(self) if is_float(p.array.dtype) and p.array.dtype != dtype]
         _paths.replace_arrays(live(self), {id(x): x.astype(dtype) for x in floats})

@@ -4,20 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from fusetrace.ir.types import BFLOAT16, HALVES
+from fusetrace.ir.types import is_bfloat16, is_half
 
 
 def widened(x: Any) -> Any:
     """A half as float32, since the squares and sums of float16 overflow early, and those of bfloat16 are coarse."""
-    return x.astype(np.float32) if x.dtype in HALVES else x
+    return x.astype(np.float32) if is_half(x.dtype) else x
 
 
 def narrowed(result: Any, input: Any) -> Any:
     """What was computed from `widened(input)`, back in the dtype of `input` if that is a half."""
-    return result.astype(input.dtype) if input.dtype in HALVES else result
+    return result.astype(input.dtype) if is_half(input.dtype) else result
 
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`a @ b`, which for bfloat16 stays bfloat16 as in PyTorch, where NumPy gives float32."""
     product: np.ndarray = a @ b
-    return product.astype(BFLOAT16) if a.dtype == b.dtype == BFLOAT16 else product
+    return product.astype(a.dtype) if a.dtype == b.dtype and is_bfloat16(a.dtype) else product

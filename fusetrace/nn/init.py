@@ -16,6 +16,7 @@ import numpy as np
 from fusetrace import random
 from fusetrace._jit.jitted import jit
 from fusetrace.ir.errors import InvalidTypeError
+from fusetrace.ir.types import as_dtype
 from fusetrace.nn import _checks as checks
 from fusetrace.tracer.sources import user_source
 
@@ -63,8 +64,8 @@ _compiled_fill = jit(_fill, shapeless=True)
 
 def _drawn(is_normal: bool, first: float, second: float, shape: _Shape, dtype: Any) -> Any:
     """Compiled code draws the same bits, without NumPy's many passes over a large array."""
-    if np.dtype(dtype).kind in "biu":
-        raise InvalidTypeError(f"random weights need a float dtype, not {np.dtype(dtype)}", user_source())
+    if (dtype := as_dtype(dtype)).kind in "biu":
+        raise InvalidTypeError(f"random weights need a float dtype, not {dtype}", user_source())
     out = np.zeros(shape, dtype)
     (_compiled_fill if out.size >= _WORTH_COMPILING else _fill)(out.reshape(-1), is_normal, float(first), float(second))
     return out

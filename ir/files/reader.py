@@ -9,7 +9,7 @@ import functools
 import importlib.util
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,10 +30,9 @@ from fusetrace.ir.ops.indexing import Span
 from fusetrace.ir.regions import cond, custom, loop, scan  # noqa: F401 (they register their primitives)
 from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import Shape, Size, Symbol, bounds_of, terms_of
-from fusetrace.ir.types import DTYPE_NAMES, LARGEST, Array, ArrayType, DType
+from fusetrace.ir.types import LARGEST, Array, ArrayType, DType, dtype_named
 
 MOST_AXES = 64
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _DEEPEST, _MOST_OPERATIONS, _MOST_TERMS = 48, 2**22, 2**10
 _NEVER_STORED = ("custom_tangent", "kernel", "callback", "draw")
 _NO_VMAP = "this imported function had a vmap rule, which a file cannot hold. Apply vmap before exporting it."
@@ -161,8 +160,9 @@ def _primitive(name: str) -> Primitive:
 
 
 def _dtype(name: Any) -> DType:
-    expect(name in _DTYPES, f"it has an unknown dtype {name!r:.40}")
-    return _DTYPES[name]
+    dtype = dtype_named(name)
+    expect(dtype is not None, f"it has an unknown dtype {name!r:.40}")
+    return cast(DType, dtype)
 
 
 def _sane(shape: Shape) -> Shape:

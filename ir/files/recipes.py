@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from fusetrace.ir.exceptions import MOST_DETAILS, Recipe, Reported, Shown, Text, builtin_base, builtin_named
 from fusetrace.ir.files.fields import expect, integer, items, typed
-from fusetrace.ir.types import DTYPE_NAMES, DType
+from fusetrace.ir.types import DType, dtype_name
 
 _FORMS = ("array", "scalar", "python")
 _HUGE_WIDTH = re.compile(r"\d{5}")
@@ -22,7 +22,7 @@ def encode_recipe(recipe: Recipe) -> list[object]:
 
 def _encode(x: object) -> object:
     if isinstance(x, Reported):
-        return ["value", x.first, DTYPE_NAMES[x.dtype], list(x.shape), _FORMS.index(x.form)]
+        return ["value", x.first, dtype_name(x.dtype), list(x.shape), _FORMS.index(x.form)]
     if isinstance(x, Shown):
         return [_encode(x.reported), x.how, x.spec]
     if isinstance(x, Text):

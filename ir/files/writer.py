@@ -16,7 +16,7 @@ from fusetrace.ir.foreign.user import UserCall, UserParams
 from fusetrace.ir.graph import Constant, Graph, Op, Operand
 from fusetrace.ir.scopes import Local, locals_in
 from fusetrace.ir.sizes import Poly, Symbol
-from fusetrace.ir.types import DTYPE_NAMES
+from fusetrace.ir.types import dtype_name
 
 
 class Writer:
@@ -67,7 +67,7 @@ class Writer:
         if isinstance(param, Recipe):
             return encode_recipe(param)
         if isinstance(param, np.dtype):
-            return DTYPE_NAMES[param]
+            return dtype_name(param)
         if isinstance(param, np.integer):
             return int(param)
         return list(map(self.param, param)) if isinstance(param, tuple) else param

@@ -19,7 +19,7 @@ from fusetrace.ir.foreign.numpy_calls import NumPyCall, NumPyParams
 from fusetrace.ir.graph import Addend, Flags, Operand, Operands, Tangents
 from fusetrace.ir.ops import elementwise, movement
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import FLOAT32, FLOAT64, HALVES, INT64, Array, ArrayType, complex_dtype, is_inexact, part_dtype
+from fusetrace.ir.types import FLOAT32, FLOAT64, INT64, Array, ArrayType, complex_dtype, is_half, is_inexact, part_dtype
 
 # The solves with one triangle: whether that is the lower, and whether its diagonal is taken to hold ones.
 TRIANGULAR = {
@@ -66,7 +66,7 @@ class Linalg(NumPyCall):
         inputs, outputs = (side.split(",") for side in FUNCTIONS[name].signature.split("->"))
         self.require(len(xs) == len(inputs) and len(xs[0].shape) >= 2, "has the wrong operands")
         dtype, lead = xs[0].dtype, xs[0].shape[:-2]
-        self.require(is_inexact(dtype) and dtype not in HALVES and size in xs[0].shape[-2:], "takes other matrices")
+        self.require(is_inexact(dtype) and not is_half(dtype) and size in xs[0].shape[-2:], "takes other matrices")
         sizes = {axis: n for x, axes in zip(xs, inputs) for axis, n in zip(axes, x.shape[len(lead) :])} | {"k": size}
 
         def type_of(axes: str) -> ArrayType:

@@ -13,7 +13,7 @@ from fusetrace.ir.ops import elementwise, movement
 from fusetrace.ir.ops.sparse import sparse_product
 from fusetrace.ir.regions.scan import ScanParams, scan
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import HALVES, Array, ArrayType, is_inexact
+from fusetrace.ir.types import Array, ArrayType, is_half, is_inexact
 
 _OPPOSITE = {"plain": "transposed", "transposed": "plain"}
 Solver = Callable[[Array, str], Array]
@@ -29,7 +29,7 @@ class SparseSolve(NumPyCall):
     _latest: tuple[Sequence[Array], int, Solver | None] = (), 0, None
 
     def infer_call(self, data: Operand, rows: Operand, columns: Operand, b: Operand, name: str) -> list[ArrayType]:
-        self.require(name in _OPPOSITE and is_inexact(data.dtype) and data.dtype not in HALVES, "takes other data")
+        self.require(name in _OPPOSITE and is_inexact(data.dtype) and not is_half(data.dtype), "takes other data")
         self.require(len(b.shape) == 2, "takes columns")
         return [sparse_product.infer(data, rows, columns, b, "coo", b.shape[0])]
 

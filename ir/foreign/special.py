@@ -17,7 +17,7 @@ from fusetrace.ir.foreign.slopes import ONLY_REAL, slopes_of
 from fusetrace.ir.graph import Constant, Operand, Operands
 from fusetrace.ir.ops import movement
 from fusetrace.ir.ops.elementwise import ALL, Elementwise, Partial, Term, cast
-from fusetrace.ir.types import DTYPE_NAMES, Array, DType, part_dtype
+from fusetrace.ir.types import Array, DType, is_supported, part_dtype
 
 PREFIX = "scipy.special."
 _HOME = "scipy.special._ufuncs"  # which also has those behind the functions that are written in Python
@@ -99,7 +99,7 @@ def stored_function(name: str) -> SpecialFunction | None:
     found = getattr(importlib.import_module(_HOME), ufunc, None)
     if not isinstance(found, np.ufunc) or found.signature:
         return None
-    loops = [t for t in found.types if all(np.dtype(code) in DTYPE_NAMES for code in t.replace("->", ""))]
+    loops = [t for t in found.types if all(is_supported(np.dtype(code)) for code in t.replace("->", ""))]
     known = {f"{t.replace('->', '_')}.{output}": (t, output) for t in loops for output in range(found.nout)}
     return _function(ufunc, *known[rest]) if rest in known else None
 

@@ -11,7 +11,7 @@ import numpy as np
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Addend, Constant, Operand, Operands, Tangents
 from fusetrace.ir.ops.elementwise import Elementwise, Term, negative
-from fusetrace.ir.types import HALVES, Array, DType, complex_dtype, part_dtype
+from fusetrace.ir.types import Array, DType, complex_dtype, is_half, part_dtype
 
 
 class _RealLinear(Elementwise):
@@ -38,7 +38,7 @@ class Complex(_RealLinear):
     """The number with a given real and imaginary part."""
 
     def result_dtype(self, *dtypes: DType, **params: Any) -> DType:
-        self.require(dtypes[0] not in HALVES, "no complex dtype has parts of 16 bits")
+        self.require(not is_half(dtypes[0]), "no complex dtype has parts of 16 bits")
         return complex_dtype(super().result_dtype(*dtypes))
 
     def transpose(self, b: Builder, ct: Operand, *_: object) -> list[Addend]:

@@ -29,16 +29,16 @@ from fusetrace.ir.ops import movement
 from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import (
     BOOL,
-    DTYPE_NAMES,
     FLOAT32,
-    HALVES,
     INEXACT,
     Array,
     ArrayType,
     DType,
     dtype_kind,
     float_limits,
+    is_half,
     is_inexact,
+    is_supported,
 )
 
 
@@ -122,7 +122,7 @@ class Elementwise(Primitive):
 
     def jvp(self, b: Builder, operands: Operands, tangents: Tangents, result: Operand, **params: Any) -> Operand | None:
         point = [*operands, result]
-        if result.dtype in HALVES and not isinstance(self, Multiplication | Steered):  # too narrow for a rule's steps
+        if is_half(result.dtype) and not isinstance(self, Multiplication | Steered):  # too narrow for a rule's steps
             point = [Constant(x.array, FLOAT32) if isinstance(x, Constant) else cast(b, x, FLOAT32) for x in operands]
             point.append(b.emit(self, *point, **params))
         terms = [Term(b, movement.broadcast_to(b, x, result.shape)) for x in point]
@@ -221,7 +221,7 @@ class Convert(Elementwise):
 
     def result_dtype(self, *dtypes: DType, **params: Any) -> DType:
         dtype = ConvertParams(**params).dtype
-        self.require(dtype in DTYPE_NAMES, "unknown dtype")
+        self.require(is_supported(dtype), "unknown dtype")
         self.require(dtypes[0].kind != "c" or dtype.kind == "c", "would drop an imaginary part")
         return dtype
 

@@ -11,7 +11,7 @@ from fusetrace.ir.ops import elementwise, indexing, movement, reduction
 from fusetrace.ir.ops.elementwise import Term, cast
 from fusetrace.ir.ops.indexing import Span
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import BOOL, HALVES, INT32, INT64, Array, ArrayType
+from fusetrace.ir.types import BOOL, INT32, INT64, Array, ArrayType, is_half
 
 _TRANSPOSED = {"csr": "csc", "csc": "csr", "coo": "coo"}
 
@@ -33,7 +33,7 @@ class SparseProduct(Primitive):
 
     def infer(self, data: Operand, major: Operand, minor: Operand, x: Operand, name: str, size: Size) -> ArrayType:
         self.require(name in _TRANSPOSED and len(x.shape) == 2 and len(data.shape) == 1, "takes a format and a matrix")
-        self.require(data.dtype == x.dtype not in (BOOL, *HALVES), "takes numbers of one dtype")
+        self.require(data.dtype == x.dtype != BOOL and not is_half(x.dtype), "takes numbers of one dtype")
         self.require(major.dtype == minor.dtype in (INT32, INT64), "takes indices of one dtype")
         starts = {"csr": size + 1, "csc": x.shape[0] + 1, "coo": data.shape[0]}[name]
         self.require((major.shape, minor.shape) == ((starts,), data.shape), "the indices must fit the data")

@@ -9,7 +9,7 @@ from fusetrace.ir.ops.indexing import Span, Window, slice_, window_shape
 from fusetrace.ir.ops.movement import BroadcastParams
 from fusetrace.ir.rewrites.rules import Rewriter, reordering
 from fusetrace.ir.sizes import Size, product, proved_negative
-from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, HALVES
+from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, is_half
 
 _LEAST_SIDE = 16  # of a product that is worth tiles
 
@@ -50,7 +50,7 @@ def cheaper_association(b: Rewriter, _: Primitive, *xs: Operand, labels: Labels)
     """`(a @ b) @ v` is `a @ (b @ v)`, if that takes under half the work."""
     for side, x in enumerate(xs):
         inner = b.only_made_for(x, contract)
-        if inner is None or x.dtype in (BOOL, *HALVES) or xs[0] is xs[1]:
+        if inner is None or x.dtype == BOOL or is_half(x.dtype) or xs[0] is xs[1]:
             continue
         third, third_labels = xs[1 - side], labels[1 - side]
         factors = _relabelled(inner, labels[side], first_free=max(labels.left + labels.right, default=0) + 1)

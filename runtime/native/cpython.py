@@ -17,7 +17,7 @@ import numpy as np
 from fusetrace.codegen.llvm.builder import I8, I32, I64, PTR, VOID, Val
 from fusetrace.ir.errors import PlatformError
 from fusetrace.ir.forking import postponing_forks
-from fusetrace.ir.types import BFLOAT16, Array
+from fusetrace.ir.types import Array
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ def layout() -> Layout:
     ]
     dtypes = [np.dtype(name) for name in (">f8", ">i2", "<c16", "?")]
     scalars: list[float | complex | np.generic] = [0.1, 0.3 + 0.7j, np.True_]
-    scalars += [np.dtype(name).type(101) for name in [*"bhilqBHILQefdFD", BFLOAT16]]
+    scalars += [np.dtype(name).type(101) for name in "bhilqBHILQefdFD"]  # a bfloat16 is laid out as a float16
     sequences: list[tuple[object, ...] | list[int] | bytes] = [*tuples, list(range(11)), bytes(13)]
     return Layout(
         type=_offset("type", [*sequences, *arrays], lambda x: _word(id(type(x)))),

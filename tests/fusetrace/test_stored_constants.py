@@ -11,7 +11,7 @@ from fusetrace.ir.builder import build
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.passes.optimize import optimize
-from fusetrace.ir.types import DTYPE_NAMES, FLOAT32
+from fusetrace.ir.types import FLOAT32, NUMPY_DTYPES, bfloat16
 
 MIB, CODE = 2**20, 2**17  # and a generous allowance for a library's code
 rng = np.random.default_rng(0)
@@ -114,7 +114,7 @@ def test_a_complex_constant_as_a_result(tmp_path):
     assert_same(ft.import_function(tmp_path / "f.ftfn").call(x), f(x))
 
 
-@pytest.mark.parametrize("dtype", DTYPE_NAMES, ids=str)
+@pytest.mark.parametrize("dtype", [*NUMPY_DTYPES, bfloat16()], ids=str)
 def test_a_constant_of_any_dtype_at_any_offset(dtype, tmp_path):
     def f(x):
         results = []

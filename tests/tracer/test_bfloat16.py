@@ -1,6 +1,7 @@
 """bfloat16 against ml_dtypes' own NumPy loops, and through the transforms, files and layers."""
 
 import numpy as np
+import processes
 import pytest
 from function_cases import EXPRESSIONS, arrays_of, function_of
 from ml_dtypes import bfloat16, finfo
@@ -111,3 +112,51 @@ def test_a_model_trains_saves_and_keeps_its_dtype(tmp_path):
     model.save_weights(tmp_path / "w.safetensors")
     (other := make()).load_weights(tmp_path / "w.safetensors")
     assert_close(other(x), model(x))
+
+
+@pytest.mark.parametrize("kind", [bfloat16, np.float16, np.int16])
+def test_a_scalar_type_converts_however_it_is_reached(kind):
+    def f(x, y):
+        return kind(x), kind(x[0]), y.dtype.type(x[1]), type(y[0])(x[2]), kind(2.5)
+
+    agrees(f, np.array([0.123, 1.123, 7.9], np.float32), np.ones(2, kind))
+
+
+def test_a_program_without_it_does_not_import_ml_dtypes():
+    script = """
+        import sys
+        from fusetrace import nn, optim
+        ft.jit(ft.grad(lambda x: np.sort(np.nan_to_num(x)).sum()))(np.ones(3, np.float16))
+        nn.Linear(2, 2).astype(np.float16)(np.ones(2, np.float16))
+        print("ml_dtypes" in sys.modules)
+    """
+    assert processes.run(script) == "False"
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder, w = tmp_path_factory.mktemp("stored"), np.array([1.5, 2.5], bfloat16)
+    ft.export_function(folder / "f.ftfn", lambda x: w * x.astype(bfloat16), np.ones(2))
+    ft.compile_library(folder / "f.so", lambda x: w * x.astype(bfloat16), np.ones(2))
+    model = nn.PReLU(2).astype(bfloat16)
+    model.weight[:] = w
+    for suffix in ("safetensors", "npz"):
+        model.save_weights(folder / f"w.{suffix}")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        "(x,) = ft.import_function('f.ftfn')(np.ones(2))",
+        "(x,) = ft.load_library('./f.so')(np.ones(2))",
+        "(model := nn.PReLU(2)).load_weights('w.safetensors'); x = model.weight",
+        "(model := nn.PReLU(2)).load_weights('w.npz'); x = model.weight",
+        "x = nn.PReLU(2, 1.5).astype('bfloat16').weight + [0, 1]",
+        "x = nn.PReLU(2, 1.5, dtype='bfloat16').weight + [0, 1]",
+        "x = np.array([1.5, 2.5], ft.Spec(2, 'bfloat16').dtype)",
+    ],
+)
+def test_whatever_first_meets_it_imports_ml_dtypes(first_use, stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    assert processes.run(f"from fusetrace import nn; {first_use}; print(*map(float, x))") == "1.5 2.5"

@@ -13,7 +13,7 @@ import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.ir.graph import Value
-from fusetrace.ir.types import DTYPE_NAMES, Array, ArrayType, canonical, dtype_kind
+from fusetrace.ir.types import Array, ArrayType, canonical, dtype_kind, is_supported
 from fusetrace.tracer.array import Form, Tracer
 from fusetrace.tracer.capture.guards import Guards, Place
 from fusetrace.tracer.capture.numbers import as_int64, bits_for
@@ -150,7 +150,7 @@ def _memory(array: Array) -> tuple[object, ...]:
 
 def why_untraceable(obj: Array | np.generic) -> str:
     """Why an ndarray or NumPy scalar cannot be an input, or ""."""
-    if dtype_kind(obj.dtype) not in "biufc" or obj.dtype.newbyteorder("=") not in DTYPE_NAMES:
+    if dtype_kind(obj.dtype) not in "biufc" or not is_supported(obj.dtype.newbyteorder("=")):
         return f"has dtype {obj.dtype}; only bool, integers, float16 to 64, bfloat16, complex64 and 128 can be traced"
     cls = type(obj)
     is_subclass = isinstance(obj, np.ndarray) and cls is not np.ndarray

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from fusetrace.ir.types import is_scalar_type
 from fusetrace.tracer.array import Tracer, as_number
 from fusetrace.tracer.capture.call_trace import adopted, captured, current_captures
 from fusetrace.tracer.capture.namespaces import ModuleStandIn
@@ -29,6 +30,7 @@ from fusetrace.tracer.control_flow.merging.one_of import for_each, replaced
 from fusetrace.tracer.control_flow.merging.runs import has_run, length_of
 from fusetrace.tracer.control_flow.syntax.units import ENTER, Unit, cells_of, function_of, unit_of
 from fusetrace.tracer.numpy import creation
+from fusetrace.tracer.numpy.creation import stand_in
 from fusetrace.tracer.numpy.dispatch import LOOPS
 from fusetrace.tracer.python.functions import REPLACEMENTS
 from fusetrace.tracer.routing import routed
@@ -71,6 +73,8 @@ class Converter:
             chosen = self.converted(function) if is_users_function(function) else routed(function)
         elif kind is BuiltinFunctionType or kind is type:
             chosen = self.builtins.get(function) or (make_range if _is_numbas(function, "prange") else function)
+            if is_scalar_type(function):  # as in `x.dtype.type(1)`, which reads no attribute of `np`
+                chosen = stand_in(function, only_traced=True)
             is_foreign = has_proxies and not _is_users_class(function)
             return functools.partial(self._without_proxies, function, chosen) if is_foreign else chosen
         elif kind is MethodType:

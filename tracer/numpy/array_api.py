@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fusetrace.ir.types import DTYPE_NAMES
+from fusetrace.ir.types import is_supported
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.interface import MEMBERS
 from fusetrace.tracer.numpy.base import copied, lift
@@ -50,7 +50,7 @@ def _traced(function: Callable[..., object]) -> Callable[..., Any]:
         if isinstance(x, Tracer):
             # The elements of a concrete array would be NumPy's own scalars, which belong to the other namespace.
             return copied(x) if is_new and x.is_concrete else x
-        return lift(x) if isinstance(x, np.ndarray | np.generic) and x.dtype in DTYPE_NAMES else x
+        return lift(x) if isinstance(x, np.ndarray | np.generic) and is_supported(x.dtype) else x
 
     def traced(*args: object, **kwargs: object) -> object:
         result = stand_in(function)(*args, **kwargs)

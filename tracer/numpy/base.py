@@ -16,7 +16,7 @@ from fusetrace.ir.graph import Constant, Operand, Primitive, is_literal
 from fusetrace.ir.ops import checks, elementwise, movement
 from fusetrace.ir.ops.checks import CheckParams
 from fusetrace.ir.sizes import Poly, Shape, Size
-from fusetrace.ir.types import DTYPE_NAMES, FLOAT32, HALVES, INT64, LARGEST, UINT64, DType, canonical, dtype_kind
+from fusetrace.ir.types import FLOAT32, INT64, LARGEST, UINT64, DType, canonical, dtype_kind, is_half, is_supported
 from fusetrace.tracer.array import PYTHON_TYPES, Tracer, VaryingSize, as_number, new
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable
 from fusetrace.tracer.lengths import bound_size, broadcast, common_size, conform, stretches, widest
@@ -33,7 +33,7 @@ def supported(dtype: DTypeLike | None) -> DType:
 
 @functools.cache
 def _supported(dtype: DType) -> DType:
-    if (result := canonical(dtype)) not in DTYPE_NAMES:
+    if not is_supported(result := canonical(dtype)):
         raise UnsupportedError(f"with dtype {result}")
     return result
 
@@ -89,7 +89,7 @@ def promotes_as(x: Tracer) -> DType | complex:
 
 def working_dtype(dtype: DType) -> DType:
     """The dtype in which to add up `dtype`. That is float32 for float16, as in NumPy, and for bfloat16."""
-    return FLOAT32 if dtype in HALVES else dtype
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def cast(x: ArrayLike, dtype: DType) -> Tracer:

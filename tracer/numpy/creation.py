@@ -6,6 +6,7 @@ stand-ins for functions. Replacing the attributes instead would affect every thr
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType, ModuleType, SimpleNamespace
@@ -13,11 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from fusetrace.ir.types import is_scalar_type
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.bytecode.instructions import ATTRIBUTE_LOADS, running
 from fusetrace.tracer.numpy.array_likes import array_likes_in
 from fusetrace.tracer.numpy.dispatch import RULES, Rule, call, tracers_in
 from fusetrace.tracer.numpy.functions.arrays.grids import INDEXERS
+from fusetrace.tracer.numpy.functions.arrays.making import to_scalar_type
 from fusetrace.tracer.numpy.ufuncs.calls import METHODS, ufunc_rule
 from fusetrace.tracer.process import Override, class_switch
 from fusetrace.tracer.refusals.log import watch_library_call
@@ -46,6 +49,8 @@ def stand_in(function: Any, only_traced: bool = False) -> Any:
     """`function`, seen by the trace. With `only_traced`, as for a library, calls on plain values give plain ones."""
     if id(function) in INDEXERS:
         return _Indexed(_with_rule(*INDEXERS[id(function)], only_traced))
+    if is_scalar_type(function):
+        return _with_rule(function, Rule(functools.partial(to_scalar_type, function)), only_traced)
     rule = ufunc_rule(function, "__call__") if isinstance(function, np.ufunc) else RULES.get(function)
     return _with_rule(function, rule, only_traced)
 
@@ -117,7 +122,7 @@ def _seen_from(frame: FrameType, trace: Trace, owner: ModuleType, name: str, val
         return trace.root.numpy_submodule(value)
     if id(value) in INDEXERS:
         return stand_in(value, in_library)
-    if not callable(value) or (isinstance(value, type) and value not in RULES):
+    if not callable(value) or (isinstance(value, type) and value not in RULES and not is_scalar_type(value)):
         return value
     if bytecode.is_called(index) or (id(value) in MAKERS and not in_library):
         return stand_in(value, in_library or owner is not np)

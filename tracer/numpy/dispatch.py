@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from fusetrace.ir.errors import COUNTERPARTS, Error, InvalidTypeError, TracingError, counterpart
-from fusetrace.ir.types import DTYPE_NAMES, Array
+from fusetrace.ir.types import Array, is_supported
 from fusetrace.tracer.array import Tracer, in_form, wrap_concrete
 from fusetrace.tracer.numpy.array_likes import array_likes_in, converted, own_override, uses_own_method
 from fusetrace.tracer.refusals.advice import CALLBACK, NUMPY_KEYWORDS
@@ -220,7 +220,7 @@ def _in_numpy(
                 return given
         shared = [given for array, given in inputs if result.base is not None and np.may_share_memory(result, array)]
         traced = [x for x in shared if isinstance(x, Tracer)]
-        if not active() or result.dtype not in DTYPE_NAMES or len(traced) < len(shared):
+        if not active() or not is_supported(result.dtype) or len(traced) < len(shared):
             return result
         wrapped = wrap_concrete(result)
         for given in traced:

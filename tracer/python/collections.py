@@ -10,7 +10,7 @@ import numpy as np
 from fusetrace.ir import sizes
 from fusetrace.ir.ops import elementwise
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import BFLOAT16, INT64, is_float
+from fusetrace.ir.types import INT64, is_float, is_scalar_type
 from fusetrace.tracer.array import Tracer, VaryingSize, as_number, new
 from fusetrace.tracer.numpy.base import cast, each, is_python_number, lift, result_type
 from fusetrace.tracer.numpy.dispatch import guarded, has_tracers
@@ -21,7 +21,10 @@ from fusetrace.tracer.python.replacing import REPLACEMENTS
 from fusetrace.tracer.trace import active, record_maybe_aliases
 
 _NOTHING = object()
-_NUMBERS = (int, float, complex, np.number, np.bool_, BFLOAT16.type)
+
+
+def _is_number(x: object) -> bool:
+    return isinstance(x, int | float | complex | np.number) or is_scalar_type(x.__class__)
 
 
 def _len(x: Any, /) -> object:
@@ -116,7 +119,7 @@ def _choose(condition: Any, a: tuple[object, ...], b: tuple[object, ...]) -> tup
     A selection has one type, and no identity. Where that would show, Python chooses, if it can have the condition.
     """
     if _is_traced(condition) and not condition.array_type.shape and (pairs := _paired_leaves(a, b)) is not None:
-        is_exact = all(isinstance(x, _NUMBERS) and x.__class__ is y.__class__ for x, y in pairs)
+        is_exact = all(_is_number(x) and x.__class__ is y.__class__ for x, y in pairs)
         if is_exact or not has_value(condition, is_discrete=True):
             return tuple(guarded("min or max", _select, (condition, x, y), {}) for x, y in zip(a, b))
     return a if condition else b
@@ -130,7 +133,7 @@ def _paired_leaves(a: Any, b: Any) -> list[tuple[object, object]] | None:
         parts = list(map(_paired_leaves, a, b))
         return None if None in parts else [pair for part in parts for pair in part or ()]
     are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape
-    return [(a, b)] if are_arrays or (isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS)) else None
+    return [(a, b)] if are_arrays or (_is_number(a) and _is_number(b)) else None
 
 
 def _select(condition: Tracer, a: Any, b: Any) -> object:

@@ -14,7 +14,7 @@ import numpy as np
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.foreign.generator_states import layout_of, states_of
 from fusetrace.ir.sizes import Shape
-from fusetrace.ir.types import DTYPE_NAMES, FLOAT32, FLOAT64, INT64, DType
+from fusetrace.ir.types import FLOAT32, FLOAT64, INT64, DType, is_supported
 from fusetrace.tracer.array import Tracer, wrap_concrete
 from fusetrace.tracer.numpy.base import (
     axis_argument,
@@ -52,7 +52,7 @@ def call_method(stream: Stream, name: str, args: Sequence[object], kwargs: Mappi
     is_plain = not has_tracers([*args, *kwargs.values()])
     if is_plain and stream.can_draw_now():
         result = method(*args, **kwargs)
-        return wrap_concrete(result) if type(result) is np.ndarray and result.dtype in DTYPE_NAMES else result
+        return wrap_concrete(result) if type(result) is np.ndarray and is_supported(result.dtype) else result
     try:
         if (rule := (LEGACY_METHODS if stream.is_legacy else METHODS).get(name)) is None:
             raise UnsupportedError

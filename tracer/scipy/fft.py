@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fusetrace.ir.foreign.fft import SWAPPED
-from fusetrace.ir.types import FLOAT32, FLOAT64, HALVES, complex_dtype, is_inexact
+from fusetrace.ir.types import FLOAT32, FLOAT64, complex_dtype, is_half, is_inexact
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.base import axis_argument, cast, iota, lift, plain
 from fusetrace.tracer.numpy.dispatch import UnsupportedError
@@ -21,7 +21,7 @@ from fusetrace.tracer.routing import implements_scipy
 
 def _inexact(x: ArrayLike) -> Tracer:
     x = lift(x)
-    return cast(x, FLOAT32 if x.dtype in HALVES else x.dtype if is_inexact(x.dtype) else FLOAT64)
+    return cast(x, FLOAT32 if is_half(x.dtype) else x.dtype if is_inexact(x.dtype) else FLOAT64)
 
 
 def _lengths_and_axes(x: Tracer, s: Axes | None, axes: Axes | None) -> list[tuple[SizeLike | None, int]]:

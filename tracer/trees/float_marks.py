@@ -11,7 +11,7 @@ import weakref
 
 import numpy as np
 
-from fusetrace.ir.types import BFLOAT16
+from fusetrace.ir.types import is_inexact
 from fusetrace.tracer.array import Tracer
 
 _marked: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -19,7 +19,7 @@ _marked: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary(
 
 def marked(value: object) -> object:
     """`value` with the mark, if it is an array or a NumPy scalar."""
-    if not isinstance(value, (Tracer, np.ndarray, np.inexact, BFLOAT16.type)):
+    if not (isinstance(value, Tracer | np.ndarray) or (isinstance(value, np.generic) and is_inexact(value.dtype))):
         return value
     if not isinstance(value, Tracer | np.ndarray):
         value = _referable(value.dtype.name)(value)

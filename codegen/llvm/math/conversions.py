@@ -6,7 +6,7 @@ so no target needs a runtime library.
 """
 
 from fusetrace.codegen.llvm.builder import F32, F64, I1, I8, I16, I32, I64, Type, Val
-from fusetrace.ir.types import BFLOAT16, BOOL, FLOAT64, HALVES, DType, is_float
+from fusetrace.ir.types import BOOL, FLOAT64, DType, is_bfloat16, is_float, is_half
 
 _EXPONENT_GAP = (127 - 15) << 23
 _INFINITY = 0xFF << 23
@@ -22,22 +22,22 @@ def register_type(dtype: DType) -> Type:
 
 def memory_type(dtype: DType) -> Type:
     """The type that stores `dtype`."""
-    return I8 if dtype == BOOL else I16 if dtype in HALVES else register_type(dtype)
+    return I8 if dtype == BOOL else I16 if is_half(dtype) else register_type(dtype)
 
 
 def from_memory(x: Val, dtype: DType) -> Val:
     """A loaded value, ready for arithmetic."""
-    return x.ne(0) if dtype == BOOL else _widened(x, dtype) if dtype in HALVES else x
+    return x.ne(0) if dtype == BOOL else _widened(x, dtype) if is_half(dtype) else x
 
 
 def to_memory(x: Val, dtype: DType) -> Val:
     """A value, ready to be stored."""
-    return x.resize(I8) if dtype == BOOL else _narrowed(x, dtype) if dtype in HALVES else x
+    return x.resize(I8) if dtype == BOOL else _narrowed(x, dtype) if is_half(dtype) else x
 
 
 def rounded(x: Val, dtype: DType) -> Val:
     """The result of arithmetic, in the precision of `dtype`."""
-    return _widened(_narrowed(x, dtype), dtype) if dtype in HALVES else x
+    return _widened(_narrowed(x, dtype), dtype) if is_half(dtype) else x
 
 
 def bitcast(x: Val, source: DType, result: DType) -> Val:
@@ -56,12 +56,12 @@ def convert(x: Val, source: DType, result: DType) -> Val:
         if not is_float(result):
             return x.resize(type, signed=source.kind == "i")
         operator = "sitofp" if source.kind == "i" else "uitofp"
-        if result == BFLOAT16 and source.itemsize >= 4:  # by way of float32 it would be rounded twice
+        if is_bfloat16(result) and source.itemsize >= 4:  # by way of float32 it would be rounded twice
             return convert(_fitting_a_double(x, source).cast(operator, F64), FLOAT64, result)
         return rounded(x.cast(operator, type), result)
     if not is_float(result):
         return _to_integer(x, result)
-    if source == FLOAT64 and result in HALVES:
+    if source == FLOAT64 and is_half(result):
         return rounded(_round_to_odd(x), result)
     return rounded(x.cast("fpext" if type.bits > x.type.bits else "fptrunc", type), result)
 
@@ -100,7 +100,7 @@ def _has_instructions(x: Val) -> bool:
 
 def _widened(bits: Val, dtype: DType) -> Val:
     """The float32 of a half's bits."""
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         wide = (bits.resize(I32) << 16).bitcast(F32)
     else:
         wide = bits.bitcast(_HALF).cast("fpext", F32) if _has_instructions(bits) else _widen_half(bits)
@@ -114,7 +114,7 @@ def _narrowed(x: Val, dtype: DType) -> Val:
     """The bits of the half nearest to a float32, with ties to even."""
     if (origin := x.f.known.get(("narrowed", dtype, x.text))) is not None:
         return origin
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         bits = x.bitcast()
         nearest = bits + 0x7FFF + ((bits >> 16) & 1)
         return (x.ne(x).select(bits | (1 << 22), nearest) >> 16).resize(I16)  # a NaN must not carry into infinity

@@ -11,7 +11,7 @@ import safetensors.numpy
 from fusetrace._io.npz import read_npz, write_npz
 from fusetrace._io.saving import replacing
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, TracingError
-from fusetrace.ir.types import BFLOAT16, DTYPE_NAMES, Array
+from fusetrace.ir.types import Array, bfloat16, is_bfloat16, is_supported
 from fusetrace.nn._module import File
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
@@ -57,7 +57,7 @@ def source(path: File, format: str | None) -> Path:
 def storable(name: str, array: Array) -> Array:
     """`array` as plain memory, which is all that the safetensors library looks at."""
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    if dtype not in DTYPE_NAMES:
+    if not is_supported(dtype):
         raise InvalidTypeError(f"cannot save {name!r}, which has the dtype {dtype}", user_source())
     return np.asarray(array, dtype, order="C")
 
@@ -66,7 +66,7 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """Replace the file at a `destination` by one with these `storable` arrays, in one step."""
     with replacing(path) as temporary:
         if _named_format(path) == "npz":
-            write_npz(temporary, {name: x.view(_RAW_PAIR) if x.dtype == BFLOAT16 else x for name, x in arrays.items()})
+            write_npz(temporary, {name: x.view(_RAW_PAIR) if is_bfloat16(x.dtype) else x for name, x in arrays.items()})
             return
         try:
             safetensors.numpy.save_file(dict(arrays), temporary)
@@ -77,13 +77,15 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
 def read(path: Path, names: Collection[str] | None = None) -> dict[str, Array]:
     """The arrays of a file, or those that it has of `names`."""
     if _format_of(path) == "npz":
-        return {name: x.view(BFLOAT16) if x.dtype == _RAW_PAIR else x for name, x in read_npz(path, names).items()}
+        return {name: x.view(bfloat16()) if x.dtype == _RAW_PAIR else x for name, x in read_npz(path, names).items()}
     try:
         with safetensors.safe_open(path, "np", backend="pread") as file:
             wanted = [name for name in file.offset_keys() if names is None or name in names]
             for name in wanted:
                 if (dtype := file.get_slice(name).get_dtype()).partition("_")[0] in ("F4", "F6", "F8"):
                     raise unreadable(path, f"{name!r} is quantized as {dtype}. Convert it to 16 bits or more")
+                if dtype == "BF16":
+                    bfloat16()  # the library asks NumPy for it by name
             return {name: file.get_tensor(name) for name in wanted}
     except safetensors.SafetensorError as error:
         raise unreadable(path, f"it is cut short or corrupt ({error})") from None

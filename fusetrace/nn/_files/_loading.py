@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fusetrace.ir.errors import InvalidValueError
-from fusetrace.ir.types import BFLOAT16, Array
+from fusetrace.ir.types import Array, is_bfloat16
 from fusetrace.nn._module import overflows
 from fusetrace.tracer.sources import user_source
 
@@ -69,7 +69,7 @@ def _converted(array: Array, target: Array) -> Array | str:
         return "is read-only"
     if array.dtype == target.dtype:
         return array
-    given, wanted = (np.dtype(np.float32) if x.dtype == BFLOAT16 else x.dtype for x in (array, target))
+    given, wanted = (np.dtype(np.float32) if is_bfloat16(x.dtype) else x.dtype for x in (array, target))
     if given.kind not in "biufc" or not np.can_cast(given, wanted, "same_kind"):
         return f"is {target.dtype}, but {array.dtype} in the file"
     if overflows(array := array.astype(given, copy=False), target.dtype):

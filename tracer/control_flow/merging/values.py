@@ -9,7 +9,7 @@ from fusetrace.ir.errors import Source
 from fusetrace.ir.graph import Value
 from fusetrace.ir.scopes import Local, locals_in
 from fusetrace.ir.sizes import Size
-from fusetrace.ir.types import DTYPE_NAMES, INT64, ArrayType, DType, float_limits
+from fusetrace.ir.types import INT64, ArrayType, DType, float_limits, is_supported
 from fusetrace.tracer.array import Form, Tracer, VaryingSize
 from fusetrace.tracer.capture.reach import reach
 from fusetrace.tracer.control_flow.merging.one_of import OneOf
@@ -74,14 +74,14 @@ def is_number(x: object) -> bool:
     """Whether `x` is a Python number or a NumPy scalar, traced or not."""
     if isinstance(x, Tracer):
         return x.form != "array"
-    return type(x) in (bool, int, float, complex) or (isinstance(x, np.generic) and x.dtype in DTYPE_NAMES)
+    return type(x) in (bool, int, float, complex) or (isinstance(x, np.generic) and is_supported(x.dtype))
 
 
 def is_array(x: object) -> bool:
     """Whether `x` is an ndarray that is traced, or could be."""
     if isinstance(x, Tracer):
         return x.form == "array"
-    return type(x) is np.ndarray and x.dtype.newbyteorder("=") in DTYPE_NAMES
+    return type(x) is np.ndarray and is_supported(x.dtype.newbyteorder("="))
 
 
 def type_of(array: Any) -> ArrayType:

@@ -12,7 +12,7 @@ from types import FrameType
 import numpy as np
 
 from fusetrace.ir.errors import MissingAttributeError, TracingError
-from fusetrace.tracer.array import STAND_IN_CLASSES, Tracer, in_form
+from fusetrace.tracer.array import ON_NEW_STAND_IN, STAND_IN_CLASSES, Tracer, in_form
 from fusetrace.tracer.bytecode.callees import asks_by_name, running_callee
 from fusetrace.tracer.bytecode.instructions import ATTRIBUTE_LOADS, bytecode_of, running
 from fusetrace.tracer.interface import MEMBERS, member_user
@@ -125,13 +125,18 @@ def _refuse_dtype(x: Tracer, dtype: object) -> None:
 def withhold_extras() -> None:
     """Hide, on the class that stands in for each real type, the members that the real type lacks."""
     for cls in STAND_IN_CLASSES:
-        real_type = vars(cls)["real_type"]
-        public = [n for n in dir(cls.__base__) if n in _INTERNAL or n.startswith("__") or _has(np.ndarray, n)]
-        withheld = [name for name in public if not _has(real_type, name) and name not in _NEVER_WITHHELD]
-        members = {name: _Withheld(name, inspect.getattr_static(cls.__base__, name)) for name in withheld}
-        construct = stand_in(real_type) if real_type.__module__ == "numpy" else real_type
-        for name, member in {**members, "withheld": withheld, "construct": construct}.items():
-            setattr(cls, name, member)
+        _withhold_extras_of(cls)
+    ON_NEW_STAND_IN.append(_withhold_extras_of)
+
+
+def _withhold_extras_of(cls: type[Tracer]) -> None:
+    real_type = vars(cls)["real_type"]
+    public = [n for n in dir(cls.__base__) if n in _INTERNAL or n.startswith("__") or _has(np.ndarray, n)]
+    withheld = [name for name in public if not _has(real_type, name) and name not in _NEVER_WITHHELD]
+    members = {name: _Withheld(name, inspect.getattr_static(cls.__base__, name)) for name in withheld}
+    construct = stand_in(real_type) if issubclass(real_type, np.ndarray | np.generic) else real_type
+    for name, member in {**members, "withheld": withheld, "construct": construct}.items():
+        setattr(cls, name, member)
 
 
 MEMBERS |= {"__getattr__": _other_attribute, "set shape": _set_shape, "set dtype": _refuse_dtype}

@@ -16,13 +16,13 @@ from fusetrace.ir.types import (
     FLOAT16,
     FLOAT32,
     FLOAT64,
-    HALVES,
     INT32,
     INT64,
     UINT8,
     UINT64,
     float_limits,
     is_float,
+    is_half,
 )
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.numpy.base import apply, cast, check, each
@@ -50,7 +50,7 @@ def _in_float32(function: Callable[..., Tracer]) -> Callable[..., Tracer]:
     """A formula of several steps, which for a half rounds only at the end."""
 
     def widened(*xs: Tracer) -> Tracer:
-        return cast(function(*[cast(x, FLOAT32) if x.dtype in HALVES else x for x in xs]), xs[0].dtype)
+        return cast(function(*[cast(x, FLOAT32) if is_half(x.dtype) else x for x in xs]), xs[0].dtype)
 
     return widened
 

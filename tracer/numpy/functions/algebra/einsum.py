@@ -12,7 +12,7 @@ import numpy as np
 
 from fusetrace.ir.ops import contraction
 from fusetrace.ir.sizes import Size, product
-from fusetrace.ir.types import BFLOAT16, FLOAT32
+from fusetrace.ir.types import FLOAT32, is_bfloat16
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.lengths import require_equal
 from fusetrace.tracer.numpy.base import (
@@ -161,7 +161,7 @@ def _einsum(
     terms = [_without_repeats(term) for term in terms]
     if len(terms) == 1 and labels and len(labels) == len(terms[0].labels) and out is None:
         return terms[0].transposed_to(labels)
-    if dtype is None and optimize and len(terms) > 1 and result_type(*[t.array for t in terms]) == BFLOAT16:
+    if dtype is None and optimize and len(terms) > 1 and is_bfloat16(result_type(*[t.array for t in terms])):
         dtype = FLOAT32  # NumPy then goes through `matmul`
     if dtype is not None:
         for term in terms:

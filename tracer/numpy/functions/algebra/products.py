@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from fusetrace.ir.types import BFLOAT16
+from fusetrace.ir.types import is_bfloat16
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.lengths import require_equal
 from fusetrace.tracer.numpy import shortcuts
@@ -41,7 +41,7 @@ def _batched(a: Tracer, left: str, b: Tracer, right: str, out: Out, dtype: DType
     a, b = _aligned(a, [left.index("k") - len(left)], b, [right.index("k") - len(right)])
     batch = broadcast_shapes(a.shape[: -len(left)], b.shape[: -len(right)])
     terms = [Term(x, [*range(len(core) - x.ndim, 0), *core]) for x, core in ((a, left), (b, right))]
-    if dtype is None and BFLOAT16 in (a.dtype, b.dtype):  # these ufuncs have no loop for it, and take a wider one
+    if dtype is None and (is_bfloat16(a.dtype) or is_bfloat16(b.dtype)):  # these ufuncs take a wider loop for it
         dtype = np.matmul.resolve_dtypes((a.dtype, b.dtype, None))[-1]
     result = contract(terms, [*range(-len(batch), 0), *(left + right).replace("k", "")], dtype)
     return deliver(new(result.read(), not batch or (a.is_ordered and b.is_ordered)), out)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.sizes import Poly, Size, ceil_div
-from fusetrace.ir.types import DTYPE_NAMES, FLOAT64, INT64, UINT64, Array, DType
+from fusetrace.ir.types import FLOAT64, INT64, UINT64, Array, DType
 from fusetrace.tracer.array import Tracer, new, wrap_concrete
 from fusetrace.tracer.lengths import require_at_least
 from fusetrace.tracer.numpy.base import (
@@ -125,16 +125,10 @@ def _from_dlpack(x: ArrayLike, /, *, device: object = None, copy: bool | None = 
     return _asarray(x, device=device, copy=copy)
 
 
-def _scalar_type(dtype: DTypeLike) -> Callable[..., Tracer]:
-    def convert(x: ArrayLike) -> Tracer:
-        result = _converted(x, dtype)
-        return result if result.shape else new(result.read())
-
-    return convert
-
-
-for _dtype in DTYPE_NAMES:
-    implements(_dtype.type)(_scalar_type(_dtype))
+def to_scalar_type(scalar_type: type[np.generic], x: ArrayLike, /) -> Tracer:
+    """The rule of every scalar type, as in `np.float32(x)`."""
+    result = _converted(x, scalar_type)
+    return result if result.shape else new(result.read())
 
 
 @implements(np.full)

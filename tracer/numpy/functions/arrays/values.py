@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.ops import elementwise
-from fusetrace.ir.types import BOOL, FLOAT64, HALVES, float_limits, is_float, is_inexact
+from fusetrace.ir.types import BOOL, FLOAT64, float_limits, is_float, is_half, is_inexact
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.numpy.base import (
     as_array,
@@ -140,7 +140,7 @@ def _nan_to_num(
 @implements(np.sinc)
 def _sinc(x: ArrayLike) -> Tracer:
     x = lift(x)
-    if x.dtype in HALVES:  # older releases of NumPy widen bfloat16 here
+    if is_half(x.dtype):  # older releases of NumPy widen bfloat16 here
         x = cast(x, np.sinc(np.ones(1, x.dtype)).dtype)
     angle = np.pi * (x if is_inexact(x.dtype) else cast(x, FLOAT64))
     quotient = tnp.sin(angle) / angle

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusetrace.ir.ops import complex_parts, reduction
 from fusetrace.ir.sizes import Size, product
-from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, DType, is_inexact, part_dtype
+from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_half, is_inexact, part_dtype
 from fusetrace.tracer.array import Tracer, as_number, new
 from fusetrace.tracer.lengths import require_at_least
 from fusetrace.tracer.numpy.base import (
@@ -102,7 +102,7 @@ def _combine(combine: str, x: Tracer, axes: tuple[int, ...], where: ArrayLike) -
     if where is not True:
         check_cast(lift(where).dtype, BOOL, "safe")
         x = tnp.where(new(stretch(lift(where), x.shape)), x, reduction.identity(combine, x.dtype))
-    wide = cast(x, FLOAT32) if x.dtype in HALVES else x
+    wide = cast(x, FLOAT32) if is_half(x.dtype) else x
     return cast(apply(reduction.reduce, wide, combine=combine, axes=axes), x.dtype)
 
 
