@@ -38,7 +38,7 @@ def default_memory() -> int:
     text = os.environ.get("FUSETRACE_GRADIENT_MEMORY", "").strip()
     if text and not text.isdecimal():
         raise InvalidValueError(f"FUSETRACE_GRADIENT_MEMORY must be a number of bytes, not {text!r}")
-    return int(text) if text else _USUAL_MEMORY
+    return max(int(text), 1) if text else _USUAL_MEMORY  # the length of a block is found by dividing by it
 
 
 class Enclosure(NamedTuple):
