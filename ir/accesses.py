@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fusetrace.ir.graph import Graph, Op, Operand
 from fusetrace.ir.ops import checks, indexing
-from fusetrace.ir.ops.indexing import SliceParams, Span, Window
+from fusetrace.ir.ops.indexing import SliceParams, Span, Window, ends_of
 from fusetrace.ir.region import in_place_pairs
 from fusetrace.ir.sizes import Size, Symbol, proved_negative, substitute
 
@@ -60,14 +60,6 @@ def origins_of(graph: Graph) -> list[int | None]:
         for result, operand in in_place_pairs(op).items():
             origins[op.results[result]] = origins.get(op.operands[operand])
     return [origins.get(x) for x in graph.outputs]
-
-
-def ends_of(entry: Span | Size) -> tuple[Size, Size]:
-    """The least and the greatest position of one axis of a window."""
-    if not isinstance(entry, Span):
-        return entry, entry
-    last = entry.start + (entry.length - 1) * entry.step
-    return (entry.start, last) if entry.step > 0 else (last, entry.start)
 
 
 def are_apart(a: Window, b: Window) -> bool:

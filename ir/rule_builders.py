@@ -105,8 +105,7 @@ class Transposer(Builder):
             x = op.operands[0]
         cause = "it adds a term that does not depend on them"
         if not isinstance(x, Constant):  # such as the result of a loop, which only running can tell
-            zeros = self.emit(elementwise.equal, x, Constant(0, x.dtype))
-            ok = self.emit(reduction.reduce, zeros, combine="minimum", axes=tuple(range(len(x.shape))))
+            ok = reduction.least(self, self.emit(elementwise.equal, x, Constant(0, x.dtype)))
             failure = CheckParams(error="ValueError", message=f"{self.complaint}: {cause}")
             self.apply(checks.check, [ok, Constant(0, INT64)], failure)
         elif x.array.any():

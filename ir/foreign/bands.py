@@ -15,10 +15,7 @@ from fusetrace.ir.types import Array
 def _places(band: Matrix) -> tuple[Term, Term]:
     """For each element of one band, its column in the matrix, and its diagonal."""
     b, shape = band.b, (band.rows, band.columns)
-    row, diagonal = (
-        Term(b, b.emit(movement.broadcast, b.emit(movement.iota, size=size), shape=shape, axes=(axis,)))
-        for axis, size in enumerate(shape)
-    )
+    row, diagonal = (Term(b, movement.positions_along(b, shape, axis)) for axis in (0, 1))
     return row + diagonal - int(band.columns) // 2, diagonal
 
 

@@ -15,6 +15,7 @@ from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.foreign.generator_states import copy_state, spare_generator, states_of
 from fusetrace.ir.foreign.numpy_calls import NumPyCall, NumPyParams
 from fusetrace.ir.graph import Operand, Operands, Tangents
+from fusetrace.ir.ops.random import DERIVATIVE_ADVICE
 from fusetrace.ir.sizes import Shape
 from fusetrace.ir.types import Array, ArrayType, DType, is_float
 
@@ -62,8 +63,8 @@ class Draw(NumPyCall):
 
     def jvp(self, b: Builder, xs: Operands, ts: Tangents, results: Operands, name: str, **others: object) -> Tangents:
         if is_float(results[-1].dtype) and any(ts):
-            advice = "Only a location and a scale have one: pass the others through ft.stop_gradient."
-            raise InvalidValueError(f"np.random's {name} has no derivative by this parameter. {advice}", b.source)
+            message = f"np.random's {name} has no derivative by this parameter. {DERIVATIVE_ADVICE}"
+            raise InvalidValueError(message, b.source)
         return [None] * len(results)
 
     def batch(self, b: Builder, *args: object, **params: object) -> NoReturn:

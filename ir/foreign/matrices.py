@@ -34,6 +34,12 @@ class Matrix:
         operands = (elementwise.cast(self.b, x.value, dtype) for x in (self, other))
         return self._emit(primitive, *[movement.broadcast_to(self.b, x, shape) for x in operands])
 
+    def _reduced(self, combine: str, *axes: int) -> Matrix:
+        """A reduction of each matrix, whose rows are axis 0 and whose columns are axis 1."""
+        stacked = len(self.lead)
+        result = self.b.emit(reduction.reduce, self.value, combine=combine, axes=tuple(stacked + n for n in axes))
+        return Matrix.of(self.b, result, stacked)
+
     def __add__(self, other: Matrix) -> Matrix:
         return self._with(elementwise.add, other)
 
@@ -78,8 +84,7 @@ class Matrix:
 
     def column_maxima(self) -> Matrix:
         """Of real elements, as one row."""
-        maxima = self.b.emit(reduction.reduce, self.value, combine="maximum", axes=(len(self.lead),))
-        return Matrix.of(self.b, maxima, len(self.lead))
+        return self._reduced("maximum", 0)
 
     def held(self) -> Matrix:
         """The same values, with no derivative."""
@@ -87,10 +92,7 @@ class Matrix:
 
     def largest(self) -> Matrix:
         """Of all real elements."""
-        axes = (len(self.lead), len(self.lead) + 1)
-        return Matrix.of(
-            self.b, self.b.emit(reduction.reduce, self.value, combine="maximum", axes=axes), len(self.lead)
-        )
+        return self._reduced("maximum", 0, 1)
 
     def nan_up_to(self, limit: Matrix) -> Matrix:
         """0 where a real element is greater than `limit`, and otherwise NaN."""
@@ -98,7 +100,7 @@ class Matrix:
         return self._emit(elementwise.select, limit._with(elementwise.less, self).value, zero, nan)
 
     def with_derivative_of(self, other: Matrix) -> Matrix:
-        """These values."""
+        """The same values, but with the derivative that `other` has."""
         return self._with(elementwise.graft, other)
 
     def reshaped(self, *shape: Size) -> Matrix:
@@ -146,10 +148,7 @@ class Matrix:
     def where(self, comparison: Primitive, otherwise: float = 0) -> Matrix:
         """The elements for which `comparison(column, row)` holds."""
         b, shape = self.b, self.value.shape
-        row, column = (
-            b.emit(movement.broadcast, b.emit(movement.iota, size=shape[axis]), shape=shape, axes=(axis,))
-            for axis in (len(self.lead), len(self.lead) + 1)
-        )
+        row, column = (movement.positions_along(b, shape, len(self.lead) + axis) for axis in (0, 1))
         other = Constant(otherwise, self.value.dtype)
         return self._emit(elementwise.select, b.emit(comparison, column, row), self.value, other)
 
@@ -173,8 +172,7 @@ class Matrix:
 
     def column_sums(self) -> Matrix:
         """As one row."""
-        sums = self.b.emit(reduction.reduce, self.value, combine="add", axes=(len(self.lead),))
-        return Matrix.of(self.b, sums, len(self.lead))
+        return self._reduced("add", 0)
 
     def total(self) -> Matrix:
         """The sum of all elements."""

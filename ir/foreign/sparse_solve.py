@@ -10,7 +10,7 @@ from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.foreign.numpy_calls import NumPyCall, NumPyParams
 from fusetrace.ir.graph import Addend, Flags, Operand, Operands, Tangents
 from fusetrace.ir.ops import elementwise, movement
-from fusetrace.ir.ops.sparse import sparse_product
+from fusetrace.ir.ops.sparse import MAPPED_INDICES, sparse_product
 from fusetrace.ir.regions.scan import ScanParams, scan
 from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import Array, ArrayType, is_half, is_inexact
@@ -61,7 +61,7 @@ class SparseSolve(NumPyCall):
     def batch(self, b: Builder, count: Size, xs: Operands, batched: Flags, name: str) -> tuple[Operands, Flags]:
         (data, rows, columns, sides), params = xs, NumPyParams(name=name)
         if batched[1] or batched[2]:
-            raise InvalidValueError("vmap can map the values of a sparse matrix, but not its indices", b.source)
+            raise InvalidValueError(MAPPED_INDICES, b.source)
         sides = movement.with_batch(b, count, sides, batched[3])
         if not batched[0]:  # one factorization, for more columns
             moved = movement.move_axis(b, sides, 0, 1)

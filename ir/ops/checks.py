@@ -74,23 +74,19 @@ class Check(Primitive):
         details = list(xs[1:])
         if any(batched[1:]):
             lanes, largest = b.emit(movement.iota, size=size), Constant(reduction.identity("minimum", INT64))
-            first = _least(b, b.emit(elementwise.select, ok, largest, lanes))
+            first = reduction.least(b, b.emit(elementwise.select, ok, largest, lanes))
             is_first = b.emit(elementwise.equal, lanes, movement.broadcast_to(b, first, lanes.shape))
             details = [
-                _least(b, b.emit(elementwise.select, is_first, x, largest)) if flag else x
+                reduction.least(b, b.emit(elementwise.select, is_first, x, largest)) if flag else x
                 for x, flag in zip(details, batched[1:])
             ]
-        return b.apply(self, [_least(b, ok), *details], self._params(params)), []
+        return b.apply(self, [reduction.least(b, ok), *details], self._params(params)), []
 
     def has_effect(self, params: CheckParams) -> bool:
         return True
 
     def _params(self, fields: dict[str, object]) -> CheckParams:
         return CheckParams(**fields)  # type: ignore[arg-type]
-
-
-def _least(b: Builder, x: Operand) -> Operand:
-    return b.emit(reduction.reduce, x, combine="minimum", axes=tuple(range(len(x.shape))))
 
 
 class Checked(Primitive):
@@ -115,7 +111,9 @@ class Checked(Primitive):
 
     def expand(self, b: Builder, operands: Operands, params: FailureParams) -> Operands:
         x, ok = operands
-        b.apply(check, [_least(b, ok), Constant(0, INT64)], CheckParams(error=params.error, message=params.message))
+        b.apply(
+            check, [reduction.least(b, ok), Constant(0, INT64)], CheckParams(error=params.error, message=params.message)
+        )
         return [x]
 
 

@@ -49,10 +49,7 @@ class Nonzero(Primitive):
     def expand(self, b: Builder, operands: Operands, params: SizeParams) -> Operands:
         """Each position is written to the slot of its rank, or to a spare last slot, so that there is no branch."""
         (mask,), size = operands, params.size
-        *rows, positions = (
-            b.emit(movement.broadcast, b.emit(movement.iota, size=length), shape=mask.shape, axes=(axis,))
-            for axis, length in enumerate(mask.shape)
-        )
+        *rows, positions = (movement.positions_along(b, mask.shape, axis) for axis in range(len(mask.shape)))
         spare = movement.broadcast_to(b, b.emit(movement.count, size=size), mask.shape)
         slots = b.emit(elementwise.select, mask, ranks(b, mask), spare)
         table, axes = movement.full(b, ArrayType(INT64, (*mask.shape[:-1], size + 1)), 0), tuple(range(len(mask.shape)))

@@ -51,6 +51,14 @@ def window_shape(window: Window) -> Shape:
     return tuple([entry.length for entry in window if type(entry) is Span])
 
 
+def ends_of(entry: Span | Size) -> tuple[Size, Size]:
+    """The least and the greatest position of one axis of a window."""
+    if not isinstance(entry, Span):
+        return entry, entry
+    last = entry.start + (entry.length - 1) * entry.step
+    return (entry.start, last) if entry.step > 0 else (last, entry.start)
+
+
 def compose(outer: Window, inner: Window) -> Window:
     """The one window that takes `x[outer][inner]`."""
     entries = iter(inner)

@@ -105,7 +105,7 @@ class Transpose(Linear):
 
 
 class SizeParams(Params):
-    """The parameters of `iota` and `count`."""
+    """The parameters of `iota`, `count` and `nonzero`."""
 
     size: Size
 
@@ -216,6 +216,11 @@ def with_batch(b: Builder, size: Size, x: Operand, is_batched: bool) -> Operand:
 def spread(b: Builder, x: Operand, shape: Shape) -> Operand:
     """`x` repeated along new last axes, up to `shape`."""
     return x if x.shape == shape else b.emit(broadcast, x, shape=shape, axes=tuple(range(len(x.shape))))
+
+
+def positions_along(b: Builder, shape: Shape, axis: int) -> Operand:
+    """Each element's position along one axis, as `np.indices(shape)[axis]`."""
+    return b.emit(broadcast, b.emit(iota, size=shape[axis]), shape=shape, axes=(axis,))
 
 
 def numbered(b: Builder, shape: Shape) -> Operand:

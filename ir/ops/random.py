@@ -12,6 +12,7 @@ from fusetrace.ir.ops.elementwise import Elementwise
 from fusetrace.ir.sizes import Shape, Size
 from fusetrace.ir.types import INT64, Array, ArrayType
 
+DERIVATIVE_ADVICE = "Only a location and a scale have one: pass the others through ft.stop_gradient."
 _LOW = 2**32 - 1
 
 
@@ -68,8 +69,7 @@ class WithoutDerivative(Primitive):
         return x
 
     def jvp(self, b: Builder, *_: object) -> NoReturn:
-        advice = "Only a location and a scale have one: pass the others through ft.stop_gradient."
-        raise InvalidValueError(f"this draw has no derivative by its shape. {advice}", b.source)
+        raise InvalidValueError(f"this draw has no derivative by its shape. {DERIVATIVE_ADVICE}", b.source)
 
     def batch(self, b: Builder, size: Size, xs: Operands, _: object) -> Operand:
         return b.emit(self, *xs)

@@ -163,3 +163,8 @@ class Accumulate(Primitive):
 
 reduce = Reduce("reduce")
 accumulate = Accumulate("accumulate")
+
+
+def least(b: Builder, x: Operand) -> Operand:
+    """The minimum of all elements. For bools, that is whether all hold."""
+    return b.emit(reduce, x, combine="minimum", axes=tuple(range(len(x.shape))))

@@ -68,10 +68,7 @@ class Argpartition(Partition):
 
 def take_in_rows(b: Builder, x: Operand, positions: Operand) -> Operand:
     """From each row of `x`, the elements that the same row of `positions` names."""
-    rows = [
-        b.emit(movement.broadcast, b.emit(movement.iota, size=size), shape=positions.shape, axes=(axis,))
-        for axis, size in enumerate(x.shape[:-1])
-    ]
+    rows = [movement.positions_along(b, positions.shape, axis) for axis in range(len(x.shape) - 1)]
     return b.emit(indexing.gather, x, *rows, positions, axes=tuple(range(len(x.shape))))
 
 

@@ -13,6 +13,7 @@ from fusetrace.ir.ops.indexing import Span
 from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import BOOL, INT32, INT64, Array, ArrayType, is_half
 
+MAPPED_INDICES = "vmap can map the values of a sparse matrix, but not its indices"
 _TRANSPOSED = {"csr": "csc", "csc": "csr", "coo": "coo"}
 
 
@@ -69,7 +70,7 @@ class SparseProduct(Primitive):
     def batch(self, b: Builder, count: Size, xs: Operands, batched: Flags, name: str, size: Size) -> Operand:
         data, major, minor, x = xs
         if batched[1] or batched[2]:
-            raise InvalidValueError("vmap can map the values of a sparse matrix, but not its indices", b.source)
+            raise InvalidValueError(MAPPED_INDICES, b.source)
         x = movement.move_axis(b, movement.with_batch(b, count, x, batched[3]), 0, 1)
         if batched[0]:
             result = by_scatter(b, [movement.move_axis(b, data, 0, 1), major, minor, x], name, size)

@@ -86,8 +86,7 @@ def _add_scattered(
     b: Builder, total: Operand, ct: Operand, axis: int, count: Size, length: Size, step: int, dilation: int
 ) -> Operand:
     def multiples(n: int, of: int) -> Term:
-        spread = b.emit(movement.broadcast, b.emit(movement.iota, size=shape[n]), shape=shape, axes=(n,))
-        return Term(b, spread) * Term(b, Constant(of, INT64))
+        return Term(b, movement.positions_along(b, shape, n)) * Term(b, Constant(of, INT64))
 
     shape, last = (count, length), len(total.shape)
     parts = movement.permute(b, ct, [axis, last, *[n for n in range(last) if n != axis]])

@@ -11,6 +11,7 @@ from fusetrace.ir.ops.indexing import (
     Window,
     compose,
     concatenate,
+    ends_of,
     gather,
     is_whole,
     scatter,
@@ -196,5 +197,4 @@ def _line_of(b: Rewriter, index: Operand) -> tuple[Size, int] | None:
 
 
 def _lies_within(entry: Span | Size, size: Size) -> bool:
-    ends = (entry.start, entry.start + (entry.length - 1) * entry.step) if isinstance(entry, Span) else (entry,)
-    return all(proved_negative(end) is False and proved_negative(end - size) for end in ends)
+    return all(proved_negative(end) is False and proved_negative(end - size) for end in ends_of(entry))

@@ -49,7 +49,7 @@ def corrected_tangent(b: Builder, op: Op, tangent: Operand, tangents: Mapping[Op
         holds = b.emit(
             elementwise.less if tangents.get(weight) else elementwise.less_equal, Constant(0, weight.dtype), weight
         )
-        all_hold = b.emit(reduction.reduce, holds, combine="minimum", axes=tuple(range(len(weight.shape))))
+        all_hold = reduction.least(b, holds)
         at_minimum = at_minimum.bitwise_and(Term(b, movement.broadcast_to(b, all_hold, op.result.shape)))
     return Term(b, tangent).unless(at_minimum, 0).value
 
