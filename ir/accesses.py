@@ -1,6 +1,6 @@
 """Where a region reads and writes one of its arrays, through all the values that writes in place make of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from fusetrace.ir.graph import Graph, Op, Operand
@@ -18,7 +18,7 @@ class Access(NamedTuple):
 
 
 def accesses_to(graph: Graph, position: int) -> list[Access]:
-    """Those to the parameter at `position`."""
+    """The reads and writes of the parameter at `position`, and of each later version of it."""
     param = graph.params[position]
     versions: set[Operand] = {param}
     found: list[Access] = []
@@ -31,7 +31,7 @@ def accesses_to(graph: Graph, position: int) -> list[Access]:
 
 
 def accesses_by(op: Op, n: int) -> list[Access]:
-    """Those that `op` makes to its operand `n`."""
+    """The reads and writes that `op` makes to its operand `n`."""
     everything = indexing.whole(op.operands[n].shape)
     if op.primitive is checks.check:
         return []
@@ -53,11 +53,14 @@ def accesses_by(op: Op, n: int) -> list[Access]:
     return [Access(SliceParams.of(op).window if is_window else everything, writes)]
 
 
-def origins_of(graph: Graph) -> list[int | None]:
-    """For each output, the position of the parameter that it is, or that writes in place have made it from."""
+def origins_of(graph: Graph, descent: Callable[[Op], Mapping[int, int]] = in_place_pairs) -> list[int | None]:
+    """For each output, the position of the parameter that it is or descends from, by default through writes in place.
+
+    `descent` maps the position of a result of an operation to that of the operand that it descends from.
+    """
     origins: dict[Operand, int | None] = {x: n for n, x in enumerate(graph.params)}
     for op in graph.ops:
-        for result, operand in in_place_pairs(op).items():
+        for result, operand in descent(op).items():
             origins[op.results[result]] = origins.get(op.operands[operand])
     return [origins.get(x) for x in graph.outputs]
 

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
+from fusetrace.ir.accesses import origins_of
 from fusetrace.ir.builder import Builder, build, cut, merge, pick, types_of
 from fusetrace.ir.graph import Constant, Flags, Graph, Op, Operand, Operands, Params, Tangents
 from fusetrace.ir.interpreter import Bindings, interpret
@@ -207,15 +208,9 @@ class Cond(Region[CondParams]):
         return pairs
 
 
-def _origins(branch: Graph, sources: Callable[[Op], Mapping[int, int]]) -> list[int | None]:
-    """For each output, the position among the operands of the `cond` that it descends from, or None.
-
-    `sources` gives the operand that each result of an operation descends from.
-    """
-    origins: dict[Operand, int | None] = {x: n for n, x in enumerate(branch.params, 1)}
-    for op in branch.ops:
-        origins |= {op.results[result]: origins.get(op.operands[operand]) for result, operand in sources(op).items()}
-    return [origins.get(x) for x in branch.outputs]
+def _origins(branch: Graph, descent: Callable[[Op], Mapping[int, int]]) -> list[int | None]:
+    """`origins_of`, as positions among the operands of the `cond`. The predicate is first, so they start at 1."""
+    return [None if n is None else n + 1 for n in origins_of(branch, descent)]
 
 
 def _passed_on(op: Op) -> Mapping[int, int]:

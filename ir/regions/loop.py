@@ -71,23 +71,24 @@ class While(Region[WhileParams]):
     def simplify(self, b: Builder, *xs: Operand, **fields: Any) -> Operands | None:
         params = WhileParams(**fields)
         if params.max_steps is not None:
-            return self._counted(b, xs, params, params.max_steps)
+            return self._counted(b, xs, params)[:-1]
         operands, hoisted = hoist(b, xs, params)
         return None if hoisted is params else b.apply(self, operands, hoisted)
 
-    def _counted(self, b: Builder, xs: Operands, params: WhileParams, max_steps: int) -> Operands:
-        """The same loop with no `max_steps`, but with a last carry that counts the steps, and a check of that."""
-        limit = Constant(max_steps, INT64)
+    def _counted(self, b: Builder, xs: Operands, params: WhileParams) -> Operands:
+        """The loop's results, and then how many steps it took. A check in the body takes the place of `max_steps`."""
 
         def step(inner: Builder, inputs: list[Operand]) -> list[Operand]:
             *others, steps = inputs
             inner.source = b.source
-            inner.apply(checks.check, [inner.emit(elementwise.less, steps, limit), limit], _TOO_LONG)
+            if params.max_steps is not None:
+                limit = Constant(params.max_steps, INT64)
+                inner.apply(checks.check, [inner.emit(elementwise.less, steps, limit), limit], _TOO_LONG)
             return [*inner.inline(params.body, others), inner.emit(elementwise.add, steps, Constant(1, INT64))]
 
         operands = [*xs, Constant(0, INT64)]
         counted = replace_params(params, body=build("body", types_of(operands), step), max_steps=None)
-        return b.apply(self, operands, counted)[:-1]
+        return b.apply(self, operands, counted)
 
     def _as_scan(self, b: Builder, xs: Operands, params: WhileParams, max_steps: int) -> Operands:
         """A scan of `max_steps` steps, each of which runs the body if the condition holds, and else does nothing."""
@@ -149,21 +150,9 @@ class While(Region[WhileParams]):
         if not self.is_pure(params):
             return merge(carried, pick(b.apply_late(self, xs, params), carried), b.apply_early(self, operands, early))
         steps = Local("steps")
-        b.apply(sizing.bind_size, [self._count(b, operands, early)], BindParams(symbol=steps))
+        b.apply(sizing.bind_size, [self._counted(b, operands, early)[-1]], BindParams(symbol=steps))
         counts = {"constants": params.constants, "carries": params.carry_count}
         return b.apply(scan, xs, ScanParams(body=params.body, length=steps.size, reverse=False, index=None, **counts))
-
-    def _count(self, b: Builder, xs: Operands, params: WhileParams) -> Operand:
-        """How many steps a loop takes."""
-
-        def step(inner: Builder, inputs: list[Operand]) -> list[Operand]:
-            return [
-                *inner.inline(params.body, inputs[:-1]),
-                inner.emit(elementwise.add, inputs[-1], Constant(1, INT64)),
-            ]
-
-        operands = [*xs, Constant(0, INT64)]
-        return b.apply(self, operands, replace_params(params, body=build("count", types_of(operands), step)))[-1]
 
     def transpose(self, b: Transposer, xs: Operands, linear: Flags, cts: Tangents, params: WhileParams) -> None:
         raise InvalidValueError(
