@@ -39,7 +39,7 @@ observers: list[Callable[[Error], None]] = []
 
 
 class TracingError(Error, TypeError):
-    """The function does something that a trace cannot record, such as `if` on a traced value."""
+    """The function does something that a trace cannot record, though it would work without one."""
 
 
 class InvalidTypeError(Error, TypeError):

@@ -166,11 +166,11 @@ class Multiplication(Elementwise):
         return [b.emit(scale, ct, xs[1 - n]) if linear[n] and not linear[1 - n] else None for n in (0, 1)]
 
 
-class ByOne(Elementwise):
-    """Division and powers, which do nothing if the second operand is 1."""
+class Division(Elementwise):
+    """A division, which is linear in its dividend."""
 
     def transpose(self, b: Builder, ct: Operand, xs: Operands, linear: Flags) -> list[Addend]:
-        if self is not divide or linear[1]:
+        if linear[1]:
             return [None, None]
         return [b.emit(scale, ct, (1 / Term(b, movement.broadcast_to(b, xs[1], ct.shape))).value), None]
 
@@ -346,11 +346,11 @@ multiply = Multiplication("multiply", ALL)
 product = Multiplication("product", ALL)  # may be fused with an addition, which `multiply` never is
 # Zero where either factor is zero, whatever the other: an unselected branch then adds no NaN to a gradient.
 scale = Multiplication("scale", INEXACT, lambda x, y: np.where((x == 0) | (y == 0), 0, x * y))
-divide = ByOne("divide", INEXACT, lambda x, y, z: 1 / y, lambda x, y, z: -(z * (1 / y)), cost=5)
+divide = Division("divide", INEXACT, lambda x, y, z: 1 / y, lambda x, y, z: -(z * (1 / y)), cost=5)
 floor_divide = Elementwise("floor_divide", NUMBERS, None, None, cost=20)
 remainder = Elementwise("remainder", NUMBERS, _one, lambda x, y, z: -x.floor_divide(y), cost=20)
 fmod = Elementwise("fmod", NUMBERS, _one, lambda x, y, z: (z - x).divide(y).rint(), cost=20)
-power = ByOne(
+power = Elementwise(
     "power",
     ALL_NUMBERS,
     _power_by_base,
