@@ -41,7 +41,9 @@ class Splitter(Builder):
     """Builds two graphs at once: the late one in itself, and the `early` one, whose values the late one may read.
 
     A loop may save about `memory` bytes for the late graph. The whole may be the body of a region, and so `is_nested`.
-    A loop's late part may read again the early values that are `stable`, and if the region `lends` them, any others.
+
+    The late part of a loop can read a constant array again, and need not save what each step read of it. That is free
+    if the array is `stable`. Any other becomes a residual of the enclosing region, which is allowed if that `lends`.
     """
 
     def __init__(self, memory: int, is_nested: bool, lends: bool) -> None:

@@ -13,6 +13,7 @@ from fusetrace.ir.builder import Builder, build, cut, types_of
 from fusetrace.ir.graph import Graph, Operand, Operands
 from fusetrace.ir.ops import indexing, movement, sizing
 from fusetrace.ir.ops.sizing import BindParams
+from fusetrace.ir.regions.carries import LoopParams
 from fusetrace.ir.scopes import Local, locals_in
 from fusetrace.ir.sizes import Size, bounds_of, ceil_div, minimum
 from fusetrace.ir.transforms.residuals import typical
@@ -33,15 +34,15 @@ def block_length(length: Size, residual_bytes: float, carry_bytes: float, memory
     steps = typical(length)
     if steps * residual_bytes <= (half if is_nested else memory) or steps < 4:
         return None
-    best = math.sqrt(steps * carry_bytes / residual_bytes)
+    best = math.sqrt(steps * carry_bytes / residual_bytes)  # the `m` that takes the least memory
+    # It is raised until the saved carries fit in their half of the memory, and a block's residuals fill the cache.
     count = math.ceil(min(max(best, steps * carry_bytes / half, min(half, _CACHED_BYTES) / residual_bytes), steps / 2))
     saves_enough = math.ceil(steps / count) * carry_bytes + count * residual_bytes < 0.8 * steps * residual_bytes
     return count if saves_enough else None
 
 
 def in_blocks(
-    body: Graph,
-    counts: tuple[int, int],
+    loop: LoopParams,
     rows: Local,
     length: Size,
     reverse: bool,
@@ -49,12 +50,15 @@ def in_blocks(
     operands: Operands,
     scan: Callable[[Builder, Operands, Graph, Size, Local], Operands],
 ) -> tuple[Graph, Size, Local]:
-    """The body, the length and the index of the loop over blocks of `steps`, for a scan with the index `rows`.
+    """The body, the length and the index of the loop over blocks of `steps`, for a `loop` with the index `rows`.
 
-    Its `operands` are the constants and the xs, and then the carries and the ys, which are written in place. `counts`
-    has the numbers of the old constants and carries. `scan` emits the inner loop.
+        before    constants, carries, xs      ->  carries, ys
+        after     constants, xs, carries, ys  ->  carries, ys
+
+    Both new loops have the second row as their `operands`. The xs have become constants, of which a step reads one
+    row, and the ys carries, to which it writes one in place. `scan` emits the inner loop.
     """
-    constants, carries = counts
+    body, constants, carries = loop.body, loop.constants, loop.carry_count
     x_count = len(body.params) - constants - carries
     blocks = ceil_div(length, steps)
     block = Local("block", limit=blocks)
@@ -73,8 +77,5 @@ def in_blocks(
         return ends + [b.emit(indexing.update, stack, y, window=at) for stack, y, at in zip(stacks, ys, windows)]
 
     inner = build("step", types_of(operands), one_step)
-    return (
-        build("block", types_of(operands), lambda b, inputs: scan(b, inputs, inner, inner_length, step)),
-        blocks,
-        block,
-    )
+    outer = build("block", types_of(operands), lambda b, inputs: scan(b, inputs, inner, inner_length, step))
+    return outer, blocks, block

@@ -72,7 +72,7 @@ class CustomCall(Region[CustomParams]):
         return results, totals
 
     def split(self, b: Splitter, xs: Operands, linear: Flags, params: CustomParams) -> Operands:
-        """A rule that is being transposed calls a custom function on a tangent, which only its body can say."""
+        """Reached if a user's rule calls a custom function on a tangent. Only the body shows whether that is linear."""
         return b.inline(params.body, xs)
 
     def batch(

@@ -189,6 +189,7 @@ class Scan(Region[ScanParams]):
         return merge(is_late_result, b.apply_late(self, arranged(saved, pick(xs, is_late)), late), early_results)
 
     def _split_in_blocks(self, b: Splitter, xs: Operands, params: ScanParams, steps: int) -> Operands:
+        """The split of the same loop, written as one over blocks of `steps`. See `blocks.py`."""
         given = params.inputs(xs)
         stacks = [Batching(params.length, False).type(y.type) for y in params.outputs(params.body.outputs).ys]
         fixed, carried = given.constants + given.xs, given.carries + [movement.full(b, type, 0) for type in stacks]
@@ -201,11 +202,9 @@ class Scan(Region[ScanParams]):
         def inner(b: Builder, operands: Operands, body: Graph, length: Size, index: Local) -> Operands:
             return b.apply(self, operands, loop(body, length, index))
 
-        rows, counts = params.index or Local("row", limit=params.length), (params.constants, params.carries)
-        outer = loop(
-            *in_blocks(params.body, counts, rows, params.length, params.reverse, steps, fixed + carried, inner)
-        )
-        return self.split(b, fixed + carried, [], outer, is_checkpoint=True)
+        rows, operands = params.index or Local("row", limit=params.length), fixed + carried
+        outer = loop(*in_blocks(params, rows, params.length, params.reverse, steps, operands, inner))
+        return self.split(b, operands, [x in b.late for x in operands], outer, is_checkpoint=True)
 
     def transpose(self, b: Transposer, xs: Operands, linear: Flags, cts: Tangents, params: ScanParams) -> None:
         """A loop that runs the other way.
@@ -301,11 +300,20 @@ def _split_body(
     given, y_count = params.inputs([x in b.late for x in xs]), len(params.body.outputs) - params.carries
     constants = [b.lends or x in b.stable or not x.shape for x in params.inputs(xs).constants]
     stable = (*constants, *[False] * params.carries, *[True] * len(given.xs))
-    finals = range(params.constants, params.constants + params.carries * (b.lends and not is_checkpoint))
+    has_finals = b.lends and not is_checkpoint  # whether the late loop may read the results of the early one
+    finals = range(params.constants, params.constants + params.carries) if has_finals else range(0)
 
     def step(lends: bool, carried: list[bool]) -> tuple[Split, Flags]:
         late, forced = given.constants + carried + given.xs, carried + [False] * y_count
-        within = Enclosure(stable, params.index, is_checkpoint, True, finals, params.reverse, lends)
+        within = Enclosure(
+            stable,
+            counter=params.index,
+            saves_only_params=is_checkpoint,
+            is_loop=True,
+            carries=finals,
+            is_reversed=params.reverse,
+            lends=lends,
+        )
         halves = params.body.recall(split, late, forced, within=within, memory=b.memory)
         return halves, halves.late_outputs
 

@@ -26,7 +26,9 @@ class Carry:
         self.versions: dict[Operand, int] = {param: 0}  # each with the number of writes before it
         self.last = param
         for op in ops:
-            for result, n in in_place_pairs(op).items() if self.last in op.operands else ():
+            if self.last not in op.operands:
+                continue
+            for result, n in in_place_pairs(op).items():
                 if op.operands[n] is self.last:
                     self.writes += [window for window, writes in accesses_by(op, n) if writes]
                     self.last = op.results[result]
@@ -57,7 +59,7 @@ class LastingReads:
         return all(self._lasts(window, carry, carry.versions[version], own) for window in windows)
 
     def _lasts(self, window: Window, carry: Carry, written: int, inner: frozenset[Local]) -> bool:
-        """Whether the rest of this step, which has `written` so often, and all later steps leave `window` alone."""
+        """Whether the rest of this step, after its first `written` writes, and all later steps leave `window` alone."""
         return all(_are_apart(write, window, None, inner) for write in carry.writes[written:]) and all(
             _are_apart(*((write, window) if self.is_reversed else (window, write)), self.index, inner)
             for write in carry.writes
@@ -71,4 +73,5 @@ def _symbols_bound_by(ops: Sequence[Op]) -> set[Local]:
 
 @functools.lru_cache(maxsize=1024)
 def _are_apart(earlier: Window, later: Window, index: Local | None, own: frozenset[Local]) -> bool:
+    """Whether `earlier`, in any step before `index` or with None in the same step, shares nothing with `later`."""
     return are_apart(moved(earlier, in_earlier_step(index, own)), later)

@@ -45,11 +45,11 @@ class Enclosure(NamedTuple):
     """The loop or branch that a graph is the body of."""
 
     stable: tuple[bool, ...]  # the parameters that the backward pass has at no cost
-    counter: Local | None = None
+    counter: Local | None = None  # the loop's index
     saves_only_params: bool = False  # as a checkpoint does
     is_loop: bool = False
-    carries: range = range(0)  # the positions among the parameters of those whose final value it has too
-    is_reversed: bool = False
+    carries: range = range(0)  # the positions among the parameters of the carries whose final value that pass has
+    is_reversed: bool = False  # whether the index counts down
     lends: bool = True  # whether loops within it may count on reading its arrays again
 
 
@@ -62,8 +62,12 @@ def typical(size: Size) -> float:
 class Residuals:
     """What the graph `late` needs of the values that `early` has built.
 
-    `values` are those that pass between the two. Before its own operations, `late` must run the `prologue`. For those
-    among `finals`, which are versions of a carry, the loop's result will do.
+    `early` must give the `values`, and `late` must take them as `params` and run the `prologue` before its own
+    operations. `finals` maps some of the values, which are versions of a carry, to its last version in the step.
+    Those need no stack, since the loop's result will do for them.
+
+    It starts from the values that `late` reads, which are `needed`. A backward sweep over `early` then chooses the
+    operations to repeat, and each of those replaces its results in that set by its operands.
     """
 
     def __init__(
@@ -76,7 +80,8 @@ class Residuals:
         lasting: LastingReads,
     ) -> None:
         self.early, self.within, self.needed = early, within, needed
-        self.symbols = set(free_locals(late)) if early.bound else set()
+        self.symbols = set(free_locals(late)) if early.bound else set()  # the local symbols that `late` needs
+        # The symbols that cannot leave the region, and so cannot be in the shape of a residual.
         self.own = early.bound | ({within.counter} if within and within.counter else set())
         self.stable = set(stable)
         self.cheap: dict[Operand, int] = dict.fromkeys(stable, 0)  # what it costs to compute each from those
@@ -109,7 +114,8 @@ class Residuals:
         if op.primitive is indexing.slice_ and lasting.serves(op.operands[0], [op]):
             self.cheap[op.result] = 0
         elif _is_repeatable(op) and all(x in self.cheap or isinstance(x, Constant) for x in op.operands):
-            cost = sum(self.cheap.get(x, 0) for x in set(op.operands)) + op.primitive.cost * (not op.primitive.is_view)
+            own_cost = 0 if op.primitive.is_view else op.primitive.cost
+            cost = own_cost + sum(self.cheap.get(x, 0) for x in set(op.operands))
             if cost <= _MOST_REPEATED:
                 self.cheap[op.result] = cost
 
@@ -153,6 +159,7 @@ class Residuals:
         return False
 
     def _room(self, x: Operand) -> ArrayType | None:
+        """The type to which `x` is padded to leave the region, or None if that has no bound or is too large."""
         if self.own.isdisjoint(locals_in(x.shape)):
             return x.type
         shape = sizing.padded_shape(x.shape, self.own)
@@ -160,6 +167,7 @@ class Residuals:
         return room if room and typical(room.nbytes) <= _MOST_PADDED else None
 
     def _save(self, x: Operand) -> None:
+        """Make `x` a residual. If it must be padded, the prologue trims it again."""
         assert isinstance(x, Value)
         room = self._room(x) if self.within else x.type
         assert room is not None

@@ -41,9 +41,8 @@ class Split(NamedTuple):
     early: Graph
     late: Graph
     late_outputs: list[bool]
-    finals: dict[
-        int, int
-    ]  # for the residuals that a loop's result can stand for, the position of that among the outputs
+    # Maps the position of each residual that a loop's result can stand for to that of its carry among `early.outputs`.
+    finals: dict[int, int]
 
     @property
     def residuals(self) -> Operands:
@@ -108,13 +107,13 @@ def split(
     # This one still reads early values, which become its first parameters or are recomputed in it.
     open_graph = remove_dead_code(b.finish(graph.name, pick(outputs, flags)))
     read = (*open_graph.outputs, *[x for op in open_graph.ops for x in op.operands])
-    stable = pick(arguments, within.stable) if within else () if is_linear else b.early.params
-    carries = (
-        [(arguments[n], end) for n, end, is_late in zip(within.carries, outputs, flags) if not is_late]
-        if within
-        else []
-    )
-    lasting = LastingReads(carries, b.early.ops, within and within.counter, bool(within and within.is_reversed))
+    if within:
+        stable: Operands = pick(arguments, within.stable)
+        carries = [(arguments[n], end) for n, end, is_late in zip(within.carries, outputs, flags) if not is_late]
+        lasting = LastingReads(carries, b.early.ops, within.counter, within.is_reversed)
+    else:
+        stable = [] if is_linear else b.early.params  # after hoisting, the loop can still read its old constants
+        lasting = LastingReads([], b.early.ops, index=None, is_reversed=False)
     residuals = Residuals(b.early, open_graph, {x for x in read if x not in b.late}, stable, within, lasting)
     whole = Graph(
         graph.name, (*residuals.params, *b.params), (*residuals.prologue, *open_graph.ops), open_graph.outputs
