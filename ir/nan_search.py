@@ -51,7 +51,8 @@ class Search:
     ) -> None:
         self.graph, self.arguments, self.bindings, self.focus = graph, arguments, bindings, focus
         self.numbers: dict[Maker, int] = {}
-        self.faults = [] if focus is None else [Fault(focus), Fault(-1)]  # payload n stands for entry n - 1
+        # Payload n stands for entry n - 1. With a focus, 1 is for its NaNs past `most_faults`, and 2 for all others'.
+        self.faults = [] if focus is None else [Fault(focus), Fault(-1)]
         dtypes = {x.dtype for op in graph.walk() for x in (*op.operands, *op.results) if is_float(x.dtype)}
         self.most_faults = min([_MOST_FAULTS, *[2 ** (float_limits(dtype).nmant - 1) - 1 for dtype in dtypes]])
         # All that a value's infinities may come from. A region's parameter is not listed, and may have any.

@@ -1,8 +1,11 @@
 """Finds the values that are an array of narrower elements, widened: quantized weights, or those in 16 bits.
 
-%1: f32[512,64] = convert(%q, dtype=f32)             `%1` and `%3` are such values. To store either would take
-%2: f32[512,64] = broadcast(%scales, axes=[0])       four times the memory of `%q`, and four times as long to read,
-%3: f32[512,64] = multiply(%1, %2)                   so each reader had better widen the elements for itself.
+    %1: f32[512,64] = convert(%q, dtype=f32)
+    %2: f32[512,64] = broadcast(%scales, axes=[0])
+    %3: f32[512,64] = multiply(%1, %2)
+
+With int8s in `%q`, `%1` and `%3` are such values. To store either would take four times the memory of `%q`, and four
+times as long to read, so each reader had better widen the elements for itself.
 """
 
 from collections.abc import Iterable

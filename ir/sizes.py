@@ -15,6 +15,9 @@ immutable. `==` asks whether two sizes are the same expression, so True is a pro
 The functions here only prove: what they say holds for every value that the symbols can have. Where Python needs an
 answer that has no proof, in `<`, `bool` and `int`, the question goes to the symbols' `Solver`, and without one it
 raises. Only the sizes of a trace in progress have a solver. To ask with no such effect, use `proved_negative`.
+
+The arithmetic and the proofs are one module because each needs the other: `//`, `%` and `minimum` simplify by
+`bounds_of`, which works by adding and multiplying sizes.
 """
 
 from __future__ import annotations

@@ -29,8 +29,8 @@ TRIANGULAR = {
     "solve_unit_upper": (False, True),
 }
 _UNDOING = {"swap_rows": "unswap_rows", "unswap_rows": "swap_rows"}
-# Each of these applies one linear map to every column of its second operand.
 _BANDED = ("solve_banded", "solve_banded_or_nan")
+# Each of these applies one linear map to every column of its second operand.
 _LINEAR_IN_COLUMNS = ("solve", "solve_or_nan", "det_hessian", *TRIANGULAR, *_BANDED)
 # Relative to the largest eigenvalue or singular value, the least gap that a derivative may divide by. It magnifies
 # rounding by `eps / gap`, which these keep below 2% and 1e-5.

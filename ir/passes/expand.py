@@ -27,7 +27,8 @@ _HIDE_ZEROS = (elementwise.exp, elementwise.tanh, elementwise.log, elementwise.s
 
 def inline_calls(graph: Graph) -> Graph:
     """`graph` without transient primitives."""
-    return _without_calls(with_fresh_locals(graph) if has_locals(graph) else graph)  # a replay binds what its call does
+    # A checkpoint's replay binds the same symbols as its call, and inlining puts the two into one scope.
+    return _without_calls(with_fresh_locals(graph) if has_locals(graph) else graph)
 
 
 def _without_calls(graph: Graph) -> Graph:

@@ -48,7 +48,8 @@ class Simplifier(Rewriter):
     def replay(self, op: Op, operands: Operands) -> Operands:
         results = super().replay(op, operands)
         for old, new in zip(op.results, results):
-            self.readers[new] += self._old_readers[old] - (new in operands)
+            # If the operation was simplified to its own operand, that has lost it as a reader.
+            self.readers[new] += self._old_readers[old] - (1 if new in operands else 0)
         return results
 
     def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:

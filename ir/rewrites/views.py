@@ -164,7 +164,7 @@ def regular_scatter(
 
 def _as_window(b: Rewriter, x: Operand, indices: tuple[Operand, ...], axes: Axes) -> Window | None:
     """The window of `x` that scalar indices pick, or one evenly spaced vector of them."""
-    if len(indices[0].shape) > (len(indices) == 1):
+    if indices[0].shape and (len(indices) > 1 or len(indices[0].shape) > 1):
         return None
     window = list(whole(x.shape))
     for axis, index in zip(axes, indices):

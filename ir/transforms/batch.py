@@ -59,10 +59,8 @@ def _lane_by_lane(graph: Graph, how: Batching, batched: Flags, binding: Op) -> G
         raise TracingError(
             "under vmap, random draws cannot stand beside a size that differs between the lanes", binding.source
         )
-    scan, body = (
-        PRIMITIVES["scan"],
-        with_params(graph, pick(graph.params, batched, False) + pick(graph.params, batched)),
-    )
+    scan = PRIMITIVES["scan"]  # by name, since `ir.regions` imports the transforms
+    body = with_params(graph, pick(graph.params, batched, False) + pick(graph.params, batched))
     params = scan.params_type(
         body=body, length=how.size, reverse=False, constants=list(batched).count(False), carries=0
     )

@@ -59,7 +59,7 @@ def widenable_selections(graph: Graph) -> dict[Local, Selection]:
     for op in graph.ops:
         if op.primitive is movement.count:  # any size can be computed from the counts
             continue
-        symbols = selections.keys() & symbols_in(op)
+        symbols = selections.keys() & locals_used_by(op)
         for symbol in symbols:
             selection = selections[symbol]
             if len(symbols) > 1 or not _can_widen(op, selection) or _is_better_compact(op, selection, positions):
@@ -67,7 +67,7 @@ def widenable_selections(graph: Graph) -> dict[Local, Selection]:
     return {symbol: selection for symbol, selection in selections.items() if symbol not in needed}
 
 
-def symbols_in(op: Op) -> set[Local]:
+def locals_used_by(op: Op) -> set[Local]:
     """The local symbols in the parameters of `op` and in the types of its operands."""
     return mentioned_in(op.params) | locals_in(tuple(x.shape for x in op.operands))
 

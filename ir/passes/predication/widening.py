@@ -12,7 +12,7 @@ from fusetrace.ir.ops.elementwise import Term
 from fusetrace.ir.ops.indexing import GatherParams, ScatterParams
 from fusetrace.ir.ops.movement import SizeParams
 from fusetrace.ir.ops.reduction import AccumulateParams, ReduceParams
-from fusetrace.ir.passes.predication.legality import Selection, symbols_in
+from fusetrace.ir.passes.predication.legality import Selection, locals_used_by
 from fusetrace.ir.resize import Resizer
 from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import Atom, Binary, Size, substitute, symbols_of, terms_of
@@ -44,14 +44,14 @@ class _Widener(Builder):
 
     def rewrite(self, op: Op) -> Operands:
         operands = [self.value(x) for x in op.operands]
-        if not (symbols := self.selections.keys() & symbols_in(op)):
+        if not (symbols := self.selections.keys() & locals_used_by(op)):
             return self.apply(op.primitive, operands, op.params)
         selection = self.selections[symbols.pop()]
         if rule := _RULES.get(op.primitive):
             return [rule(self, op, selection, *operands)]
-        return self.unchanged(op, selection, *operands)
+        return self.at_full_length(op, selection, *operands)
 
-    def unchanged(self, op: Op, selection: Selection, *operands: Operand) -> Operands:
+    def at_full_length(self, op: Op, selection: Selection, *operands: Operand) -> Operands:
         """The same operation, with the mask's length in place of the symbol."""
         resizer = Resizer(lambda size: substitute(size, {selection.symbol: selection.length}))
         return self.apply(op.primitive, operands, resizer.params(op.params))
@@ -103,27 +103,29 @@ class _Widener(Builder):
         (old,), params = op.operands, ReduceParams.of(op)
         if selection.symbol.size not in op.result.shape:
             x = self.masked(selection, old, Constant(reduction.identity(params.combine, x.dtype)))
-        return self.unchanged(op, selection, x)[0]
+        return self.at_full_length(op, selection, x)[0]
 
     def accumulate(self, op: Op, selection: Selection, x: Operand) -> Operand:
         (old,), params = op.operands, AccumulateParams.of(op)
         if old.shape[params.axis] == selection.symbol.size:
             x = self.masked(selection, old, _neutral(params.combine, x.dtype))
-        return self.unchanged(op, selection, x)[0]
+        return self.at_full_length(op, selection, x)[0]
 
     def contract(self, op: Op, selection: Selection, *_: Operand) -> Operand:
         """Zeros go in even if the selected axis is not summed, since the derivative of the other operand sums it."""
-        return self.unchanged(op, selection, *[self.masked(selection, x, Constant(0, x.dtype)) for x in op.operands])[0]
+        return self.at_full_length(
+            op, selection, *[self.masked(selection, x, Constant(0, x.dtype)) for x in op.operands]
+        )[0]
 
     def gather(self, op: Op, selection: Selection, x: Operand, *indices: Operand) -> Operand:
         if self.is_identity(x, indices, axes := GatherParams.of(op).axes):
             return movement.move_axis(self, x, axes[0], 0)
-        return self.unchanged(op, selection, x, *indices)[0]
+        return self.at_full_length(op, selection, x, *indices)[0]
 
     def scatter(self, op: Op, selection: Selection, x: Operand, new: Operand, *indices: Operand) -> Operand:
         params, old_new, old_index = ScatterParams.of(op), op.operands[1], op.operands[2]
         if selection.symbol.size not in old_index.shape:
-            return self.unchanged(op, selection, x, new, *indices)[0]
+            return self.at_full_length(op, selection, x, new, *indices)[0]
         if self.is_identity(x, indices, params.axes):
             before = movement.move_axis(self, x, params.axes[0], 0)
             if params.combine is None:
@@ -134,11 +136,11 @@ class _Widener(Builder):
             return movement.move_axis(self, after, 0, params.axes[0])
         if params.combine is not None:
             new = self.masked(selection, old_new, _neutral(params.combine, x.dtype))
-            return self.unchanged(op, selection, x, new, *indices)[0]
+            return self.at_full_length(op, selection, x, new, *indices)[0]
         # What is not selected repeats the last write that is. If there is none, it writes back what it finds.
         new = self.masked(selection, old_new, self.emit(indexing.gather, x, *indices, axes=params.axes))
         axis = old_index.shape.index(selection.symbol.size)
-        return self.unchanged(op, selection, x, *self.repeating_last(selection, axis, new, *indices))[0]
+        return self.at_full_length(op, selection, x, *self.repeating_last(selection, axis, new, *indices))[0]
 
     def repeating_last(self, selection: Selection, axis: int, *xs: Operand) -> Sequence[Operand]:
         """`xs`, with each entry along `axis` that is not selected replaced by the last that is, or by the first."""
