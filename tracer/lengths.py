@@ -7,9 +7,6 @@ unlike a size of the arguments, nothing can be assumed of it. What NumPy would c
     x[:k] @ w       conform(x[:k], (3,), ...)        =>     cast_shape(x[:k], shape=[3])
 """
 
-import weakref
-from collections.abc import Hashable
-
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.graph import Constant, Operand
 from fusetrace.ir.ops import checks, elementwise, indexing, movement, sizing
@@ -27,49 +24,23 @@ _NOT_STRETCHED = (
 )
 
 
-class _Bindings:
-    """The sizes that one trace has bound, by the values that they came from.
-
-    Values are numbered as in common subexpression elimination. So the two `p[i]` of `x[p[i]:] * y[p[i]:]` give one
-    symbol, and the lengths are equal without a check.
-    """
-
-    def __init__(self) -> None:
-        self.sizes: dict[Hashable, Size] = {}
-        self._first: dict[Hashable, Operand] = {}  # the first result of each computation
-        self._same_as: dict[Operand, Operand] = {}
-        self._ops_examined = 0
-
-    def number(self, trace: Trace, x: Operand) -> Hashable:
-        """A key that is equal for values that are computed in the same way."""
-        for op in trace.ops[self._ops_examined :]:
-            if op.primitive.single_result and op.primitive.is_pure(op.params):
-                key = op.primitive, *[self._same_as.get(x, x).key for x in op.operands], *op.params.items()
-                self._same_as[op.result] = self._first.setdefault(key, op.result)
-        self._ops_examined = len(trace.ops)
-        return self._same_as.get(x, x).key
-
-
-_bindings: weakref.WeakKeyDictionary[Trace, _Bindings] = weakref.WeakKeyDictionary()
-
-
 def bound_size(
     value: Operand, name: str, most: Size | None = None, least: float = 0, owner: Trace | None = None
 ) -> Size:
     """`Trace.bind`, but equal values under equal limits give one symbol.
 
+    So the two `p[i]` of `x[p[i]:] * y[p[i]:]` give the same length, and the product needs no check.
     A symbol with no limit still stops at `LARGEST`, as the sizes of arguments do, so that sums of sizes cannot wrap.
     """
     trace = owner or current()
     if most == least:
         return int(least)
-    bindings = _bindings.setdefault(trace, _Bindings())
-    key = bindings.number(trace, value), most, least
-    if key not in bindings.sizes:
+    key = trace.value_numbers.of(value), most, least
+    if key not in trace.bound_sizes:
         if most is None:
             value = trace.emit(elementwise.minimum, value, Constant(LARGEST, INT64))
-        bindings.sizes[key] = trace.bind(value, name, most, least)
-    return bindings.sizes[key]
+        trace.bound_sizes[key] = trace.bind(value, name, most, least)
+    return trace.bound_sizes[key]
 
 
 def require_at_least(size: Size, least: Size, error: type[Exception], message: str) -> None:

@@ -272,7 +272,10 @@ class Trace(Builder):
         self.is_open = False  # whether its function is running
         self.in_numpy = False  # whether one of our NumPy functions is running, and not the user's code
         self._constants: dict[tuple[object, ...], Operand] = {}
-        self._value_numbers = ValueNumbers(self.producers)
+        self.value_numbers = ValueNumbers(self.producers)
+        self.bound_sizes: dict[
+            tuple[int, Size | None, float], Size
+        ] = {}  # by value number and limits; see `lengths.py`
         self._positions: dict[int, Operand] = {}  # by the value number of a mask
 
     def opened(self) -> _Entering:
@@ -315,7 +318,7 @@ class Trace(Builder):
 
     def positions(self, mask: Operand) -> Operand:
         """Where a mask with one axis holds. The length is a new symbol, unless the same mask was used before."""
-        number = self._value_numbers.of(mask)
+        number = self.value_numbers.of(mask)
         if self._positions.get(number) not in self.producers:
             name = f"k{len(self._positions) + 1}" if self._positions else "k"
             count = self.bind(compaction.count_selected(self, mask), name, most=mask.shape[0])
