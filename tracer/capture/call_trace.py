@@ -1,7 +1,6 @@
 """The outermost trace, and the way into its walk for functions that are met in the middle of it."""
 
 import functools
-from types import FunctionType
 from typing import TypeVar
 
 from fusetrace.tracer.capture.guards import Guards
@@ -62,8 +61,8 @@ def captured(obj: T) -> T:
 
 def adopted(function: T) -> T:
     """`captured`, for a function of the user's, which may have come from where no walk goes: a library, say."""
-    found: object = function
-    return captured(function) if type(found) is FunctionType and is_users_function(found) and active() else function
+    is_adopted = is_users_function(function) and active()
+    return captured(function) if is_adopted else function
 
 
 def name_of(function: object) -> str:

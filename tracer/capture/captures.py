@@ -40,14 +40,14 @@ from fusetrace.tracer.capture.namespaces import Namespace, needs_namespace
 from fusetrace.tracer.capture.numbers import Sighting
 from fusetrace.tracer.capture.stand_ins import Reached, Role, StandIns
 from fusetrace.tracer.capture.unread import Unread, is_large
-from fusetrace.tracer.capture.walk import ATOMS, Walk, is_users_function
+from fusetrace.tracer.capture.walk import Walk, is_users_function
 from fusetrace.tracer.numpy.array_likes import is_array_like, is_more_than_an_array
 from fusetrace.tracer.numpy.creation import MAKERS, route_calls_on, stand_in
 from fusetrace.tracer.process import ABSENT
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trees.containers import DICTS, INSTANCES, LISTS, TUPLES, Entries, Kind, Registered, slots_of
 from fusetrace.tracer.trees.float_marks import is_marked, marked
-from fusetrace.tracer.trees.statics import KEYED
+from fusetrace.tracer.trees.statics import ATOMS, KEYED
 from fusetrace.tracer.trees.structure import is_on_device
 
 T = TypeVar("T")

@@ -17,6 +17,7 @@ import importlib
 import inspect
 import operator
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
@@ -27,12 +28,13 @@ from fusetrace.tracer.bytecode.instructions import bytecode_of
 from fusetrace.tracer.capture.generators import Generators, is_generator
 from fusetrace.tracer.capture.opaque import STATELESS, Opaque, Opaques, is_third_party
 from fusetrace.tracer.capture.originals import as_key, has_stand_ins, key_text, stand_ins_in, with_plain_numbers
-from fusetrace.tracer.capture.snapshots import is_output, package_and_name, source_of
-from fusetrace.tracer.capture.walk import ATOMS, is_users_function
+from fusetrace.tracer.capture.snapshots import is_output
+from fusetrace.tracer.capture.walk import is_users_function
 from fusetrace.tracer.numpy import creation
 from fusetrace.tracer.sources import package_of, user_frame, user_source
 from fusetrace.tracer.trace import Snapshot
 from fusetrace.tracer.trees.containers import DICTS, is_users
+from fusetrace.tracer.trees.statics import ATOMS
 
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., object]
@@ -40,6 +42,15 @@ Function: TypeAlias = Callable[..., object]
 ONLY_PASSES_CALLS_ON = True  # which `refusals/libraries.py` looks for
 _METHODS = (MethodType, BuiltinFunctionType, MethodWrapperType)
 _OF_GLOBAL_GENERATOR = ("seed", "ranf", "sample")  # the functions of `np.random` that are not its bound methods
+# By package and name, the functions of Python and of the array libraries that read the world outside the program.
+_WORLD = re.compile(
+    r"(time|os|posix|genericpath|glob|uuid|secrets|socket|subprocess|getpass|urllib|shelve|_?sqlite3)\.(?!fspath)\w+"
+    r"|_?io\.open|builtins\.input|posixpath\.(expand\w+|abspath)|datetime\.(now|utcnow|today)|_?decimal\.getcontext"
+    r"|pathlib\.(read_\w+|open|exists|is_file|is_dir|stat|iterdir|r?glob|cwd)"
+    r"|numpy\.(load|loadtxt|genfromtxt|fromfile|memmap)|scipy\.(loadmat|mmread|load_npz)|pandas\.read_\w+"
+)
+# And those that make a generator, which takes entropy from the system unless it is given a seed.
+_SEEDED = re.compile(r"numpy\.(SeedSequence|PCG64\w*|MT19937|Philox|SFC64)|random\.\w*Random")
 
 
 def with_sharing(make: Callable[[], T]) -> tuple[T, bool]:
@@ -69,14 +80,14 @@ class LibraryCalls:
     def _watch_for(self, function: object) -> Function | None:
         kind = type(function)
         if opaque := self.opaques.by_id.get(id(function)):
-            is_object = callable(function) and not (isinstance(function, type) or _is_users(kind.__call__))
+            is_object = callable(function) and not (isinstance(function, type) or is_users_function(kind.__call__))
             return functools.partial(self._of_opaque, opaque, "") if is_object else None
         if not (kind in (FunctionType, type, *_METHODS) or inspect.isroutine(function)):
             return None
         owner = getattr(function, "__self__", None) if issubclass(kind, _METHODS) else None
-        if isinstance(owner, Tracer) or (isinstance(function, MethodType) and _is_users(function.__func__)):
+        if isinstance(owner, Tracer) or (isinstance(function, MethodType) and is_users_function(function.__func__)):
             return None
-        package, name = package_and_name(function)
+        package, name = _package_and_name(function)
         if getattr(function, "__module__", None) == creation.__name__:
             package = "numpy"
         if name == "rvs":
@@ -87,8 +98,8 @@ class LibraryCalls:
             return self.generators.make
         if function is os.getenv or function is importlib.import_module:
             return self._getenv if function is os.getenv else lambda _, *args, **kw: self.import_module(*args, **kw)
-        if source := source_of(package, name):
-            return functools.partial(self._of_world if source == "world" else self._of_seeded, f"{package}.{name}()")
+        if impurity := _impurity(package, name):
+            return functools.partial(self._of_world if impurity == "world" else self._of_seeded, f"{package}.{name}()")
         if (opaque := self.opaques.by_id.get(id(owner))) and not isinstance(owner, ModuleType | type):
             is_stateless = package_of(type(owner).__module__) in STATELESS
             return None if is_stateless else functools.partial(self._of_opaque, opaque, name)
@@ -168,8 +179,19 @@ class _Default(enum.Enum):
     MISSING = enum.auto()  # which no table holds, and which a guard can compare
 
 
-def _is_users(function: object) -> bool:
-    return type(function) is FunctionType and is_users_function(function)
+def _package_and_name(function: object) -> tuple[str, str]:
+    """Where a function or a class comes from. A method that is written in C has only its owner to tell that."""
+    owner = getattr(function, "__self__", None)
+    module = getattr(function, "__module__", None) or (owner if isinstance(owner, type) else type(owner)).__module__
+    return package_of(module), getattr(function, "__name__", "")
+
+
+@functools.cache
+def _impurity(package: str, name: str) -> Literal["world", "seeded"] | None:
+    """Which of `_WORLD` and `_SEEDED` lists a function, if either does."""
+    if _WORLD.fullmatch(f"{package}.{name}"):
+        return "world"
+    return "seeded" if _SEEDED.fullmatch(f"{package}.{name}") else None
 
 
 def _is_result_used() -> bool:

@@ -27,14 +27,13 @@ from fusetrace.tracer.capture.inputs import is_foreign_array
 from fusetrace.tracer.capture.originals import as_key, has_stand_ins, key_text
 from fusetrace.tracer.capture.rebinding import SETTER, Rebinding
 from fusetrace.tracer.capture.snapshots import is_output
-from fusetrace.tracer.capture.walk import ATOMS
 from fusetrace.tracer.numpy.creation import MAKERS, stand_in
 from fusetrace.tracer.numpy.dispatch import has_tracers
 from fusetrace.tracer.process import ABSENT, on_exit
 from fusetrace.tracer.sources import is_standard, package_of, user_source
 from fusetrace.tracer.trace import MergeError, Snapshot, current
 from fusetrace.tracer.trees.containers import DICTS, INSTANCES, Kind, is_pure_python
-from fusetrace.tracer.trees.statics import KEYED
+from fusetrace.tracer.trees.statics import ATOMS, KEYED
 
 # The modules, classes and methods of these hold no settings worth a snapshot. Of Python's own, a few modules do.
 STATELESS = frozenset(["numpy", "scipy", "numba", "jax", "jaxlib", "fusetrace", "logging"])

@@ -5,11 +5,11 @@ from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 from fusetrace.ir.errors import TracingError
-from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.array import Tracer, in_form
 from fusetrace.tracer.capture.callables import CELLS, CLASSES, MODULES, any_kind_of
 from fusetrace.tracer.capture.captures import Captures
-from fusetrace.tracer.capture.walk import ATOMS
 from fusetrace.tracer.refusals.log import forgive
+from fusetrace.tracer.trees.statics import ATOMS
 
 T = TypeVar("T")
 
@@ -88,4 +88,4 @@ def with_plain_numbers(obj: object) -> object:
     except TracingError as error:
         forgive(error)
         return obj
-    return value.item() if obj.form == "python" else value[()]
+    return in_form(value, obj.form)

@@ -13,8 +13,9 @@ from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.bytecode.names import Names
 from fusetrace.tracer.capture.callables import CLASSES, NAMESPACES, SETS, any_kind_of
 from fusetrace.tracer.capture.namespaces import Namespace, present
-from fusetrace.tracer.capture.walk import ATOMS, Walk
+from fusetrace.tracer.capture.walk import Walk
 from fusetrace.tracer.trees.containers import INSTANCES, Entries, Kind
+from fusetrace.tracer.trees.statics import ATOMS
 
 
 class Record(NamedTuple):

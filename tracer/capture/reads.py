@@ -36,12 +36,11 @@ from fusetrace.tracer.capture.opaque import Opaque, Opaques, Reader, is_value
 from fusetrace.tracer.capture.originals import OBJECT_KEY, as_key, has_stand_ins, key_text
 from fusetrace.tracer.capture.reach import reach
 from fusetrace.tracer.capture.stand_ins import Reached, Role
-from fusetrace.tracer.capture.walk import ATOMS
 from fusetrace.tracer.numpy.creation import has_rule, stand_in
 from fusetrace.tracer.process import ABSENT, hide_overrides, scoped
 from fusetrace.tracer.sources import user_frame, user_source
 from fusetrace.tracer.trace import active, restore_active_on_exit, suspended
-from fusetrace.tracer.trees.statics import KEYED
+from fusetrace.tracer.trees.statics import ATOMS, KEYED
 from fusetrace.tracer.trees.unopened import Access, Unopened
 
 T = TypeVar("T")

@@ -10,26 +10,14 @@ Reading a clock or an iterator again would change it, or give another answer eac
 | kept | a traced array that went where the program cannot put each call's value | the same |
 """
 
-import functools
 import io
-import re
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Literal
 
 from fusetrace.ir.errors import Source
-from fusetrace.tracer.sources import package_of
 from fusetrace.tracer.trace import Findings, Snapshot
 
-# By package and name, the functions of Python and of the array libraries that read the world outside the program.
-_WORLD = re.compile(
-    r"(time|os|posix|genericpath|glob|uuid|secrets|socket|subprocess|getpass|urllib|shelve|_?sqlite3)\.(?!fspath)\w+"
-    r"|_?io\.open|builtins\.input|posixpath\.(expand\w+|abspath)|datetime\.(now|utcnow|today)|_?decimal\.getcontext"
-    r"|pathlib\.(read_\w+|open|exists|is_file|is_dir|stat|iterdir|r?glob|cwd)"
-    r"|numpy\.(load|loadtxt|genfromtxt|fromfile|memmap)|scipy\.(loadmat|mmread|load_npz)|pandas\.read_\w+"
-)
-_SEEDED = re.compile(r"numpy\.(SeedSequence|PCG64\w*|MT19937|Philox|SFC64)|random\.\w*Random")
 _WARNINGS = {
     "mutable": "{} is read only while the function is traced, so later calls reuse what it gave then. "
     "Read it outside the compiled function, and pass the value as an argument.",
@@ -38,18 +26,6 @@ _WARNINGS = {
     "kept": "{} is given a traced array, which has no value outside its trace. Return the array, or use ft.callback.",
 }
 _shown: dict[str | tuple[str, type[Warning], int], int] = {}  # for Python's rule of one warning for each place
-
-
-@functools.cache
-def source_of(package: str, name: str) -> Literal["world", "seeded"] | None:
-    """Whether a function reads the outside world, or makes a generator that does so unless it is given a seed."""
-    return (
-        "world"
-        if _WORLD.fullmatch(f"{package}.{name}")
-        else "seeded"
-        if _SEEDED.fullmatch(f"{package}.{name}")
-        else None
-    )
 
 
 def is_output(obj: object) -> bool:
@@ -68,10 +44,3 @@ def warn_of(snapshot: Snapshot) -> None:
     file, line = snapshot.source or ("<unknown>", 0)
     text = _WARNINGS[snapshot.kind].format(f"`{snapshot.origin}`")
     warnings.warn_explicit(f"{text}\n{Source(file, line).excerpt()}", UserWarning, file, line, registry=_shown)
-
-
-def package_and_name(function: object) -> tuple[str, str]:
-    """Where a function or a class comes from. A method that is written in C has only its owner to tell that."""
-    owner = getattr(function, "__self__", None)
-    module = getattr(function, "__module__", None) or (owner if isinstance(owner, type) else type(owner)).__module__
-    return package_of(module), getattr(function, "__name__", "")

@@ -153,4 +153,4 @@ class StandIns:
 
 
 def _needs_conversion(member: object) -> TypeGuard[FunctionType]:
-    return type(member) is FunctionType and is_users_function(member) and bytecode_of(member.__code__).calls_or_jumps
+    return is_users_function(member) and bytecode_of(member.__code__).calls_or_jumps

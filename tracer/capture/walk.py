@@ -11,15 +11,13 @@ What happens at each object is up to a subclass: `Captures` guards it and may re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from types import FunctionType
-from typing import Generic, TypeVar
+from typing import Generic, TypeGuard, TypeVar
 
 from fusetrace.tracer.bytecode.names import Names, names_in
 from fusetrace.tracer.capture.callables import CLASSES, MODULES
 from fusetrace.tracer.trees.containers import DICTS, INSTANCES, LISTS, TUPLES, Kind, Registered, is_users
 
 Node = TypeVar("Node")  # an object, with whatever a subclass keeps about it
-
-ATOMS = frozenset([type(None), bool, int, float, str, bytes])  # the types that lead nowhere
 
 
 class Walk(ABC, Generic[Node]):
@@ -76,6 +74,6 @@ class Walk(ABC, Generic[Node]):
         """Visit a class that no code names: that of an instance, or a base."""
 
 
-def is_users_function(function: FunctionType) -> bool:
-    """Whether a function's code is the user's. Its `__module__` would not tell, since decorators copy that."""
-    return is_users(function.__globals__.get("__name__"))
+def is_users_function(obj: object) -> TypeGuard[FunctionType]:
+    """Whether `obj` is a function with the user's code. Its `__module__` would not tell, since decorators copy that."""
+    return type(obj) is FunctionType and is_users(obj.__globals__.get("__name__"))

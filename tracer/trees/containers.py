@@ -13,6 +13,7 @@ import numpy as np
 from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.tracer.sources import is_library, is_standard, package_of
 from fusetrace.tracer.trace import active
+from fusetrace.tracer.trees.statics import ATOMS
 from fusetrace.tracer.trees.unopened import Unopened, need
 
 Entries: TypeAlias = dict[Any, Any]  # what the keys and values are depends on the kind
@@ -192,13 +193,13 @@ _PLAIN_STANDARD_CLASSES = {
     *[("collections", name) for name in ("UserDict", "UserList", "ChainMap")],
 }
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE, which every class that is written in Python has
-_ATOMS = frozenset([int, float, bool, str, bytes, type(None), np.ndarray])
+_LEAF_TYPES = ATOMS | {np.ndarray}
 
 
 def kind_of(obj: object) -> Kind | None:
     """The kind of container that `obj` is, if it is one."""
     cls = type(obj)
-    if cls in _ATOMS or cls in KINDS:
+    if cls in _LEAF_TYPES or cls in KINDS:
         return KINDS.get(cls)
     if type(obj) is Unopened:
         return kind_of(need(obj))

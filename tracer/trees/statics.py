@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 import numpy as np
 
+ATOMS = frozenset([type(None), bool, int, float, str, bytes])  # immutable, and lead to no other object
 # Equality does not tell all of these apart, or they can change; their keys do, and cannot.
 KEYED = (complex, np.ndarray, np.generic, slice, range, bytearray, decimal.Decimal, MappingProxyType)
 

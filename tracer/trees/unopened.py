@@ -15,6 +15,8 @@ import operator
 from collections.abc import Callable, Collection
 from typing import NamedTuple, cast
 
+from fusetrace.tracer.trees.statics import ATOMS
+
 _MOST_READS = 256  # a function that makes more is reading the whole
 _WHOLE_USES = (
     *("iter", "reversed", "setitem", "delitem", "setattr", "delattr", "hash", "repr", "str", "format", "call"),
@@ -105,4 +107,4 @@ def _read(container: Unopened, read: Callable[..., object], key: object, label: 
 
 
 def _is_plain(key: object) -> bool:
-    return all(map(_is_plain, key)) if type(key) is tuple else type(key) in (str, int, bool, float, bytes, type(None))
+    return all(map(_is_plain, key)) if type(key) is tuple else type(key) in ATOMS
