@@ -80,15 +80,15 @@ def trace_call(
     - `device_view`: lets arrays on a GPU stay there; see `Inputs`.
     - `skips_unread`: leaves out the attributes and the large containers' entries that the function does not read.
     - `lessons`: those of the function's earlier traces, to which this one's are added.
-    - `run_partly`: gets the checks that the function made before it came to an exception, which may fail first.
+    - `run_partly`: if the function raises, this is given the trace so far to run. An earlier check, such as that of an
+      index, may fail there, and Python would have raised that error instead.
     - `commits`: a check that fails leaves the arguments as Python would.
     - `is_exported`: the graph is for a file or a library.
     """
-
     restore_getattr()
     lessons = lessons or Lessons()
     numbers = lessons.numbers
-    begun: dict[CallTrace, Traced] = {}
+    begun: dict[CallTrace, Traced] = {}  # for `run_partly`
 
     def record(trace: CallTrace) -> Traced:
         trace.sizes, trace.maps = sizes, maps
@@ -130,7 +130,8 @@ def trace_call(
                     run_partly(begun[trace])
                 raise
         undo_the_rest(trace.captures)
-        sizes = sizes and sizes.anew()
+        if sizes:
+            sizes.reset()
     numbers.needed |= numbers.changing - guesses.settings.changing
     forget_unread(traced, trace)
     numbers.remember(trace.captures.sighting())
@@ -145,7 +146,7 @@ def trace_call(
 
 
 def _report_snapshots(traced: Traced, trace: CallTrace) -> None:
-    """List them for `summary()`, and warn once of each that may go stale."""
+    """List the snapshots for `summary()`, and warn once of each that may go stale."""
     lessons = trace.captures.lessons
     trace.captures.note_snapshots()
     traced.snapshots = sorted(trace.findings.snapshots, key=lambda x: x.source or ("", 0))
@@ -183,9 +184,12 @@ def _home_packages(function: object) -> frozenset[str]:
 
 
 def _call(
-    trace: CallTrace, function: Callable[..., object], static: Collection[int | str], has_plain_lists: bool
+    trace: CallTrace, function: Callable[..., object], static: Collection[int | str], expands_lists: bool
 ) -> tuple[object, list[Rebinding]]:
-    """Run `function` on stand-ins for the call's arguments. Gives its result, and the assignments that it made."""
+    """Run `function` on stand-ins for the call's arguments. Gives its result, and the assignments that it made.
+
+    If it `expands_lists`, a list in the result whose length comes from data must become a plain one.
+    """
     captures, args, kwargs = trace.captures, trace.guards.args, trace.guards.kwargs
 
     def visit_call() -> list[Reached]:
@@ -207,7 +211,7 @@ def _call(
     if captures.failure:
         raise captures.failure
     speculation.check_copies(trace)
-    if has_plain_lists:
+    if expands_lists:
         expand_all(result)
     return result, [*collect_rebindings(captures), *captures.opaques.rebindings()]
 

@@ -55,9 +55,9 @@ class Guesses:
         )
 
     def _open(self, paths: Sequence[str]) -> bool:
-        opened = self.lessons.opened
-        if paths:  # opening all spares a function with many such containers a trace for each
-            opened.update(paths if len(opened) < _MOST_OPENINGS else [""])
+        if paths and len(self.lessons.opened) >= _MOST_OPENINGS:
+            self.lessons.opens_all = True  # which spares a function with many such containers a trace for each
+        self.lessons.opened.update(paths)
         return bool(paths)
 
     def _read_logs(self, trace: CallTrace) -> bool:
@@ -71,7 +71,11 @@ class Guesses:
         return has_met
 
     def _spared(self, trace: CallTrace) -> set[str]:
-        """The numbers that only later traces take as constants. This one has guards on their values."""
+        """The changing numbers whose values were read, if a library's object has been given any.
+
+        Tracing again would repeat that call, and advance a progress bar twice, say. So this trace stays, with guards on
+        those values, and only later traces take the numbers as constants.
+        """
         if not trace.captures.library_calls.has_given_numbers:
             return set()
         paths = {x.place.path for x in trace.inputs.changing if x.is_revealed}

@@ -1,4 +1,6 @@
-"""Leads the calls of SciPy and of `np.polynomial` to our rules. Those hand nothing over, so it is caught on the way in.
+"""Leads the calls of SciPy and of `np.polynomial` to our rules.
+
+Unlike NumPy's own functions, these never dispatch on the types of their arguments. So a call is caught on its way in:
 
 | The call | Is caught |
 |---|---|
@@ -114,8 +116,9 @@ def meet(obj: object) -> None:
             with suspended(), postponing_forks:
                 switch = load(library)
             switch.hold()
-            for (owner, name), method in LIBRARIES[library].methods.items() if library in LIBRARIES else ():
-                Override.install(owner, name, method)
+            if library in LIBRARIES:
+                for (owner, name), method in LIBRARIES[library].methods.items():
+                    Override.install(owner, name, method)
 
 
 @functools.cache

@@ -79,12 +79,11 @@ class Sizes:
         self._examples: dict[Symbol, int | None] = {}
         self._is_closed = False
 
-    def anew(self) -> "Sizes":
-        """A solver for another trace of the same call. Callers hold on to this one, so it is this one, emptied."""
+    def reset(self) -> None:
+        """Forget all symbols and assumptions, for another trace of the same call. Callers hold on to this object."""
         given = self.given
         self.__init__(self.every_axis, self.may_freeze)  # type: ignore[misc]
         self.given = given
-        return self
 
     def shape_of(self, name: str, obj: object, example: tuple[int, ...]) -> Shape:
         """The shape of an argument."""

@@ -143,7 +143,7 @@ class Settings(NamedTuple):
     is_interpreted: bool = False  # whether this is a transform without `jit`, which is never compiled
     may_run_on_gpu: bool = False
     is_exported: bool = False  # to a file or a library, which has none of the caller's objects
-    defers_masks: bool = False  # whether a mask that could be evaluated is left to the program; see `trace_call`
+    defers_masks: bool = False  # whether a mask that could be evaluated is left to the program; see `guesses.py`
     unrolls: Mapping[Source, str] = MappingProxyType({})  # the loops that must not be rolled, and why; likewise
     expects_proxies: bool = False  # whether the front end watches for its proxies from the start
     changing: frozenset[str] = frozenset()  # the paths of the numbers to trace; see `capture/numbers.py`

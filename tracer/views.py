@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from typing import TypeAlias
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from fusetrace.ir.varying import sizes_in
 from fusetrace.tracer.lengths import broadcast
 from fusetrace.tracer.sizes import surely_at_least
 from fusetrace.tracer.trace import current
+
+Index: TypeAlias = Callable[[], Operand]  # reads a traced integer in the current trace
 
 
 class View:
@@ -279,7 +282,7 @@ class Picked(View):
     """Indexing by traced integers, which the functions in `indices` read."""
 
     axes: tuple[int, ...]
-    indices: tuple[Callable[[], Operand], ...]
+    indices: tuple[Index, ...]
     is_fixed = False
 
     def result(self, of: ArrayType) -> ArrayType:
@@ -308,9 +311,6 @@ class Picked(View):
         shifted = {spans[a][0]: functools.partial(_within, spans[a][1], x) for a, x in zip(self.axes, self.indices)}
         picked, window = _positions_picked(last.window, shifted)
         return [picked, *([Sliced(window)] if window else [])]
-
-
-Index = Callable[[], Operand]
 
 
 def _picked(indices: Mapping[int, Index]) -> Picked:

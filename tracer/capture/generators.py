@@ -76,7 +76,7 @@ def _call(stream: Stream, name: str, /, *args: object, **kwargs: object) -> obje
 
 
 class Generators:
-    """Those of one traced call."""
+    """The generators that one traced call has met, each with the `Stream` that records its draws."""
 
     def __init__(self, captures: Captures, visit_root: Callable[[Place], object]) -> None:
         self.captures, self.visit_root = captures, visit_root

@@ -15,10 +15,11 @@ class Lessons:
     # The globals that led to numbers, with their modules. Reading them first shows whether a number has changed.
     numbered: dict[tuple[int, str], dict[str, object]] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)  # the large containers that are needed whole
+    opens_all: bool = False  # whether every large container is taken to be so
     copied: set[str] = field(default_factory=set)  # the containers that changed during a trace, by whichever thread
     no_logs: set[str] = field(default_factory=set)  # names that seemed only added to, until later code read them
     warned: set[Snapshot] = field(default_factory=set)
 
     def is_opened(self, path: str) -> bool:
-        """Whether the container at `path` is needed whole, or lies within one that is. "" stands for all paths."""
-        return "" in self.opened or any(path == x or path.startswith((f"{x}.", f"{x}[")) for x in self.opened)
+        """Whether the container at `path` is needed whole, or lies within one that is."""
+        return self.opens_all or any(path == x or path.startswith((f"{x}.", f"{x}[")) for x in self.opened)

@@ -61,7 +61,10 @@ def with_sharing(make: Callable[[], T]) -> tuple[T, bool]:
 
 
 class LibraryCalls:
-    """Those of one traced call."""
+    """Wraps the library functions that one traced call uses.
+
+    `_watch_for` picks a watcher, such as `_of_world`, which gets the function and then the arguments of each call.
+    """
 
     def __init__(self, opaques: Opaques, generators: Generators, import_module: Function) -> None:
         self.opaques, self.generators, self.import_module = opaques, generators, import_module
@@ -140,8 +143,8 @@ class LibraryCalls:
     def _of_opaque(self, opaque: Opaque, name: str, function: Function, /, *args: object, **kwargs: object) -> object:
         obj, origin = opaque.place.obj, f"{opaque.place.path}{name and '.'}{name}()"
         opaque.read.add(name)
-        if isinstance(obj, contextvars.ContextVar) and (name != "get" or opaque.settings):
-            opaque.settings += {"set": 1, "reset": -1}.get(name, 0)  # meanwhile, `get` gives the function's own value
+        if isinstance(obj, contextvars.ContextVar) and (name != "get" or opaque.open_sets):
+            opaque.open_sets += {"set": 1, "reset": -1}.get(name, 0)  # meanwhile, `get` gives the function's own value
             return function(*args, **kwargs)
         if name == "get" and isinstance(obj, Mapping | contextvars.ContextVar) and not kwargs:
             return self._get(opaque, *args)
@@ -164,14 +167,11 @@ class LibraryCalls:
         result, is_shared = with_sharing(lambda: function(*args, **kwargs))
         is_data = not (result is None or callable(result) or hasattr(type(result), "__enter__"))
         if is_data and not has_stand_ins((args, kwargs, result), self.captures) and _is_result_used():
-            is_kept = (
-                is_shared and type(result) not in ATOMS and not any(result is x for x in (*args, *kwargs.values()))
-            )
+            given = (*args, *kwargs.values())
+            is_kept = is_shared and type(result) not in ATOMS and not any(result is x for x in given)
             is_mutable = is_kept and type(result).__hash__ in (None, object.__hash__)
-            has_state = ".get" in origin or any(
-                id(x) in self.opaques.by_id and not callable(x) for x in (*args, *kwargs.values())
-            )
-            self._note(origin, "mutable" if is_mutable or has_state or not (args or kwargs) else "constant")
+            has_state = ".get" in origin or any(id(x) in self.opaques.by_id and not callable(x) for x in given)
+            self._note(origin, "mutable" if is_mutable or has_state or not given else "constant")
         return result
 
 

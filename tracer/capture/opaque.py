@@ -56,7 +56,7 @@ class Opaque:
     place: Place  # where guards find it, whichever way it was reached
     attributes: dict[str, object]  # as they were at first
     read: set[str] = field(default_factory=set)  # the names of its attributes, and "[]" for any entry
-    settings: int = 0  # of a context variable: how many more times it has been set than reset
+    open_sets: int = 0  # of a context variable: how many more times it has been set than reset
     assigned: dict[tuple[Kind, Hashable], object] = field(default_factory=dict)
 
 
@@ -75,14 +75,13 @@ def is_third_party(module: object) -> bool:
 
 
 class Opaques:
-    """The opaque objects that one call has come upon."""
+    """The opaque objects that one call has come upon. `follow` and `as_loaded` are methods of `Reads`."""
 
     def __init__(self, captures: Captures, follow: Follow, as_loaded: Callable[[object], object]) -> None:
         self.captures, self.guards, self.follow, self.as_loaded = captures, captures.guards, follow, as_loaded
         self.by_id: dict[int, Opaque] = {}
-        self._arrivals: list[
-            tuple[Place, Source | None, dict[str, object]]
-        ] = []  # each path to one, and its attributes
+        # Each path that has led to one, with the line that took it and the object's attributes at that time.
+        self._arrivals: list[tuple[Place, Source | None, dict[str, object]]] = []
 
     def add(self, place: Place, is_fresh: bool = False) -> None:
         """Take in an object. One that `is_fresh` is made anew by each read, so its identity is not guarded."""
@@ -137,9 +136,8 @@ class Opaques:
         if isinstance(obj, ModuleType) and not is_third_party(obj.__name__):
             is_state = name in _STATE_OF_MODULES.get(obj.__name__, ())
         else:  # a method is no state, but what a call of it gives may be
-            is_state = name in opaque.attributes or not callable(
-                getattr(obj if type(obj) is type else type(obj), name, None)
-            )
+            cls = obj if type(obj) is type else type(obj)
+            is_state = name in opaque.attributes or not callable(getattr(cls, name, None))
         value = self.follow(opaque.place, operator.attrgetter(name), path) if is_state else getattr(obj, name)
         return stand_in(value) if id(value) in MAKERS else self.as_loaded(value)
 

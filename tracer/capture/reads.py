@@ -21,7 +21,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from fusetrace.ir.errors import NestingError
-from fusetrace.ir.foreign.generator_states import kind_of
+from fusetrace.ir.foreign import generator_states
 from fusetrace.tracer import routing
 from fusetrace.tracer.bytecode.instructions import running
 from fusetrace.tracer.capture.callables import CLASSES, FUNCTIONS, MODULES, NAMESPACES, any_kind_of
@@ -60,9 +60,7 @@ class Reads(Captures):
         self.pinned: set[int] = set()  # the registers of objects that were found by their identity, and not by a path
         self.unopened: list[str] = []  # the paths of the large containers that have stand-ins
         self.wanted_whole: list[str] = []  # and of those among them that the function turned out to need
-        self.generators = Generators(
-            self, lambda place: self.walk(lambda: [self.visit(Reached(place, Role.CAPTURED, ""))])[0]
-        )
+        self.generators = Generators(self, self._visit_root)
         self.opaques = Opaques(self, self.follow, self._as_loaded)
         self.library_calls = LibraryCalls(self.opaques, self.generators, self._import_module)
         self._thread = threading.get_ident()
@@ -89,6 +87,9 @@ class Reads(Captures):
         finally:
             self.is_walking = was_walking
 
+    def _visit_root(self, place: Place) -> object:
+        return self.walk(lambda: [self.visit(Reached(place, Role.CAPTURED, ""))])[0]
+
     def capture(self, obj: T, path: str) -> T:
         """What the trace should use in place of `obj`, which is the same object in every call."""
         if self.is_made_here(obj):
@@ -103,13 +104,10 @@ class Reads(Captures):
         return cast(T, found)  # a stand-in passes for its original
 
     def visit(self, node: Reached) -> Reached:
-        self.generators.unseen.notice(node.place.obj)
-        routing.meet(node.place.obj)
-        if (
-            kind_of(node.place.obj)
-            and id(node.place.obj) not in self.reached
-            and id(node.place.obj) not in self.generators.streams
-        ):
+        obj = node.place.obj
+        self.generators.unseen.notice(obj)
+        routing.meet(obj)
+        if generator_states.kind_of(obj) and id(obj) not in self.reached and id(obj) not in self.generators.streams:
             self.generators.arrive(node)
             return node
         return super().visit(node)
@@ -130,6 +128,7 @@ class Reads(Captures):
             namespace.close()
 
     def _is_own_read(self) -> bool:
+        """Whether the traced code is the one that reads, as opposed to the walk, another thread or a later caller."""
         return not self.is_walking and (trace := active()) is not None and trace.root is self.inputs.trace
 
     # Globals
@@ -183,6 +182,7 @@ class Reads(Captures):
         return scope.entries[name].seen if name in scope.entries else ABSENT
 
     def _depends_on_load(self, obj: object) -> bool:
+        """Whether `_as_loaded` may replace `obj`. A `Namespace` does not keep such a global, and so sees each load."""
         return has_rule(obj) or id(obj) in self.opaques.by_id or self.library_calls.is_watched(obj)
 
     def _as_loaded(self, obj: object, name: str | None = None) -> object:
@@ -197,11 +197,9 @@ class Reads(Captures):
         if not load.name.startswith("LOAD_") or name not in (None, load.argument):
             return obj
         if bytecode.is_called(index):
-            return (
-                stand_in(obj, only_traced=not routing.is_routed(obj))
-                if has_rule(obj)
-                else self.library_calls.watched(obj)
-            )
+            if has_rule(obj):
+                return stand_in(obj, only_traced=not routing.is_routed(obj))
+            return self.library_calls.watched(obj)
         user = next((x.name for x in after if x.name != "COPY"), "")  # which `obj.count += 1` makes
         return self.opaques.reader(obj) if user in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") else obj
 
@@ -301,9 +299,8 @@ class Reads(Captures):
         elif is_generator(obj):
             self.generators.unseen.add(obj, node.place.path)
         else:
-            if type(obj).__module__.startswith(
-                "numpy.random"
-            ):  # a bit generator, which a `Generator` may be put around
+            # A bit generator, which a `Generator` may be put around.
+            if type(obj).__module__.startswith("numpy.random"):
                 self.reached[id(obj)] = node
             self.opaques.add(node.place)
 
@@ -356,7 +353,7 @@ class Reads(Captures):
         self.guards.forget([*self.unread.rows(self.attributes), *self.unneeded, *absent], [*needed, *self.pinned])
 
     def note_snapshots(self) -> None:
-        """Add those to the findings that show only once the function has run."""
+        """Add to the findings the snapshots that show only once the function has run."""
         draws = self.generators.snapshots()
         self.inputs.trace.findings.snapshots |= dict.fromkeys([*self.opaques.snapshots(), *draws])
 
@@ -400,7 +397,7 @@ def _error_of(read: Callable[[object], object], obj: object) -> type | None:
 def _is_looked_into(obj: object) -> bool:
     """Whether the guards on `obj` would pass for another object like it."""
     is_data = type(obj) in ATOMS or isinstance(obj, (np.ndarray, *KEYED)) or is_value(obj)
-    return is_data or any_kind_of(obj) is not None or kind_of(obj) is not None
+    return is_data or any_kind_of(obj) is not None or generator_states.kind_of(obj) is not None
 
 
 def too_deep(what: str) -> NestingError:

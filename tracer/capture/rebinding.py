@@ -211,12 +211,12 @@ class _Changes:
                 message = f"a loop appends traced values to `{self.node.place.path}`, which is the caller's list"
                 self.error = MergeError(f"{message}. Return a list that the function makes.", user_source())
             else:
-                trace.findings.snapshots[Snapshot(getattr(ended[0], "source", None), self.node.place.path, "kept")] = (
-                    None
-                )
+                snapshot = Snapshot(getattr(ended[0], "source", None), self.node.place.path, "kept")
+                trace.findings.snapshots[snapshot] = None
         return kept
 
     def _leave_as_is(self, undo: Callable[[], None]) -> None:
+        """Keep a change that may be another thread's, and let the trace serve this call alone."""
         place, captures = self.node.place, self.captures
         captures.left_as_is.append(undo)
         captures.lessons.copied.add(place.path)

@@ -57,12 +57,9 @@ class Unopened:
         return _read(self, operator.itemgetter(key), key, "[{}]")
 
     def __contains__(self, key: object) -> object:
-        is_hashed = type(_access(self).container) in (dict, set, frozenset)
-        return (
-            _read(self, operator.methodcaller("__contains__", key), key, ".__contains__({})")
-            if is_hashed
-            else key in need(self)
-        )
+        if type(_access(self).container) not in (dict, set, frozenset):  # a search reads every item
+            return key in need(self)
+        return _read(self, operator.methodcaller("__contains__", key), key, ".__contains__({})")
 
     def __len__(self) -> int:
         return operator.index(_read(self, len, None, ".__len__()"))  # type: ignore[arg-type]
