@@ -14,7 +14,7 @@ from numpy import polynomial
 
 from fusetrace.ir.types import FLOAT64
 from fusetrace.tracer.array import Tracer
-from fusetrace.tracer.numpy.base import cast, check, copied, lift, plain
+from fusetrace.tracer.numpy.base import cast, check, copied, lift, lift_unless_number, plain, result_type
 from fusetrace.tracer.numpy.dispatch import HOLDERS, UnsupportedError, has_tracers
 from fusetrace.tracer.numpy.functions.algebra.signals import fit_columns
 from fusetrace.tracer.numpy.functions.arrays.fitting import fitted
@@ -43,8 +43,8 @@ def _inexact(x: ArrayLike) -> Tracer:
 
 def _evaluate(recurrence: Recurrence, x: ArrayLike, c: ArrayLike, tensor: bool = True) -> Tracer:
     """By Clenshaw's sum, which for powers is Horner's."""
-    x, terms = lift(x), tnp.atleast_1d(_inexact(c))
-    terms = terms.reshape((*terms.shape, *[1] * x.ndim)) if plain(tensor) else terms
+    x, terms = lift_unless_number(x), tnp.atleast_1d(_inexact(c))
+    terms = terms.reshape((*terms.shape, *[1] * tnp.ndim(x))) if plain(tensor) else terms
     total, later = terms[-1] + x * 0, None
     for n in reversed(range(len(terms) - 1)):
         (a, b, _), fall = recurrence(n), recurrence(n + 1)[2]
@@ -109,18 +109,18 @@ def _construct(
     if terms.ndim != 1 or terms.size == 0:
         raise ValueError("the coefficients must be a vector that is not empty")
     for name, ends in (("domain", domain), ("window", window)):
-        if ends is not None and lift(ends).shape != (2,):
+        if ends is None:
+            continue
+        if lift(ends).shape != (2,):
             raise ValueError(f"the {name} must have two elements")
-        entries |= (
-            {} if ends is None else {name: _inexact(ends).copy() if has_tracers(ends) else np.array(ends, FLOAT64)}
-        )
+        entries[name] = _inexact(ends).copy() if has_tracers(ends) else polynomial.polyutils.as_series([ends], False)[0]
     INSTANCES.fill(self, {**entries, "_symbol": type(self)([0], symbol=symbol).symbol})
 
 
 @_method("__call__")
 def _call(self: Series, arg: ArrayLike) -> Tracer:
     offset, scale = _mapping(self.domain, self.window)
-    return _evaluate(_recurrence_of(type(self)), offset + scale * lift(arg), self.coef)
+    return _evaluate(_recurrence_of(type(self)), offset + scale * lift_unless_number(arg), self.coef)
 
 
 @_method("fit")
@@ -141,13 +141,8 @@ def _fit_series(
         domain = tnp.stack([x.min(), x.max()]) + (x.min() == x.max()) * np.array([-1, 1])
     domain = cls.domain if isinstance(domain, list) and not domain else domain
     offset, scale = _mapping(domain, window)
-    _construct(
-        series := cls.__new__(cls),
-        _fit(_recurrence_of(cls), offset + scale * x, y, deg, rcond, w=w),
-        domain,
-        window,
-        symbol,
-    )
+    coef = _fit(_recurrence_of(cls), offset + scale * x, y, deg, rcond, w=w)
+    _construct(series := cls.__new__(cls), coef, domain, window, symbol)
     return series
 
 
@@ -160,14 +155,16 @@ def _linear(series: Series, change: Callable[[Series], Series]) -> Tracer:
 
 @_method("deriv")
 def _derivative(self: Series, m: int = 1) -> object:
-    order = plain(m)
-    return _with(self, _linear(self, lambda p: p.deriv(order)) * _mapping(self.domain, self.window)[1] ** order)
+    order, scale = plain(m), _mapping(self.domain, self.window)[1]
+    coef = _linear(self, lambda p: p.deriv(order))
+    return _with(self, cast(coef * scale**order, self.coef.dtype))
 
 
 @_method("integ")
 def _integral(self: Series, m: int = 1) -> object:
-    order = plain(m)
-    return _with(self, _linear(self, lambda p: p.integ(order)) / _mapping(self.domain, self.window)[1] ** order)
+    order, scale = plain(m), _mapping(self.domain, self.window)[1]
+    coef = _linear(self, lambda p: p.integ(order))
+    return _with(self, cast(coef / scale**order, self.coef.dtype))
 
 
 @_method("convert")
@@ -200,11 +197,13 @@ def _is_series(self: Series, other: object) -> bool:
     return True
 
 
+def _constant_term(number: object) -> Tracer:
+    """A number as the coefficients of a series. NumPy makes an array of it, so it does not promote weakly."""
+    return tnp.atleast_1d(_inexact(assume(ArrayLike, number)))
+
+
 def _sum(own_sign: int, other_sign: int, self: Series, other: Series) -> object:
-    terms = [
-        lift(self.coef),
-        lift(other.coef) if _is_series(self, other) else tnp.atleast_1d(lift(assume(ArrayLike, other))),
-    ]
+    terms = [lift(self.coef), lift(other.coef) if _is_series(self, other) else _constant_term(other)]
     first, second = (fitted(x, 0, max(map(len, terms))) for x in terms)
     return _with(self, own_sign * first + other_sign * second)
 
@@ -212,10 +211,11 @@ def _sum(own_sign: int, other_sign: int, self: Series, other: Series) -> object:
 @_method("__mul__", "__rmul__")
 def _product(self: Series, other: Series) -> object:
     if not _is_series(self, other):
-        return _with(self, lift(self.coef) * other)
+        return _with(self, lift(self.coef) * _constant_term(other))
     factors = [type(self).basis(n) for n in range(len(other.coef))]
     rows = [_linear(self, factor.__mul__) for factor in factors]
-    return _with(self, lift(other.coef) @ tnp.stack([fitted(row, 0, len(rows[-1])) for row in rows]))
+    coef = lift(other.coef) @ tnp.stack([fitted(row, 0, len(rows[-1])) for row in rows])
+    return _with(self, cast(coef, result_type(self.coef, other.coef)))
 
 
 _method("__add__", "__radd__")(functools.partial(_sum, 1, 1))

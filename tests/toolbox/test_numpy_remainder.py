@@ -63,6 +63,15 @@ def test_polynomial_classes(cls):
     assert_same(slope, known.deriv()(X), rtol=1e-12)
 
 
+@pytest.mark.parametrize("cls", FAMILIES[:2])
+def test_float32_series_promote_as_in_numpy(cls):
+    def uses(c):
+        p, narrow = cls(c, [0, 3]), cls(c, np.float32([0, 2]), np.float32([0, 1]))
+        return chebval(2.0, c), narrow(2.0), narrow.domain, [q.coef for q in (p.deriv(), p.integ(), p * p, p * 2)]
+
+    check(uses, np.float32([1.5, 2, 3]), rtol=1e-6)
+
+
 def test_series_functions():
     check(lambda x, c: (chebval(x, c.reshape(3, 3)), chebvander(x, 3), chebfit(x, c, 2)), X, Y, rtol=1e-11)
     check(lambda x, c: np.polynomial.polynomial.polyval(x[:3], c.reshape(3, 3), tensor=False), X, Y, rtol=1e-12)
