@@ -188,7 +188,7 @@ def _call(
 ) -> tuple[object, list[Rebinding]]:
     """Run `function` on stand-ins for the call's arguments. Gives its result, and the assignments that it made.
 
-    If it `expands_lists`, a list in the result whose length comes from data must become a plain one.
+    If it `expands_lists`, the result's lists get their real items in place of the front end's proxies.
     """
     captures, args, kwargs = trace.captures, trace.guards.args, trace.guards.kwargs
 

@@ -57,8 +57,9 @@ T = TypeVar("T")
 
 _LARGE = 720_720 * 16  # a size with no example is taken to be past every special case, and to divide evenly
 _NEEDED = (
-    "this needs the number that the varying size `{}` stands for. Write x.shape[0] for len(x), np.sqrt(n) for "
-    "math.sqrt(n), and a loop over range(n) that can be rolled, or fix the size with ft.Spec."
+    "this needs the number that the varying size `{}` stands for. Use the size only in shapes, indices, "
+    "arithmetic and loops that can be rolled, or fix it with ft.Spec. In a library, or in code with no source, write "
+    "x.shape[0] for len(x) and np.sqrt(n) for math.sqrt(n)."
 )
 
 

@@ -1,5 +1,6 @@
 """Errors are ours and NumPy's at once, and name the cause and the user's line."""
 
+import array
 import math
 import pickle
 import queue
@@ -65,6 +66,7 @@ def test_error(function, kind, message):
         (np.ones((1, 1)).view(np.matrix), "matrix"),
         (np.array(["a"]), "dtype <U1"),
         (np.ones(1, "m8[s]"), "timedelta"),
+        (array.array("d", [1.0]), r"Convert it with np\.array"),
     ],
 )
 def test_arguments_that_cannot_be_traced(argument, message):

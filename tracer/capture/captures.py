@@ -14,7 +14,7 @@ when the function reads from one of those. A class tells of no read, so there th
 import gc
 import reprlib
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import TypeVar
 
@@ -227,8 +227,8 @@ class Captures(Walk[Reached]):
             self.guards.test(place, "equal", obj, failure)
         elif node.role is Role.ARGUMENT:
             raise InvalidTypeError(
-                f"the argument `{place.path}` is a {type(obj).__name__}, which is no array or container, and cannot be "
-                "hashed as a static value. Give its class to ft.tree.register.",
+                f"the argument `{place.path}` is a {type(obj).__name__}, which is no array or known container, and "
+                f"cannot be hashed as a static value. {_advice_for_unhashable(obj)}",
                 user_source(),
             )
         else:
@@ -365,6 +365,15 @@ class Captures(Walk[Reached]):
         if attribute in _CONSTRUCTORS:  # as by `type(self)(...)` or `dataclasses.replace(self)`
             return bool(self.reads & {"type", "__class__", "replace"})
         return bool(self.reads & {"getattr", "vars", "attrgetter", "__dict__"}) and not attribute.startswith("__")
+
+
+def _advice_for_unhashable(obj: object) -> str:
+    """A typed container, such as Numba's, cannot hold traced values, so registering its class would not help."""
+    if isinstance(obj, Mapping):
+        return "Convert it with dict(...)."
+    if isinstance(obj, Sequence):
+        return "Convert it with np.array(...) if it holds numbers, and otherwise with list(...)."
+    return "Pass the arrays that it holds, or give its class to ft.tree.register."
 
 
 def _has_only_full_slots(obj: object, entries: Entries) -> bool:
