@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import pickle
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 import pytest
@@ -101,6 +103,25 @@ def test_a_large_attribute_that_is_read_is_never_stale(read, shapeless):
     assert f(np.ones(2)).tolist() == [7, 7]
     model.table[7] += 2
     assert f(np.ones(2)).tolist() == [9, 9]
+
+
+@pytest.mark.parametrize("table", [list(range(300)), dict.fromkeys(range(300))], ids=["list", "dict"])
+def test_a_large_container_passes_for_no_function_or_iterator(table):
+    def kinds():
+        return callable(table), isinstance(table, Iterator), isinstance(table, AbstractContextManager)
+
+    assert ft.jit(kinds)() == (False, False, False)
+
+
+def test_a_large_attribute_that_is_callable_stays_so():
+    class Doubler(Model):
+        def __call__(self, x):
+            return 2 * x
+
+    model = Model(Doubler(list(range(300))))
+    del model.table.w  # an array would make it a part of the model, which is always opened
+    f = ft.jit(lambda x: getattr(model, NAME)(x) if callable(getattr(model, NAME)) else x)
+    assert f(np.ones(2)).tolist() == [2, 2]
 
 
 def test_pickling_reads_every_attribute():

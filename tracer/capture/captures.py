@@ -49,6 +49,7 @@ from fusetrace.tracer.trees.containers import DICTS, INSTANCES, LISTS, TUPLES, E
 from fusetrace.tracer.trees.float_marks import is_marked, marked
 from fusetrace.tracer.trees.statics import ATOMS, KEYED
 from fusetrace.tracer.trees.structure import is_on_device
+from fusetrace.tracer.trees.unopened import can_stand_for
 
 T = TypeVar("T")
 
@@ -169,7 +170,7 @@ class Captures(Walk[Reached]):
             return False
         is_long = type(obj) in (dict, list, tuple, set, frozenset) and len(obj) > MOST_ENTRIES
         is_skipped = is_long or (node.is_attribute and node.name not in self.attributes and is_large(obj, self.reached))
-        return is_skipped and not self.lessons.is_opened(node.place.path)
+        return is_skipped and can_stand_for(obj) and not self.lessons.is_opened(node.place.path)
 
     def _as_input(self, place: Place, role: Role) -> Tracer | None:
         """The traced array for the object at `place`, if it is to be a parameter of the graph."""

@@ -19,10 +19,12 @@ from fusetrace.tracer.trees.statics import ATOMS
 
 _MOST_READS = 256  # a function that makes more is reading the whole
 _WHOLE_USES = (
-    *("iter", "reversed", "setitem", "delitem", "setattr", "delattr", "hash", "repr", "str", "format", "call"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "enter", "exit", "next", "float", "index"),
+    *("iter", "reversed", "setitem", "delitem", "setattr", "delattr", "hash", "repr", "str", "format"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
     *[side + name for side in ("", "r", "i") for name in ("add", "sub", "mul", "matmul", "or", "and", "xor")],
 )
+# `callable(c)` and `isinstance(c, Iterator)` ask the stand-in's own class, so it must lack what a dict or a list lacks.
+_NOT_IMITATED = ("__call__", "__next__", "__enter__", "__exit__", "__float__", "__index__")
 
 
 class ContainerNeeded(BaseException):
@@ -66,6 +68,11 @@ class Unopened:
 
     def __bool__(self) -> bool:
         return bool(_read(self, bool, None, ".__bool__()"))
+
+
+def can_stand_for(container: object) -> bool:
+    """Whether an `Unopened` has the special methods that it takes to pass for `container`."""
+    return not any(name in vars(base) for base in type(container).__mro__ for name in _NOT_IMITATED)
 
 
 def need(container: Unopened) -> Collection[object]:
