@@ -17,6 +17,18 @@ def narrowed(result: Any, input: Any) -> Any:
     return result.astype(input.dtype) if is_half(input.dtype) else result
 
 
+def sum_of(x: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """`x.sum(axis)`. NumPy adds bfloat16 in bfloat16, where a total stops growing at 256 times its terms."""
+    total: np.ndarray = narrowed(widened(x).sum(axis), x)
+    return total
+
+
+def mean_of(x: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """`x.mean(axis)`, with a sum like that of `sum_of`."""
+    mean: np.ndarray = narrowed(widened(x).mean(axis), x)
+    return mean
+
+
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`a @ b`, which for bfloat16 stays bfloat16 as in PyTorch, where NumPy gives float32."""
     product: np.ndarray = a @ b

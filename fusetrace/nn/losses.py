@@ -15,7 +15,7 @@ from fusetrace.ir.types import is_float
 from fusetrace.nn import _checks as checks
 from fusetrace.nn._layers.activations import log_softmax, logsigmoid
 from fusetrace.nn._module import Module
-from fusetrace.nn._precision import widened
+from fusetrace.nn._precision import mean_of, narrowed, sum_of, widened
 
 __all__ = [
     "BCELoss",
@@ -64,7 +64,7 @@ def _weighted(user: str, name: str, values: Any, weight: Any) -> Any:
 
 def _reduced(user: str, losses: Any, reduction: str) -> Any:
     checks.choice(user, "reduction", reduction, _REDUCTIONS)
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+    return losses if reduction == "none" else sum_of(losses) if reduction == "sum" else mean_of(losses)
 
 
 def _class_axis(scores: Any) -> int:
@@ -96,7 +96,7 @@ def _label_loss(user: str, logs: Any, target: Any, weight: Any, ignored: int, re
         logs, shares = logs * weights, shares * np.where(is_label, weights, 0).sum(axis)
     picked = np.where(is_label, logs, 0).sum(axis)
     if smoothing:
-        picked = (1 - smoothing) * picked + smoothing * logs.mean(axis)
+        picked = (1 - smoothing) * picked + smoothing * mean_of(logs, axis)
     losses = np.where(is_counted, -picked, 0)
     if reduction != "mean":
         return _reduced(user, losses, reduction)
@@ -140,7 +140,7 @@ def cross_entropy(
         chances = (1 - smoothing) * chances + smoothing / logs.shape[axis]
     if weight is not None:
         chances = chances * _class_weights(user, weight, logs)
-    return _reduced(user, -(chances * logs).sum(axis), reduction)
+    return _reduced(user, -sum_of(chances * logs, axis), reduction)
 
 
 def _floored_logs(p: Any) -> tuple[Any, Any]:
@@ -230,7 +230,7 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
     target_logs = target if log_target else np.log(np.where(target == 0, 1, target))
     losses = chances * (np.where(chances == 0, 0, target_logs) - np.where(chances == 0, 0, logs))
     if reduction == "batchmean":
-        return losses.sum() / (logs.shape[0] if logs.ndim else 1)
+        return narrowed(widened(losses).sum() / (logs.shape[0] if logs.ndim else 1), losses)
     return _reduced("kl_div", losses, reduction)
 
 

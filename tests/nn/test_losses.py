@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from oracle import assert_same, normal
 
 import fusetrace as ft
@@ -104,3 +105,20 @@ def test_mistakes(wrap, loss, inputs, options, error, message):
     with pytest.raises(error, match=message) as caught:
         wrap(loss)(*inputs, **options)
     assert isinstance(caught.value, ft.Error)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("loss", "value", "target", "want"),
+    [
+        (losses.MSELoss(), 1, np.zeros((2, 2048)), 1),
+        (losses.L1Loss(reduction="sum"), 1, np.zeros((2, 2048)), 4096),
+        (losses.KLDivLoss(reduction="batchmean"), -1, np.ones((2, 2048)), 2048),
+        (losses.CrossEntropyLoss(), 0, np.full((2, 2048), 1 / 2048), 7.625),
+        (losses.CrossEntropyLoss(label_smoothing=1), 0, np.array([0, 1]), 7.625),
+    ],
+    ids=["mean", "sum", "batchmean", "probabilities", "smoothing"],
+)
+def test_long_sums_of_bfloat16_keep_growing(loss, value, target, want, wrap):
+    got = wrap(loss)(np.full((2, 2048), value, bfloat16), target)
+    assert (got.dtype, float(got)) == (bfloat16, want)

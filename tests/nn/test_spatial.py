@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from oracle import assert_same, normal
 
 import fusetrace as ft
@@ -62,3 +63,9 @@ def test_vmap(in_axes):
 def test_mistakes(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_the_mean_of_a_long_bin_of_bfloat16():
+    pool, x = nn.AdaptiveAvgPool1d(1), np.ones((1, 4096), bfloat16)
+    for got in (pool(x), ft.jit(pool)(x)):
+        assert (got.dtype, got.item()) == (bfloat16, 1)

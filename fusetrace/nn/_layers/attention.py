@@ -10,7 +10,7 @@ from fusetrace.nn import init
 from fusetrace.nn._declarations import param
 from fusetrace.nn._layers.basic import Linear, affine, dropout
 from fusetrace.nn._module import Module
-from fusetrace.nn._precision import matmul, narrowed, widened
+from fusetrace.nn._precision import matmul, mean_of, narrowed, widened
 
 
 def _mask(user: object, name: str, mask: Any, *patterns: checks.Pattern) -> Any:
@@ -172,7 +172,7 @@ class MultiheadAttention(Module):
         weights = dropout(weights, self.dropout, self.training)
         output = self.out_proj(np.swapaxes(matmul(weights, self._heads(value)), -2, -3).reshape(query.shape))
         output = output if self.batch_first else np.swapaxes(output, 0, -2)
-        return output, (weights.mean(-3) if average_attn_weights else weights) if need_weights else None
+        return output, (mean_of(weights, -3) if average_attn_weights else weights) if need_weights else None
 
     def _batch_first(self, query: Any, key: Any, value: Any) -> list[Any]:
         """The inputs as (..., length, features), where the batch axis may be missing."""

@@ -10,7 +10,7 @@ from fusetrace._transforms.custom import custom_function
 from fusetrace.ir.errors import InvalidValueError
 from fusetrace.ir.types import is_float
 from fusetrace.nn._module import Module
-from fusetrace.nn._precision import narrowed, widened
+from fusetrace.nn._precision import mean_of, narrowed, widened
 from fusetrace.nn._spatial.arguments import Sizes, check_counts, check_input, per_axis
 from fusetrace.tracer.sources import user_source
 
@@ -158,7 +158,7 @@ class _AdaptivePool(Module):
         return np.stack(list(map(self._reduce, bins)), -1)
 
     def _reduce(self, x: Any) -> Any:
-        return x.mean(-1)
+        return mean_of(x, -1)
 
 
 class AdaptiveAvgPool1d(_AdaptivePool):
