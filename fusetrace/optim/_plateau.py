@@ -46,18 +46,14 @@ class ReduceLROnPlateau:
             raise InvalidValueError(message, user_source())
         self.optimizer, self.mode, self.threshold_mode = optimizer, mode, threshold_mode
         self.factor, self.threshold = number("factor", factor, below=1), number("threshold", threshold)
-        self.patience, self.cooldown, self.eps = (
-            number("patience", patience),
-            number("cooldown", cooldown),
-            number("eps", eps),
-        )
+        self.patience, self.cooldown = number("patience", patience), number("cooldown", cooldown)
+        self.eps = number("eps", eps)
         groups = self._groups()
-        self.min_lrs = [
-            number("min_lr", x) for x in (min_lr if isinstance(min_lr, Sequence) else [min_lr] * len(groups))
-        ]
+        floors = min_lr if isinstance(min_lr, Sequence) else [min_lr] * len(groups)
+        self.min_lrs = [number("min_lr", floor) for floor in floors]
         if len(self.min_lrs) != len(groups):
             raise InvalidValueError(f"min_lr needs {len(groups)} entries, one for each group", user_source())
-        self.best: float = math.inf if mode == "min" else -math.inf
+        self.best = self._worst
         self.num_bad_epochs = self.last_epoch = 0
         self.cooldown_counter: float = 0
 
@@ -90,6 +86,13 @@ class ReduceLROnPlateau:
     def load_state_dict(self, state: Mapping[str, float | None]) -> None:
         """Go on from a `state_dict`."""
         vars(self).update({name: state[name] for name in _PROGRESS if state[name] is not None})
+        if state["best"] is None:  # JSON has no infinity
+            self.best = self._worst
+
+    @property
+    def _worst(self) -> float:
+        """The value of `best` before any metric."""
+        return math.inf if self.mode == "min" else -math.inf
 
     def _is_better(self, value: float) -> bool:
         sign = -1 if self.mode == "min" else 1

@@ -59,3 +59,12 @@ def test_mistakes():
     ]:
         with pytest.raises(ValueError, match=message):
             make()
+
+
+@pytest.mark.parametrize(("mode", "worst"), [("min", np.inf), ("max", -np.inf)])
+def test_a_plateau_forgets_its_best_when_it_loads_a_state_without_one(mode, worst):
+    scheduler = optim.ReduceLROnPlateau(optim.SGD(lr=1.0), mode)
+    fresh = scheduler.state_dict()
+    scheduler.step(1.0)
+    scheduler.load_state_dict(fresh)
+    assert (scheduler.best, scheduler.last_epoch) == (worst, 0)
