@@ -2,6 +2,7 @@
 
 import copy
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -50,6 +51,30 @@ def test_gradients_pass_through_and_halves_stay_halves():
     layer = nn.QuantizedLinear(64, 5, bits=4)
     assert_same(ft.grad(lambda x: layer(x)[2])(np.ones(64)), layer(np.eye(64))[:, 2] - layer.bias[2], atol=1e-6)
     assert nn.quantize(tied().astype(bfloat16))(IDS).dtype == bfloat16
+
+
+def test_a_new_layer_starts_as_its_float_kind_would():
+    ft.random.seed(0)
+    made = nn.Sequential(nn.QuantizedEmbedding(100, 64, bits=4), nn.QuantizedLinear(64, 5, bits=4))
+    ft.random.seed(0)
+    converted = nn.quantize(nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 5)), bits=4)
+    assert_same(made.parameters(), converted.parameters())
+    assert (repr(made), made.trainable_parameter_count()) == (repr(converted), 0)
+
+
+def test_a_large_layer_never_holds_all_of_its_floats(monkeypatch):
+    monkeypatch.setattr("fusetrace.nn._layers.quantized._BLOCK_SIZE", 3 * 1024)
+    tracemalloc.start()
+    try:
+        table = nn.QuantizedEmbedding(1000, 1024, bits=4)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1000 * 1024 * 4
+    rows = table(np.arange(1000))
+    assert len(np.unique(rows, axis=0)) == 1000
+    again = nn.QuantizedEmbedding.from_embedding(nn.Embedding(1000, 1024).update({"weight": rows}), bits=4)
+    assert_same(again.weight, table.weight)
 
 
 def test_a_layer_that_does_not_fit_changes_nothing_unless_it_is_left_out():

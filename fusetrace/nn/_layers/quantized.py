@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from fusetrace._parameters.paths import replace_arrays
 from fusetrace.ir.errors import TracingError
 from fusetrace.nn import _checks as checks
+from fusetrace.nn import init
+from fusetrace.nn._declarations import param
 from fusetrace.nn._layers.basic import Linear
 from fusetrace.nn._layers.embedding import Embedding, ids_below
 from fusetrace.nn._module import Module
@@ -17,6 +19,8 @@ from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
 
 M = TypeVar("M", bound=Module)
+_Initializer = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
+_BLOCK_SIZE = 2**20  # elements that are rounded at once, which bounds the floats in memory
 
 
 class _Matrix(NamedTuple):
@@ -27,23 +31,48 @@ class _Matrix(NamedTuple):
     biases: np.ndarray
 
 
-def _quantized(user: object, matrix: np.ndarray, group_size: int, bits: int) -> _Matrix:
+def _from_weight(user: object, weight: np.ndarray, group_size: int, bits: int) -> _Matrix:
+    """The nearest matrix to `weight`."""
+    _check_format(user, weight.shape[1], group_size, bits)
+    return _joined([_rounded(user, weight[rows], group_size, bits) for rows in _blocks(*weight.shape)])
+
+
+def _drawn(
+    user: object, shape: tuple[int, int], start: _Initializer, dtype: DTypeLike, group_size: int, bits: int
+) -> _Matrix:
+    """A random matrix, which never exists in floats as a whole."""
+    _check_format(user, shape[1], group_size, bits)
+    blocks = (start((rows.stop - rows.start, shape[1]), dtype) for rows in _blocks(*shape))
+    return _joined([_rounded(user, block, group_size, bits) for block in blocks])
+
+
+def _check_format(user: object, columns: int, group_size: int, bits: int) -> None:
     if bits not in (4, 8):
         raise checks.refuse(user, f"takes 4 or 8 bits, not {bits!r}")
-    if checks.count(user, "group_size", group_size) % 2 or matrix.shape[1] % group_size:
-        raise checks.refuse(
-            user, f"needs an even group_size that divides the {matrix.shape[1]} columns, not {group_size}"
-        )
-    groups, top = widened(matrix).reshape(len(matrix), -1, group_size), 2**bits - 1
+    if checks.count(user, "group_size", group_size) % 2 or columns % group_size:
+        raise checks.refuse(user, f"needs an even group_size that divides the {columns} columns, not {group_size}")
+
+
+def _blocks(rows: int, columns: int) -> list[slice]:
+    step = max(_BLOCK_SIZE // columns, 1)
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+
+
+def _joined(blocks: list[_Matrix]) -> _Matrix:
+    return _Matrix(*map(np.concatenate, zip(*blocks)))
+
+
+def _rounded(user: object, block: np.ndarray, group_size: int, bits: int) -> _Matrix:
+    groups, top = widened(block).reshape(len(block), -1, group_size), 2**bits - 1
     biases, highest = groups.min(-1), groups.max(-1)
     if not (np.isfinite(biases).all() and np.isfinite(highest).all()):
         raise checks.refuse(user, "cannot take a weight that is not finite")
-    scales = (highest / top - biases / top).astype(matrix.dtype)
+    scales = (highest / top - biases / top).astype(block.dtype)
     steps = groups - biases[..., None]
     steps /= np.where(scales == 0, 1, widened(scales))[..., None]
     levels = np.rint(steps, out=steps).clip(0, top, out=steps).astype(np.uint8)
     packed = levels if bits == 8 else levels[..., : group_size // 2] | (levels[..., group_size // 2 :] << 4)
-    return _Matrix(packed, scales, biases.astype(matrix.dtype))
+    return _Matrix(packed, scales, biases.astype(block.dtype))
 
 
 class _Quantized(Module):
@@ -72,10 +101,6 @@ class _Quantized(Module):
 class QuantizedLinear(_Quantized):
     """A frozen `Linear` whose weight has `bits` for each element, and a scale and a bias for each group of a row."""
 
-    in_features: int
-    out_features: int
-    bias: np.ndarray | None
-
     def __init__(
         self,
         in_features: int,
@@ -86,14 +111,17 @@ class QuantizedLinear(_Quantized):
         *,
         dtype: DTypeLike = np.float32,
     ) -> None:
-        vars(self).update(
-            vars(self.from_linear(Linear(in_features, out_features, bias, dtype=dtype), group_size, bits))
-        )
+        self.out_features = checks.count(self, "out_features", out_features)
+        self.in_features = checks.count(self, "in_features", in_features)
+        start = init.uniform(-(in_features**-0.5), in_features**-0.5)
+        self._hold(_drawn(self, (out_features, in_features), start, dtype, group_size, bits), group_size, bits)
+        self.bias: np.ndarray | None = param(out_features, start, dtype) if bias else None
+        self.freeze()
 
     @classmethod
     def from_linear(cls, layer: Linear, group_size: int = 32, bits: int = 8) -> Self:
         """The nearest to `layer`."""
-        return cls._of(layer, _quantized(cls.__name__, layer.weight, group_size, bits), group_size, bits)
+        return cls._of(layer, _from_weight(cls.__name__, layer.weight, group_size, bits), group_size, bits)
 
     @classmethod
     def _of(cls, layer: Linear, matrix: _Matrix, group_size: int, bits: int) -> Self:
@@ -110,9 +138,6 @@ class QuantizedLinear(_Quantized):
 class QuantizedEmbedding(_Quantized):
     """An `Embedding` whose table is stored as the weight of a `QuantizedLinear` is."""
 
-    num_embeddings: int
-    embedding_dim: int
-
     def __init__(
         self,
         num_embeddings: int,
@@ -122,14 +147,15 @@ class QuantizedEmbedding(_Quantized):
         *,
         dtype: DTypeLike = np.float32,
     ) -> None:
-        vars(self).update(
-            vars(self.from_embedding(Embedding(num_embeddings, embedding_dim, dtype=dtype), group_size, bits))
-        )
+        self.num_embeddings = checks.count(self, "num_embeddings", num_embeddings)
+        self.embedding_dim = checks.count(self, "embedding_dim", embedding_dim)
+        shape = (num_embeddings, embedding_dim)
+        self._hold(_drawn(self, shape, init.normal(), dtype, group_size, bits), group_size, bits)
 
     @classmethod
     def from_embedding(cls, layer: Embedding, group_size: int = 32, bits: int = 8) -> Self:
         """The nearest to `layer`."""
-        return cls._of(layer, _quantized(cls.__name__, layer.weight, group_size, bits), group_size, bits)
+        return cls._of(layer, _from_weight(cls.__name__, layer.weight, group_size, bits), group_size, bits)
 
     @classmethod
     def _of(cls, layer: Embedding, matrix: _Matrix, group_size: int, bits: int) -> Self:
@@ -174,7 +200,7 @@ def quantize(
             continue
         assert isinstance(layer, Linear | Embedding)
         if id(layer.weight) not in matrices:
-            matrices[id(layer.weight)] = _quantized(f"quantizing {path!r}", layer.weight, group_size, bits)
+            matrices[id(layer.weight)] = _from_weight(f"quantizing {path!r}", layer.weight, group_size, bits)
         if isinstance(layer, Linear):
             new[id(layer)] = QuantizedLinear._of(layer, matrices[id(layer.weight)], group_size, bits)
         else:
