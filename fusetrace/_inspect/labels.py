@@ -86,12 +86,20 @@ def format_source(source: Source | None) -> str:
     return f"{os.path.basename(source.file)}:{source.line}" if source else ""
 
 
-def format_calls(source: Source | None) -> str:
-    """The user's calls that led to a line, as in `model:20 > block:9 > linear:3 (backward)`, if that is any news."""
-    if not isinstance(source, DetailedSource) or (len(source.calls) < 2 and not source.mode):
+def is_call_site(source: Source | None) -> bool:
+    """Whether no function of the user's ran, as in a bare layer. The line is then only the one that began the trace."""
+    return isinstance(source, DetailedSource) and not source.calls
+
+
+def format_calls(source: Source | None, function: str) -> str:
+    """The user's calls that led to a line, as in `model:20 > block:9 > linear:3 (backward)`, if that is any news.
+
+    Where there are none, it is the name of the traced `function`.
+    """
+    if not isinstance(source, DetailedSource) or (len(source.calls) == 1 and not source.mode):
         return ""
-    path = " > ".join(f"{caller.function}:{caller.source.line}" for caller in source.calls)
-    return f"{path} ({'backward' if source.mode == 'backward' else 'derivative'})".lstrip() if source.mode else path
+    path = " > ".join(f"{caller.function}:{caller.source.line}" for caller in source.calls) or function
+    return f"{path} ({'backward' if source.mode == 'backward' else 'derivative'})" if source.mode else path
 
 
 def format_names(names: Iterable[str]) -> str:

@@ -6,7 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fusetrace._inspect.groups import GroupReport, Repeats, find_repeats
-from fusetrace._inspect.labels import counted, format_number, format_seconds, format_source, group_name, printable
+from fusetrace._inspect.labels import (
+    counted,
+    format_number,
+    format_seconds,
+    format_source,
+    group_name,
+    is_call_site,
+    printable,
+)
 from fusetrace._inspect.memory import bytes_moved
 from fusetrace._inspect.work import cost_of, float_operations
 from fusetrace.codegen.loop_ir.program import Program
@@ -28,7 +36,10 @@ class Timing(NamedTuple):
 
 
 class Timings:
-    """`launches` has a row of nanoseconds and runs for each launch, and `sizes` the values of those that vary."""
+    """The measured times, added up by group and shared out among source lines.
+
+    `launches` has a row of (nanoseconds, runs) for each launch. `sizes` has the values of the sizes that vary.
+    """
 
     def __init__(
         self, program: Program, groups: Sequence[GroupReport], launches: Array, sizes: Mapping[Symbol, Size]
@@ -82,17 +93,24 @@ class Timings:
         for timing in self.by_group[:most]:
             facts, name = timing.repeats.facts, group_name(timing.repeats.numbers[0]).ljust(width)
             figures = f"{self._time(timing.seconds)} {timing.runs:7} {timing.gigabytes:>7} {timing.gigaflops:>8}"
-            yield f"{figures}  {name}  {facts.get('calls') or facts.get('source', '')}"
+            place = facts.get("calls") or facts.get("source") or (f"for {facts['for']}" if "for" in facts else "")
+            yield f"{figures}  {name}  {place}".rstrip()
             arrays = f" of {facts['arrays']}" if "arrays" in facts else ""
-            yield f"{'':{len(figures)}}  {'':{len(name)}}  {timing.repeats.main_operation}{arrays}"
+            yield f"{'':{len(figures)}}  {'':{len(name)}}  {timing.repeats.groups[0].main_operation}{arrays}"
         yield from self._rest([timing.seconds for timing in self.by_group], most)
 
     def _lines(self, most: int | None) -> Iterator[str]:
         yield f"{'time':>9} {'share':>6}  line"
         for source, seconds in list(self.by_line.items())[:most]:
-            code = linecache.getline(*source).strip() if source else "copies"
-            yield f"{self._time(seconds)}  {'  '.join(filter(None, [format_source(source), code]))}"
+            yield f"{self._time(seconds)}  {self._line(source)}"
         yield from self._rest(list(self.by_line.values()), most)
+
+    def _line(self, source: Source | None) -> str:
+        if source is None:
+            return "copies that belong to no line"
+        if is_call_site(source):
+            return f"inside {self.program.name}"
+        return f"{format_source(source)}  {linecache.getline(*source).strip()}".rstrip()
 
     def _rest(self, times: Sequence[float], most: int | None) -> Iterator[str]:
         if most is not None and (rest := times[most:]):

@@ -12,6 +12,7 @@ import pytest
 from oracle import assert_same
 
 import fusetrace as ft
+from fusetrace import nn
 from fusetrace._inspect.timings import Timings
 from fusetrace.ir import progress
 
@@ -77,6 +78,30 @@ def test_loops_and_branches_count_their_runs():
 
     runs = {timing.repeats.facts["operations"]: timing.runs for timing in ft.profile(settle, X)._timings.by_group}
     assert [count for name in ("tanh", "exp") for ops, count in runs.items() if name in ops] == [10, 90]
+
+
+def labels(profile):
+    """The two lines of text of each group, in the order of the program."""
+    rows = with_times(profile, lambda _: 1e3)[0]
+    return [label[1:] for label in sorted((a[6], " ".join(a[7:]), " ".join(b)) for a, b in zip(rows[::2], rows[1::2]))]
+
+
+def test_packing_and_copies_say_what_they_are_for():
+    def repeat(x, w):
+        for _ in range(50):
+            x = np.tanh(x @ w)
+        return x
+
+    loop, body = (f"test_profile.py:{line_of(repeat, n)}" for n in (1, 2))
+    found = labels(ft.profile(repeat, X, X.copy()))
+    assert found[:3] == [(f"for the loop at {loop}", "copy of x"), (body, "packing of w"), (body, "matmul")]
+    assert labels(ft.profile(lambda x: (x, x.copy()), X)) == [("for the result", "copy of x")]
+
+
+def test_a_bare_layer_goes_by_its_name():
+    profile = ft.profile(nn.Linear(256, 8, bias=False), X)
+    assert {place for place, _ in labels(profile)} == {"Linear"}
+    assert with_times(profile, lambda _: 1e3)[1][0][3:] == ["inside", "Linear"]
 
 
 def test_sizes_that_vary_have_their_real_values():
