@@ -14,12 +14,12 @@ MODULE_HINTS = {
     "to cuda cpu float double half": "Parameters are NumPy arrays, and astype(dtype) converts them.",
     "zero_grad": _STEP,
 }
-OPTIMIZER_HABITS = {
+OPTIMIZER_HINTS = {
     "zero_grad": _STEP,
     "param_groups": "Assign to `lr`, or make groups with model.optimizer_groups.",
     "state_dict load_state_dict": "Pass the optimizer to model.save_checkpoint or model.load_checkpoint.",
 }
-_PACKAGE_HABITS = {
+_PACKAGE_HINTS = {
     "fusetrace": {
         "numpy np array tensor Tensor zeros ones": "Use NumPy itself, inside traced functions too: import numpy as np.",
         "lax": "Write plain loops and branches, or use ft.cond, ft.scan, ft.while_loop and ft.stop_gradient.",
@@ -40,8 +40,8 @@ _PACKAGE_HABITS = {
     },
     "fusetrace.nn": {
         "Parameter": "Assign a plain NumPy array, which is then a parameter, or declare one with nn.param.",
-        "CrossEntropyLoss MSELoss L1Loss NLLLoss BCELoss BCEWithLogitsLoss": "Losses are functions in nn.losses.",
-        "functional": "Use the layers, NumPy's functions and nn.losses.",
+        "CrossEntropyLoss MSELoss L1Loss NLLLoss BCELoss BCEWithLogitsLoss": "The losses are in nn.losses.",
+        "functional": "Its functions are in nn itself, as nn.relu is, and the losses in nn.losses.",
     },
 }
 
@@ -50,6 +50,6 @@ def explain_missing_names(package: str) -> None:
     """Give a package its `__getattr__`. Written out there, it would make type checkers accept any name."""
 
     def __getattr__(name: str) -> None:
-        raise missing_attribute(f"module {package!r}", name, _PACKAGE_HABITS[package])
+        raise missing_attribute(f"module {package!r}", name, _PACKAGE_HINTS[package])
 
     vars(sys.modules[package])["__getattr__"] = __getattr__

@@ -75,7 +75,7 @@ def _takes_weights(fun: Callable[..., object], args: tuple[object, ...], kwargs:
     """Whether `weights=` is an argument of `fun`. A wrapper's `**kwargs` takes anything but a file's name."""
     try:
         is_named = "weights" in inspect.signature(fun).parameters
-    except ValueError:
+    except (TypeError, ValueError):  # it has no signature, or is no function, which `freeze` will say
         is_named = False
     value = kwargs.get("weights")
     is_file = isinstance(value, os.PathLike) or (isinstance(value, str) and bool(Path(value).suffix))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from fusetrace._migration_hints import OPTIMIZER_HABITS
+from fusetrace._migration_hints import OPTIMIZER_HINTS
 from fusetrace._parameters.paths import is_module
 from fusetrace._parameters.state import live, made_here
 from fusetrace.ir.errors import InvalidTypeError
@@ -64,7 +64,7 @@ class Optimizer:
         def __getattr__(self, name: str) -> Any:
             if hasattr(type(self), name):  # a property has failed, so let it say why
                 return object.__getattribute__(self, name)
-            raise missing_attribute(f"{type(self).__name__!r} object", name, OPTIMIZER_HABITS)
+            raise missing_attribute(f"{type(self).__name__!r} object", name, OPTIMIZER_HINTS)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learning_rate" and self._is_ours():  # MLX's and Keras's name, which nothing would read
@@ -106,7 +106,7 @@ class Optimizer:
         """The new value of one parameter. Write to the entries of `state`, or assign to them.
 
         `state["step"]` counts this parameter's updates, this one included. The other floats all have the
-        parameter's dtype, or float32 in place of float16. `grad` is the caller's, and must not be written to.
+        parameter's dtype, or float32 in place of a half. `grad` is the caller's, and must not be written to.
         """
         raise InvalidTypeError(f"{type(self).__name__} has no `apply` method. Give it one.", user_source())
 

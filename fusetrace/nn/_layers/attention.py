@@ -232,7 +232,7 @@ class RotaryEmbedding(Module):
             raise checks.refuse(self, f"needs an even dim and a base above 0, not {dim} and {base}")
 
     def __call__(self, input: Any, offset: Any = 0) -> Any:
-        """`offset` is the first position. Under `jit`, a NumPy integer can change without a new trace."""
+        """`offset` is the first position. Under `jit`, it is traced once it has changed."""
         x = checks.shaped(self, "input", input, (..., "length", "features"))
         checks.of_kind(self, "input", x, "f", "floats")
         if x.shape[-1] < self.dim:
