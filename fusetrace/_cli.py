@@ -126,17 +126,17 @@ def _lowered(trace: Frozen) -> Lowered:
 
 def _compile(options: argparse.Namespace) -> None:
     """Of several functions, each is named after its file, and after its trace if that file has several."""
-    functions: dict[str | None, Frozen] = {}
+    named: dict[str | None, Frozen] = {}
     for file in options.file:
         traces = _chosen(files.load(file)[0], argparse.Namespace(file=file, trace=options.trace))
         stem = re.sub(r"[^A-Za-z0-9]+", "_", Path(file).stem).strip("_")
         for n, trace in enumerate(traces):
-            if (key := stem if len(traces) == 1 else f"{stem}_{n}") in functions:
+            if (key := stem if len(traces) == 1 else f"{stem}_{n}") in named:
                 raise InvalidValueError(f"two functions would be called {options.name}_{key}: rename {file}")
-            functions[key] = trace
-    if len(functions) == 1:
-        functions = {None: functions.popitem()[1]}
-    libraries.write_library(Path(options.output), functions, options.name, options.target, options.weights)
+            named[key] = trace
+    if len(named) == 1:
+        named = {None: named.popitem()[1]}
+    libraries.write_library(Path(options.output), named, options.name, options.target, options.weights)
 
 
 def _run(options: argparse.Namespace) -> None:

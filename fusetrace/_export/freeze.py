@@ -136,10 +136,11 @@ class _Freezer:
         return Frozen(signature, graph)
 
     def refuse_effects(self, written: Sequence[Input]) -> None:
-        for x in (x for x in written if not x.tracer.storage.is_counter):
+        if x := next((x for x in written if not x.tracer.storage.is_counter), None):
             message = f"{self.name} writes to `{x.place.path}`, which it captures, and which would be a constant."
             raise TracingError(f"{message} Pass it as an argument, or put a model in eval mode.", user_source())
-        for *_, key, _ in self.traced.finish.assignments:
+        if self.traced.finish.assignments:
+            *_, key, _ = self.traced.finish.assignments[0]
             message = f"{self.name} assigns to the entry {key!r} of its caller's, which an exported function cannot."
             raise TracingError(f"{message} Write into the array with `a[...] = value`, or return it.", user_source())
 
@@ -166,9 +167,10 @@ class _Freezer:
         """The graph with only the arguments as parameters, and one state for all of its generators."""
         traced, b, graph = self.traced, Builder(), remove_dead_code(self.traced.graph)
         given: dict[int, Operand] = {n: b.param(graph.params[n].type, graph.params[n].name) for n in positions}
-        state = b.param(STATE, "rng") if generators else None
-        for k, n in enumerate(generators if state else ()):
-            given[n] = b.emit(elementwise.add, state, Constant([k * _KEY_STEP % 2**64, 0], UINT64))  # type: ignore[arg-type]
+        if generators:
+            state = b.param(STATE, "rng")
+            for k, n in enumerate(generators):
+                given[n] = b.emit(elementwise.add, state, Constant([k * _KEY_STEP % 2**64, 0], UINT64))
         for n, (x, is_used) in enumerate(zip(traced.inputs, used_params(graph))):
             if n not in given:
                 given[n] = Constant(np.array(x.place.obj, x.param.dtype, order="C")) if is_used else x.param

@@ -136,7 +136,8 @@ class LoadedLibrary:
 
         signature, state = self._signature, [random._default._state] * self._signature.draws
         may_repeat = any(leaf.depends_on_data for leaf in signature.outputs)
-        before = [(x, x.copy()) for x in [arrays[n] for n in signature.written] + state if may_repeat]
+        written = [arrays[n] for n in signature.written] + state
+        before = [(x, x.copy()) for x in written] if may_repeat else []
         while True:
             results = [argument for output in outputs for argument in output.arguments()]
             rest = [*map(_pointer, state), *map(ctypes.c_int64, sizes)]

@@ -19,7 +19,9 @@ from fusetrace.tracer.sources import user_source
 if TYPE_CHECKING:
     from fusetrace._inspect.timings import Timings
 
-_ENOUGH_SECONDS, _MOST_CALLS = 0.3, 100
+_ENOUGH_SECONDS = 0.3  # of calls after the first
+_MOST_SECONDS = 3.0  # with the first, so that a long call runs only once
+_MOST_CALLS = 100
 _ROWS = 15
 
 
@@ -70,17 +72,20 @@ def profile(fun: Callable[..., object], /, *args: object, **kwargs: object) -> P
 
 
 def _measure(traced: Traced, lowered: Lowered) -> tuple[float, Array]:
-    """The median time of a call, and the medians of the `times` of its launches."""
+    """The median seconds of a call, and for each launch, its median nanoseconds and number of runs."""
     from fusetrace._jit.plans import mapping_of
     from fusetrace.runtime.calls import CallPlan
     from fusetrace.runtime.executable import Executable
 
     with showing_progress(traced.graph.name):
         executable = Executable(lowered._optimized, traced.written, lowered._stages)
-    run, calls, launches = CallPlan(executable, mapping_of(traced)).run, list[float](), []
-    while len(calls) < _MOST_CALLS and sum(calls[1:]) < _ENOUGH_SECONDS and sum(calls) < 10 * _ENOUGH_SECONDS:
+    run = CallPlan(executable, mapping_of(traced)).run
+    calls: list[float] = []
+    launches: list[Array] = []
+    while len(calls) < _MOST_CALLS and sum(calls[1:]) < _ENOUGH_SECONDS and sum(calls) < _MOST_SECONDS:
         leaves = [np.array(x.obj, order="C") if n in traced.written else x.obj for n, x in enumerate(traced.leaves)]
-        executable.times[...], start = 0, time.perf_counter()
+        executable.times[...] = 0
+        start = time.perf_counter()
         results = run(*leaves)
         calls.append(time.perf_counter() - start)
         launches.append(executable.times.copy())

@@ -24,15 +24,17 @@ def float_operations(group: ScheduledGroup, sizes: Mapping[Symbol, Size]) -> tup
 
     None if a routine does the work, or a loop ends where its data says.
     """
-    code, counts = group.group.code, list[Shape]()
+    code = group.group.code
+    counts: list[Shape] = []  # the terms of a sum, each as its factors
     if isinstance(code, TiledProduct):  # a prologue runs once for each element of its operand, and is left out
         results = (*[c.limit for c in code.batch], *code.sides[:2])
         counts = [(2, code.sides[2], *results), (sum(map(_is_arithmetic, code.epilogue)), *results)]
-    for statement, path in () if isinstance(code, TiledProduct) else walk(code):
-        if isinstance(statement, Call) or any(loop.mode == "endless" for loop in path):
-            return None
-        if _is_arithmetic(statement):
-            counts.append(tuple(loop.extent for loop in path))
+    else:
+        for statement, path in walk(code):
+            if isinstance(statement, Call) or any(loop.mode == "endless" for loop in path):
+                return None
+            if _is_arithmetic(statement):
+                counts.append(tuple(loop.extent for loop in path))
     counts = [tuple(substitute(defined(size), sizes) for size in extents) for extents in counts]
     is_bound = not all(isinstance(size, int) for extents in counts for size in extents)
     return sum(math.prod(map(estimate, extents)) for extents in counts), is_bound

@@ -23,7 +23,7 @@ def as_array(x: Any, keep_int: bool = False) -> Any:
 
 
 def shape_of(size: Any, *parameters: Any) -> Any:
-    """That of a draw."""
+    """The shape of a draw: `size`, or without one, that of the parameters broadcast together."""
     shapes = [base.shape_argument(x.shape) for x in parameters]
     shape: Any = base.broadcast_shapes(*shapes) if size is None else base.shape_argument(size)
     if any(n < 0 for n in shape) or base.broadcast_shapes(shape, *shapes) != tuple(map(resolve, shape)):

@@ -31,7 +31,7 @@ def _not_negative(name: str, x: ArrayLike) -> Array:
     return array
 
 
-def _shaping(name: str, x: ArrayLike) -> Array:
+def _shape_parameter(name: str, x: ArrayLike) -> Array:
     """A positive shape parameter. A derivative by it would be biased, and so raises."""
     array: Array | Tracer = _real(x)
     require((array > 0) & (array < np.inf), f"{name} must be positive and finite")
@@ -128,37 +128,37 @@ class Distributions:
 
     def standard_gamma(self, shape: ArrayLike, size: Size = None) -> Array:
         """Gamma floats with scale 1."""
-        return _done(exact.exp(self._log_gamma(_shaping("shape", shape), size)), size)
+        return _done(exact.exp(self._log_gamma(_shape_parameter("shape", shape), size)), size)
 
     def gamma(self, shape: ArrayLike, scale: ArrayLike = 1.0, size: Size = None) -> Array:
         """Gamma floats with mean `shape * scale`."""
         scale = _not_negative("scale", scale)
-        return _done(scale * exact.exp(self._log_gamma(_shaping("shape", shape), size, scale)), size)
+        return _done(scale * exact.exp(self._log_gamma(_shape_parameter("shape", shape), size, scale)), size)
 
     def chisquare(self, df: ArrayLike, size: Size = None) -> Array:
         """Sums of the squares of `df` normal floats."""
-        return _done(2 * exact.exp(self._log_gamma(_shaping("df", df) / 2, size)), size)
+        return _done(2 * exact.exp(self._log_gamma(_shape_parameter("df", df) / 2, size)), size)
 
     def standard_t(self, df: ArrayLike, size: Size = None) -> Array:
         """Student's t, with `df` degrees of freedom."""
-        half = _shaping("df", df) / 2
+        half = _shape_parameter("df", df) / 2
         return _done(self._normal(size, half) * np.sqrt(half) * exact.exp(-0.5 * self._log_gamma(half, size)), size)
 
     def f(self, dfnum: ArrayLike, dfden: ArrayLike, size: Size = None) -> Array:
         """Fisher's F: the ratio of two chi-square floats, each over its degrees of freedom."""
-        n, m = _shaping("dfnum", dfnum) / 2, _shaping("dfden", dfden) / 2
+        n, m = _shape_parameter("dfnum", dfnum) / 2, _shape_parameter("dfden", dfden) / 2
         return _done(m / n * exact.exp(self._log_gamma(n, size, m) - self._log_gamma(m, size, n)), size)
 
     def beta(self, a: ArrayLike, b: ArrayLike, size: Size = None) -> Array:
         """Floats between 0 and 1 with mean `a / (a + b)`."""
-        a, b = _shaping("a", a), _shaping("b", b)
+        a, b = _shape_parameter("a", a), _shape_parameter("b", b)
         log_odds = self._log_gamma(a, size, b) - self._log_gamma(b, size, a)
         lesser = exact.exp(-abs(log_odds))
         return _done(np.where(log_odds < 0, lesser, 1) / (1 + lesser), size)
 
     def dirichlet(self, alpha: ArrayLike, size: Size = None) -> Array:
         """Vectors of shares that add up to 1, along a last axis like that of `alpha`."""
-        alpha = _shaping("alpha", alpha)
+        alpha = _shape_parameter("alpha", alpha)
         logs = self._log_gamma(alpha, (*shape_of(size, alpha[..., 0]), alpha.shape[-1]))
         weights = exact.exp(logs - logs.max(-1, keepdims=True))
         return cast(Array, weights / np.cumsum(weights, -1)[..., -1:])

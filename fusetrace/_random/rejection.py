@@ -28,13 +28,17 @@ def open_fraction(word: Array) -> Array:
 
 
 def box_muller(first: Array, second: Array) -> Array:
-    """A normal number from two fractions. Half a turn has every sine."""
+    """A normal number from two fractions, as `sqrt(-2 log u) * sin(angle)`.
+
+    The angle spans half a turn, over which the sine has the same distribution as over a whole one.
+    """
     angle = (second - 0.5) * math.pi
     normal: Array = np.sqrt(-2 * exact.log(1 - first)) * angle * exact.series(angle * angle, _SINE_SERIES)
     return normal
 
 
-def _fractions(seed: Pair, number: Array) -> Pair:
+def _round_fractions(seed: Pair, number: Array) -> Pair:
+    """The two fractions that each element has for round `number`."""
     if active():
         words = [base.lift(x) for x in (*seed, number)]
         low, high = (guarded("ft.random", base.each, (part, *words), {}) for part in (philox_low, philox_high))
@@ -44,7 +48,11 @@ def _fractions(seed: Pair, number: Array) -> Pair:
 
 
 def _first_accepted(seed: Pair, is_needed: Array, propose: Callable[[Array], Pair]) -> Array:
-    """`propose` takes the number of a round, which is even, and gives candidates and whether each is accepted."""
+    """For each element that `is_needed`, its first candidate that is accepted.
+
+    `propose` takes the number of a round, and gives candidates and whether each is accepted. The numbers are 2, 4, ...
+    so that it may use the next one too, and round 0 is left for draws that are never rejected.
+    """
 
     def retry(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         number, values, is_open = state
@@ -52,7 +60,8 @@ def _first_accepted(seed: Pair, is_needed: Array, propose: Callable[[Array], Pai
         return number + 2, np.where(is_open, candidates, values), is_open & ~is_accepted
 
     start = np.zeros_like(seed[0], np.float64)
-    values: Array = while_loop(lambda state: state[2].any(), retry, (np.uint64(2), start, is_needed | (start > 0)))[1]
+    is_open = is_needed | (start > 0)  # `is_needed` in the shape of the draw, which a carry must have from the start
+    values: Array = while_loop(lambda state: state[2].any(), retry, (np.uint64(2), start, is_open))[1]
     return values
 
 
@@ -61,24 +70,27 @@ def log_gamma(seed: Pair, shape: Array) -> Array:
     d = np.where(shape < 1, shape + 1, shape) - 1 / 3
 
     def propose(number: Array) -> Pair:
-        x, (u, _) = box_muller(*_fractions(seed, number)), _fractions(seed, number + 1)
+        x, (u, _) = box_muller(*_round_fractions(seed, number)), _round_fractions(seed, number + 1)
         root = 1 + x / np.sqrt(9 * d)
         cube = root * root * root
         return cube, (root > 0) & ~(exact.log(u) >= 0.5 * x * x + d * (1 - cube + exact.log(cube)))
 
-    boost = exact.log(_fractions(seed, np.zeros((), UINT64))[0]) / shape
+    boost = exact.log(_round_fractions(seed, np.zeros((), UINT64))[0]) / shape
     return exact.log(d * _first_accepted(seed, np.isfinite(shape), propose)) + np.where(shape < 1, boost, 0)
 
 
 def _counted(seed: Pair, is_needed: Array, first: Array, ratio: Callable[[Array], Array]) -> Array:
-    """By inversion, given the probability of 0, and the `ratio` of that of `k` to the one before."""
+    """Counts by inversion: take P(0), P(1), ... from a fraction until it is used up.
+
+    `first` is P(0), and `ratio(k)` is P(k) / P(k - 1).
+    """
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, term, left = state
         goes_on = (left > term) & (term > 0)
         return count + goes_on, np.where(goes_on, term * ratio(count + 1), 0), left - term
 
-    left = _fractions(seed, np.zeros((), UINT64))[0]
+    left = _round_fractions(seed, np.zeros((), UINT64))[0]
     start = left * 0, np.where(is_needed, first, left * 0), left
     count: Array = while_loop(lambda state: (state[1] > 0).any(), step, start)[0]
     return count
@@ -92,7 +104,7 @@ def poisson(seed: Pair, mean: Array) -> Array:
     a, scale = -0.059 + 0.02483 * b, 1.1239 + 1.1328 / (b - 3.4)
 
     def propose(number: Array) -> Pair:
-        u, v = _fractions(seed, number)
+        u, v = _round_fractions(seed, number)
         edge = 0.5 - abs(u - 0.5)
         k = np.floor((2 * a / edge + b) * (u - 0.5) + large + 0.43)
         log_chance = k * exact.log(large) - large - exact.log_factorial(k)
@@ -114,7 +126,7 @@ def binomial(seed: Pair, n: Array, chance: Array) -> Array:
         return weight
 
     def propose(number: Array) -> Pair:
-        u, v = _fractions(seed, number)
+        u, v = _round_fractions(seed, number)
         edge = 0.5 - abs(u - 0.5)
         k = np.floor((2 * a / edge + b) * (u - 0.5) + n * p + 0.5)
         is_likely = exact.log(v * scale / (a / (edge * edge) + b)) <= log_weight(k) - log_weight(mode)

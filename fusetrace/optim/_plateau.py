@@ -96,11 +96,10 @@ class ReduceLROnPlateau:
 
     def _is_better(self, value: float) -> bool:
         sign = -1 if self.mode == "min" else 1
-        bar = (
-            self.best * (1 + sign * self.threshold)
-            if self.threshold_mode == "rel"
-            else self.best + sign * self.threshold
-        )
+        if self.threshold_mode == "rel":
+            bar = self.best * (1 + sign * self.threshold)
+        else:
+            bar = self.best + sign * self.threshold
         return bool(sign * value > sign * bar)
 
     def _groups(self) -> Sequence[Optimizer]:

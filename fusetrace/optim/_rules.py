@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusetrace.ir.errors import InvalidValueError
+from fusetrace.ir.types import DType
 from fusetrace.optim._checks import number
 from fusetrace.optim._optimizer import Optimizer
 from fusetrace.optim._schedules import Schedule
@@ -80,8 +81,7 @@ class Adam(Optimizer):
         mean = state["exp_avg"] = _mean(state["exp_avg"], grad, self.betas[0])
         if self.amsgrad:
             square = state["max_exp_avg_sq"] = np.maximum(state["max_exp_avg_sq"], square)
-        # In float64, since a power of a beta is close to 1 at first.
-        first, second = ((1 - beta ** state["step"]).astype(grad.dtype) for beta in self.betas)
+        first, second = _bias_corrections(self.betas, state["step"], grad.dtype)
         return parameter - lr / first * mean / (np.sqrt(square) / np.sqrt(second) + self.eps)
 
 
@@ -128,16 +128,13 @@ class SparseAdam(Optimizer):
     def apply(self, parameter: np.ndarray, grad: np.ndarray, state: Arrays, lr: np.floating) -> np.ndarray:
         grad = _of_objective(parameter, grad, 0, self.maximize)
         is_used = (grad != 0).any(tuple(range(1, grad.ndim)), keepdims=True)
-        mean, square = (
-            _mean(state["exp_avg"], grad, self.betas[0]),
-            _mean_square(state["exp_avg_sq"], grad, self.betas[1]),
-        )
+        mean = _mean(state["exp_avg"], grad, self.betas[0])
+        square = _mean_square(state["exp_avg_sq"], grad, self.betas[1])
         state["exp_avg"] = np.where(is_used, mean, state["exp_avg"])
         state["exp_avg_sq"] = np.where(is_used, square, state["exp_avg_sq"])
-        first, second = ((1 - beta ** state["step"]).astype(grad.dtype) for beta in self.betas)
-        return np.where(
-            is_used, parameter - lr * np.sqrt(second) / first * mean / (np.sqrt(square) + self.eps), parameter
-        )
+        first, second = _bias_corrections(self.betas, state["step"], grad.dtype)
+        moved = parameter - lr * np.sqrt(second) / first * mean / (np.sqrt(square) + self.eps)
+        return np.where(is_used, moved, parameter)
 
 
 class RMSprop(Optimizer):
@@ -243,6 +240,11 @@ def _mean(old: Any, grad: Any, kept: float) -> Any:
 def _mean_square(old: Any, grad: Any, kept: float) -> Any:
     """Without a difference, which would turn a square that overflowed into NaN."""
     return kept * old + (1 - kept) * grad * grad
+
+
+def _bias_corrections(betas: tuple[float, float], step: np.ndarray, dtype: DType) -> list[np.ndarray]:
+    """What Adam divides its two running means by. They are worked out in float64, as a power is close to 1 at first."""
+    return [(1 - beta**step).astype(dtype) for beta in betas]
 
 
 def _betas(betas: Any) -> tuple[float, float]:

@@ -69,11 +69,10 @@ def scaled_dot_product_attention(
         query, key, value, *masks = _in_groups(user, query, key, value, masks)
     weights = _weights(query, key, query.shape[-1] ** -0.5 if scale is None else scale, masks)
     output = matmul(dropout(weights, dropout_p), value)
-    return (
-        output.reshape(*output.shape[:-4], output.shape[-4] * output.shape[-3], *output.shape[-2:])
-        if enable_gqa
-        else output
-    )
+    if not enable_gqa:
+        return output
+    *batch, groups, heads, length, features = output.shape
+    return output.reshape(*batch, groups * heads, length, features)
 
 
 def _in_groups(
@@ -91,12 +90,10 @@ def _in_groups(
     groups = key.shape[-3]
 
     def split(x: np.ndarray) -> np.ndarray:
+        if x.ndim <= 2:
+            return x
         is_shared = x.shape[-3:-2] == (1,)
-        return (
-            x.reshape(*x.shape[:-3], *((1, 1) if is_shared else (groups, heads // groups)), *x.shape[-2:])
-            if x.ndim > 2
-            else x
-        )
+        return x.reshape(*x.shape[:-3], *((1, 1) if is_shared else (groups, heads // groups)), *x.shape[-2:])
 
     return [split(query), key[..., None, :, :], value[..., None, :, :], *map(split, masks)]
 

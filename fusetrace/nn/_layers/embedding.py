@@ -11,10 +11,15 @@ from fusetrace.nn._module import Module
 from fusetrace.nn._precision import matmul, narrowed, widened
 
 
-def ids_below(user: object, name: str, given: ArrayLike, count: int) -> np.ndarray:
-    """An input as int64 ids, which must be from 0 to below `count`."""
+def _as_ids(user: object, given: ArrayLike) -> np.ndarray:
     ids: np.ndarray = checks.of_kind(user, "input", np.asarray(given), "iu", "integers").astype(np.int64)
-    checks.positions(user, name, ids, count)
+    return ids
+
+
+def row_ids(user: object, given: ArrayLike, rows: int) -> np.ndarray:
+    """The input of a table as int64 ids, which must be from 0 to below `rows`."""
+    ids = _as_ids(user, given)
+    checks.positions(user, "the ids of its rows", ids, rows)
     return ids
 
 
@@ -25,7 +30,7 @@ def one_hot(tensor: ArrayLike, num_classes: int = -1) -> np.ndarray:
     array([[0, 0, 1],
            [1, 0, 0]])
     """
-    ids = checks.of_kind("one_hot", "input", np.asarray(tensor), "iu", "integers").astype(np.int64)
+    ids = _as_ids("one_hot", tensor)
     count = ids.max(initial=0) + 1 if num_classes == -1 else checks.count("one_hot", "num_classes", num_classes)
     checks.positions("one_hot", "the classes", ids, count)
     hot: np.ndarray = ids[..., None] == np.arange(count)
@@ -44,7 +49,7 @@ class _Table(Module):
             self.weight[padding_idx] = 0
 
     def _ids(self, input: ArrayLike) -> np.ndarray:
-        return ids_below(self, "the ids of its rows", input, self.weight.shape[0])
+        return row_ids(self, input, self.weight.shape[0])
 
 
 class Embedding(_Table):
@@ -101,10 +106,8 @@ class EmbeddingBag(_Table):
         padding_idx: int | None = None,
         dtype: DTypeLike = np.float32,
     ) -> None:
-        self.mode, self.include_last_offset = (
-            checks.choice(self, "mode", mode, ("sum", "mean", "max")),
-            include_last_offset,
-        )
+        self.mode = checks.choice(self, "mode", mode, ("sum", "mean", "max"))
+        self.include_last_offset = include_last_offset
         super().__init__(num_embeddings, embedding_dim, padding_idx, dtype)
 
     def __call__(
@@ -116,19 +119,18 @@ class EmbeddingBag(_Table):
         if per_sample_weights is not None:
             if self.mode != "sum":
                 raise checks.refuse(self, "takes per_sample_weights only with mode='sum'")
-            rows = (
-                rows
-                * checks.shaped(self, "per_sample_weights", per_sample_weights, ids.shape).astype(rows.dtype)[..., None]
-            )
-        counts = np.ones(ids.shape, bool) if self.padding_idx is None else ids != self.padding_idx
+            weights = checks.shaped(self, "per_sample_weights", per_sample_weights, ids.shape)
+            rows = rows * weights.astype(rows.dtype)[..., None]
+        is_counted = np.ones(ids.shape, bool) if self.padding_idx is None else ids != self.padding_idx
         combine, start = (np.maximum, -np.inf) if self.mode == "max" else (np.add, 0.0)
         if offsets is None:
-            totals = combine.reduce(np.where(counts[..., None], rows, start), 1, initial=start)
-            sizes = counts.sum(1)
+            totals = combine.reduce(np.where(is_counted[..., None], rows, start), 1, initial=start)
+            sizes = is_counted.sum(1)
         else:
             bags, count = self._bags(offsets, ids)
             totals, sizes = np.full((count + 1, rows.shape[1]), start, rows.dtype), np.zeros(count + 1, np.int64)
-            combine.at(totals, bags := np.where(counts, bags, count), rows)  # one more bag takes what is left out
+            bags = np.where(is_counted, bags, count)  # one more bag takes what is left out
+            combine.at(totals, bags, rows)
             np.add.at(sizes, bags, 1)
             totals, sizes = totals[:count], sizes[:count]
         if self.mode == "mean":

@@ -12,7 +12,7 @@ from fusetrace.nn import _checks as checks
 from fusetrace.nn import init
 from fusetrace.nn._declarations import param
 from fusetrace.nn._layers.basic import Linear
-from fusetrace.nn._layers.embedding import Embedding, ids_below
+from fusetrace.nn._layers.embedding import Embedding, row_ids
 from fusetrace.nn._module import Module
 from fusetrace.nn._precision import widened
 from fusetrace.tracer.sources import user_source
@@ -165,7 +165,7 @@ class QuantizedEmbedding(_Quantized):
         return new.train(layer.training)
 
     def __call__(self, input: ArrayLike) -> np.ndarray:
-        ids = ids_below(self, "the ids of its rows", input, self.num_embeddings)
+        ids = row_ids(self, input, self.num_embeddings)
         packed, scales, biases = (np.take(x, ids, 0) for x in (self.weight, self.scales, self.biases))
         rows: np.ndarray = self._scaled(packed, scales) + widened(biases)[..., None]
         return rows.reshape(*ids.shape, self.embedding_dim).astype(scales.dtype, copy=False)

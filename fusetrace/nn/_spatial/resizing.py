@@ -53,23 +53,23 @@ def interpolate(
         old = x.shape[axis]
         if not (old > 0 and count > 0):
             raise checks.refuse(user, f"cannot resize the shape {x.shape} to {tuple(counts)}")
-        if (
-            factors
-            and not factors[axis - 2].is_integer()
-            and count == old
-            and (mode in ("linear", "bilinear", "trilinear") or (mode, axes) == ("nearest", 2))
-        ):
-            continue  # PyTorch copies it in just these modes, whatever the factor
-        step = 1 / factors[axis - 2] if factors and not recompute_scale_factor else old / count
+        factor = factors[axis - 2] if factors else None
+        if factor and not factor.is_integer() and count == old and _copies_equal_sizes(mode, axes):
+            continue
+        step = 1 / factor if factor and not recompute_scale_factor else old / count
         if is_nearest:  # in float32, as PyTorch decides which side of a boundary a position is on
             places = (np.arange(count, dtype=np.float32) + 0.5 * (mode == "nearest-exact")) * np.float32(step)
             y = np.take(y, np.minimum(places.astype(np.int64), old - 1), axis)
         else:
             corners = np.arange(count) * (old - 1) / np.maximum(count - 1, 1)
-            y = _blended(
-                y, axis, corners if align_corners else (np.arange(count) + 0.5) * step - 0.5, mode == "bicubic"
-            )
+            places = corners if align_corners else (np.arange(count) + 0.5) * step - 0.5
+            y = _blended(y, axis, places, mode == "bicubic")
     return np.asarray(narrowed(y, x))
+
+
+def _copies_equal_sizes(mode: str, axes: int) -> bool:
+    """Whether PyTorch leaves an axis as it is when its size stays the same, whatever the factor."""
+    return mode in ("linear", "bilinear", "trilinear") or (mode, axes) == ("nearest", 2)
 
 
 def _factors(given: Factors, axes: int) -> list[float]:
