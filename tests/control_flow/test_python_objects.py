@@ -127,11 +127,21 @@ def first_match(x):
     )
 
 
+def suppressed_assignment(x):
+    y = x[2]
+    if x[0] > 0:
+        y = x[1]
+    with contextlib.suppress(KeyError):
+        y = {}["missing"]
+    return y
+
+
 @pytest.mark.parametrize(
     "function",
     [
         *(match_bool, match_tuple, match_data, equal_lists, list_subclass, exits, narrow_numbers),
         *(product_of_a_written_array, suppressed, own_truth, best_so_far, first_match),
+        suppressed_assignment,
     ],
 )
 def test_as_in_python(function):

@@ -61,6 +61,8 @@ class Liveness:
             case ast.Return() | ast.Raise():
                 return frozenset(read_names([s]))
             case ast.With():
+                if any(map(_suppresses, s.items)):  # like a `try`, it may skip the rest of its body at any point
+                    exits = exits._replace(always=exits.always | live)
                 return (self._block(s.body, live, exits) - bound_names(s.items)) | read_names(s.items)
             case ast.Try() | ast.TryStar():
                 exits = exits._replace(always=exits.always | self._block(s.finalbody, NONE, exits))
@@ -95,3 +97,11 @@ class Liveness:
         if self.at_head[loop] != head:  # by what a `break` needs, and may find unassigned
             before_step(self.at_head[loop], live, exits.always)
         return self.at_head[loop] | read_names([loop.iter] if isinstance(loop, ast.For) else [])
+
+
+def _suppresses(item: ast.withitem) -> bool:
+    """Whether it reads `suppress(...)`. To suspect each `with` would make loops carry all that one assigns."""
+    match item.context_expr:
+        case ast.Call(func=ast.Name(id="suppress") | ast.Attribute(attr="suppress")):
+            return True
+    return False
