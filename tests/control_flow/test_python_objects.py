@@ -136,12 +136,23 @@ def suppressed_assignment(x):
     return y
 
 
+def keyed_extremes(x):
+    rng = np.random.default_rng(1)
+    return (
+        max((n for n in range(8)), key=lambda _: rng.random()),  # which is called once for each item
+        min((n for n in [None, 3]), key=lambda n: n or 0),
+        max((v for v in x), key=lambda v: v if v > 0 else -2 * v),
+        min((v for v in x if v > 99), key=abs, default=-1.0) + x[0],
+    )
+
+
 @pytest.mark.parametrize(
     "function",
     [
         *(match_bool, match_tuple, match_data, equal_lists, list_subclass, exits, narrow_numbers),
         *(product_of_a_written_array, suppressed, own_truth, best_so_far, first_match),
         suppressed_assignment,
+        keyed_extremes,
     ],
 )
 def test_as_in_python(function):

@@ -111,6 +111,10 @@ class Converter:
         """The function that runs `unit` within the variables `cells`."""
         return function_of(unit.code, {**cells, ENTER: CellType(functools.partial(self.frame, unit))}, module)
 
+    def with_converted_key(self, kwargs: Mapping[str, object]) -> dict[str, object]:
+        """The keyword arguments of a built-in such as `min`, which calls its `key` where converted code cannot see."""
+        return {name: self.callee(x) if name == "key" else x for name, x in kwargs.items()}
+
     def _njit(self, dispatcher: Any, /, *args: object, **kwargs: object) -> object:
         is_traced = any(isinstance(leaf, Tracer) for leaf in flatten([args, kwargs])[0])
         is_traced &= is_users_function(dispatcher.py_func)  # a library's may use what only Numba can run
@@ -120,15 +124,14 @@ class Converter:
         return function(*map(self.callee, args[:1]), *args[1:], **kwargs)
 
     def _with_key(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        options = {name: self.callee(x) if name == "key" else x for name, x in kwargs.items()}
-        return REPLACEMENTS.get(function, function)(*args, **options)
+        return REPLACEMENTS.get(function, function)(*args, **self.with_converted_key(kwargs))
 
     def _sum(self, *args: Any, **kwargs: Any) -> object:
         is_traced = args and isinstance(args[0], Tracer | TracedRange) and not getattr(args[0], "is_concrete", False)
         return self._folded(sum, args, kwargs) if is_traced else sum(*args, **kwargs)
 
     def _folded(self, function: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, object]) -> object:
-        if (collector := collector_for(function, args[1:], kwargs)) is None:
+        if (collector := collector_for(function, args[1:], self.with_converted_key(kwargs))) is None:
             return function(*map(sequences.expanded, args), **kwargs)
         return collector.finish(self.converted(fold)(args[0], collector, collector.start()))
 

@@ -4,8 +4,9 @@ A *collector* says how an item joins the total so far. `syntax/expressions.py` w
 comprehension, and `fold` is that loop for any other iterable.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from fusetrace.tracer.control_flow.branches import negate, truth
 from fusetrace.tracer.control_flow.merging.one_of import OneOf, for_each
@@ -74,21 +75,31 @@ class _Quantifier(Collector):
 
 
 class _Extreme(Collector):
+    """`min` or `max`. The total is the best item so far, or None. With a `key`, it is the pair `(key(item), item)`."""
+
     def __init__(self, function: Callable[..., object], options: Mapping[str, object]) -> None:
         self.function, self.options = function, options
+        self.key = cast(Callable[[object], object] | None, options.get("key"))
 
     def start(self) -> object:
         return None
 
     def add(self, total: object, item: object) -> object:
+        return self._better(total, item if self.key is None else (self.key(item), item))
+
+    def _better(self, total: object, candidate: object) -> object:
         if type(total) is OneOf:
-            return for_each(total, lambda best: self.add(best, item))
-        return item if total is None else REPLACEMENTS[self.function](total, item, key=self.options.get("key"))
+            return for_each(total, lambda best: self._better(best, candidate))
+        if total is None:
+            return candidate
+        return REPLACEMENTS[self.function](total, candidate, key=None if self.key is None else operator.itemgetter(0))
 
     def finish(self, total: object) -> object:
         if type(total) is OneOf:
             return for_each(total, self.finish)
-        return self.function((), **self.options) if total is None else total
+        if total is None:
+            return self.function((), **self.options)
+        return total if self.key is None else cast(tuple[object, object], total)[1]
 
 
 class _First(Collector):

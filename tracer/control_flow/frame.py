@@ -242,7 +242,8 @@ class Frame(Operators):
         """`function`, with a generator expression for its first argument."""
 
         def consume(*args: object, **kwargs: object) -> object:
-            if not active() or (collector := collector_for(function, args, kwargs)) is None:
+            collector = collector_for(function, args, _converter.with_converted_key(kwargs)) if active() else None
+            if collector is None:
                 return self.call(function)(generator(), *args, **kwargs)  # type: ignore[operator]
             return collector.finish(self._comprehension(number, closure)(iterable(), collector, collector.start()))
 
