@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import tqdm.contrib
 from oracle import check, normal
 
 import fusetrace as ft
@@ -146,6 +147,33 @@ def keyed_extremes(x):
     )
 
 
+def numpy_integers(x):
+    total, doubled = 0.0, []
+    for n, v in enumerate(x, np.uint8(250)):
+        total += n * v
+        doubled.append(2 * v)
+    for n, v in enumerate(x, (x > -99).sum(dtype=np.uint8) * 5):
+        total += n * v
+    return total, doubled.pop(np.int64(3))
+
+
+def in_ranges(x):
+    n = (x[0] * 0 + 101).astype(np.int8)
+    return (
+        [n in values for values in (range(-100, 120, 3), range(119, -300, -3), range(-99, 999, 300), range(0))],
+        n.astype(np.uint8) in range(-5, 300),
+        [v in range(-7, 5, 3) for v in (x[0] * 0 - 1, x[0] * 0 + np.nextafter(-1, 0))],
+        x[0] * 1e-20 in range(-5, 5),
+    )
+
+
+def zip_with_a_bar(x):
+    total, pairs = 0.0, [tqdm.contrib.tzip]
+    for _ in pairs[0](range(100), range(50), disable=True):
+        total += x[0]
+    return total
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -153,6 +181,7 @@ def keyed_extremes(x):
         *(product_of_a_written_array, suppressed, own_truth, best_so_far, first_match),
         suppressed_assignment,
         keyed_extremes,
+        *(numpy_integers, in_ranges, zip_with_a_bar),
     ],
 )
 def test_as_in_python(function):

@@ -94,13 +94,25 @@ def _contains(container: Any, x: Any) -> Truth:
     if has_run(container) and is_number(x):
         return _contains(stack_items(container), x)
     if type(container) is range and _is_traced(x) and is_number(x):
-        ends = sorted([container[0], container[-1]]) if container else [1, 0]
-        return _fold(map(truth, [x >= ends[0], x <= ends[1], (x - ends[0]) % container.step == 0]), until=False)
+        return _is_in_range(container, x)
     is_hashed = type(container) in (set, frozenset, dict)
     is_small = (is_hashed or type(container) in (list, tuple)) and len(container) <= _MOST_MEMBERS
     if is_small and (_is_traced(x) or (not is_hashed and _is_traced(container))):
         return _fold((_equal(member, x) for member in expanded(container)), until=True)
     return x in expanded(container)
+
+
+def _is_in_range(values: range, x: Tracer) -> Truth:
+    """It compares remainders, since `x - values.start` could wrap or round."""
+    if not values:
+        return False
+    (low, high), step = sorted([values[0], values[-1]]), abs(values.step)
+    if x.form != "python" and x.dtype.itemsize < 8:
+        x = x.astype(np.promote_types(x.dtype, np.int64))
+    tests = [x >= low, x <= high, x % step == low % step]
+    if x.dtype.kind == "f":  # the remainder of a negative float is rounded
+        tests.append(x % 1 == 0)
+    return _fold(map(truth, tests), until=False)
 
 
 def _fold(truths: Iterable[Truth], until: bool) -> Truth:

@@ -22,8 +22,9 @@ from fusetrace.tracer.control_flow.merging.runs import has_run, length_of
 from fusetrace.tracer.control_flow.merging.values import is_array
 from fusetrace.tracer.control_flow.sequences import expanded, is_table, item_at
 from fusetrace.tracer.numpy.base import is_integer, lift
+from fusetrace.tracer.numpy.dispatch import guarded
 from fusetrace.tracer.numpy.indexing import Flat
-from fusetrace.tracer.numpy.members.conversions import has_value
+from fusetrace.tracer.numpy.members.conversions import as_python, has_value
 from fusetrace.tracer.numpy.ranges import Range
 from fusetrace.tracer.sizes import largest, smallest
 from fusetrace.tracer.sources import package_of
@@ -172,7 +173,14 @@ def _zip(*iterables: object, strict: bool = False) -> Steps:
 
 
 def _enumerate(iterable: object, start: Any = 0) -> Steps:
+    """It counts in Python's ints, even from a NumPy integer, which would wrap."""
     steps = _steps(iterable)
+    if not isinstance(start, Tracer):
+        start = operator.index(start)
+    elif is_integer(start):
+        start = guarded("enumerate", as_python, [start], {})
+    else:
+        raise _UnsuitableError
     return Steps(steps.limit, lambda n: (start + as_number(n), steps.at(n)), steps.lists)
 
 
@@ -219,6 +227,10 @@ def _progress_bar(iterable: object = None, *_: object, **__: object) -> Steps:
     return _steps(iterable)
 
 
+def _progress_range(*bounds: object, **_: object) -> Steps:
+    return _steps(make_range(*bounds))
+
+
 _RULES: Mapping[object, Callable[..., Steps]] = {
     zip: _zip,
     enumerate: _enumerate,
@@ -233,6 +245,6 @@ _RULES: Mapping[object, Callable[..., Steps]] = {
 def _rule_of(function: object) -> Callable[..., Steps] | None:
     """A progress bar would show only how tracing gets on, so a rolled loop has none."""
     if package_of(getattr(function, "__module__", None)) == "tqdm":
-        is_range = getattr(function, "__name__", "") == "trange"
-        return (lambda *bounds, **_: _steps(make_range(*bounds))) if is_range else _progress_bar
+        name = getattr(function, "__name__", "")  # `tzip` and its kin do more than show a bar
+        return _progress_range if name == "trange" else _progress_bar if name.startswith("tqdm") else None
     return _RULES.get(function) if type(function) is type else None

@@ -8,7 +8,7 @@ np.array(history)        the run's columns, after the items in front of it
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -185,8 +185,9 @@ def _watched(item: object) -> object:
     return item
 
 
-def pop(items: list[object], index: int = -1) -> object:
+def pop(items: list[object], index: SupportsIndex = -1) -> object:
     """`items.pop(index)`."""
+    index = operator.index(index)
     if _is_outside_runs(items, index):
         return items.pop(index)
     if index != -1 or len(items) > 1:
