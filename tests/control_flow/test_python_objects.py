@@ -1,5 +1,6 @@
 """What Python does by itself to a traced value or a compiled list is right, or is refused."""
 
+import collections
 import contextlib
 import itertools
 import sys
@@ -174,6 +175,16 @@ def zip_with_a_bar(x):
     return total
 
 
+def order_of_a_dict(x):
+    queue, entries = collections.OrderedDict(a=x[0], b=x[1]), {"a": x[0], "b": x[1]}
+    for _ in range(101):
+        queue.move_to_end(next(iter(queue)))
+    for _ in range(101):
+        first = next(iter(entries))
+        entries[first] = entries.pop(first) + 1
+    return list(queue.values()), list(entries.values())
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -182,11 +193,23 @@ def zip_with_a_bar(x):
         suppressed_assignment,
         keyed_extremes,
         *(numpy_integers, in_ranges, zip_with_a_bar),
+        order_of_a_dict,
     ],
 )
 def test_as_in_python(function):
     check(function, X, rtol=1e-13)
     check(function, X[::-1].copy(), rtol=1e-13)
+
+
+def test_a_branch_on_data_cannot_reorder_a_dict():
+    def reinsert(x):
+        entries = {"a": x[0], "b": x[1]}
+        if x[0] > 99:
+            entries["a"] = entries.pop("a")
+        return list(entries.values())
+
+    with pytest.raises(ft.TracingError, match="order of a dict's keys"):
+        ft.jit(reinsert)(X)
 
 
 def test_an_exit_on_data_happens_when_the_program_runs():

@@ -23,7 +23,7 @@ from fusetrace.tracer.capture.namespaces import Namespace, present
 from fusetrace.tracer.capture.reach import Reach
 from fusetrace.tracer.sources import package_of, user_source
 from fusetrace.tracer.trace import MergeError, current
-from fusetrace.tracer.trees.containers import INSTANCES, LISTS, Entries, Kind
+from fusetrace.tracer.trees.containers import DICTS, INSTANCES, LISTS, Entries, Kind
 from fusetrace.tracer.trees.statics import static_key
 from fusetrace.tracer.trees.unopened import Unopened
 
@@ -61,6 +61,19 @@ class Holder:
         if self.kind is NAMESPACES:
             return {name: self.obj.get(name, UNBOUND) for name in self.entries}
         return self.kind.peek(self.obj)
+
+    def has_moved_keys(self) -> bool:
+        """Whether a dict has an order that no assigning, adding and deleting of slots would give it."""
+        now = self.now()
+        kept = [key for key in self.entries if key in now]
+        return list(now)[: len(kept)] != kept
+
+    def restore_order(self) -> None:
+        """Give a dict its old order. An entry that was deleted and put back has moved to the end."""
+        if self.has_moved_keys():
+            now = self.now()
+            self.obj.clear()
+            self.kind.fill(self.obj, {key: now[key] for key in (*self.entries, *now) if key in now})
 
 
 class Slot(NamedTuple):
@@ -146,13 +159,19 @@ class State(Reach):
     def restore(self) -> Changes:
         """Take back all changes, and return those of the slots. Any other is an error."""
         changes = self.changes()
+        dicts = [holder for holder in self.holders if holder.kind is DICTS]
+        has_moved_keys = any(holder.has_moved_keys() for holder in dicts)
         for slot in changes:
             slot.put(slot.before)
+        for holder in dicts:
+            holder.restore_order()
         changed = [(x, old) for x, old in zip(self._outside, self._before) if static_key(x.get()) != static_key(old)]
         for x, old in changed:
             x.set(old)
         if changed:
             raise MergeError(f"it changes {changed[0][0].what}, which compiled code cannot do", user_source())
+        if has_moved_keys:
+            raise MergeError("it changes the order of a dict's keys, which compiled code cannot do", user_source())
         return changes
 
     @contextlib.contextmanager
