@@ -185,6 +185,11 @@ def order_of_a_dict(x):
     return list(queue.values()), list(entries.values())
 
 
+def called_by_numpy(x):
+    rows = np.apply_along_axis(lambda row: row[0] if row[1] > 0 else -row[0], 1, x.reshape(25, 2))
+    return rows, np.piecewise(x, [x > 0], [lambda v: v * float(x[0]), 0])
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -194,6 +199,7 @@ def order_of_a_dict(x):
         keyed_extremes,
         *(numpy_integers, in_ranges, zip_with_a_bar),
         order_of_a_dict,
+        called_by_numpy,
     ],
 )
 def test_as_in_python(function):

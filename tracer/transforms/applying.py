@@ -6,6 +6,7 @@ import numpy as np
 
 from fusetrace.ir.types import BOOL
 from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.numpy.base import axis_argument, cast, copied, lift
 from fusetrace.tracer.numpy.dispatch import LOOPS, UnsupportedError, implements
 from fusetrace.tracer.numpy.typed import ArrayLike, tnp
@@ -28,7 +29,7 @@ def _apply_along_axis(
         raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
 
     def mapped(x: Tracer) -> Tracer:
-        result: Tracer = vmap(mapped, [x], {}, 0, 0) if x.ndim > 1 else lift(func1d(x, *args, **kwargs))
+        result: Tracer = vmap(mapped, [x], {}, 0, 0) if x.ndim > 1 else lift(converted(func1d)(x, *args, **kwargs))
         return result
 
     result = vmap(mapped, [rows[None]], {}, 0, 0)[0, ...]
@@ -57,7 +58,7 @@ def _piecewise(
     trace.in_numpy = False  # the functions are the user's code
     try:
         for mask, piece in zip(masks, funclist):
-            result[mask] = piece(x[mask], *args, **kw) if callable(piece) else piece
+            result[mask] = converted(piece)(x[mask], *args, **kw) if callable(piece) else piece
     finally:
         trace.in_numpy = True
     return result
