@@ -13,8 +13,8 @@ from typing import Any
 
 from fusetrace.ir.builder import cut
 from fusetrace.ir.errors import Source, TracingError
-from fusetrace.ir.graph import Operands
-from fusetrace.ir.regions.cond import CondParams, cond
+from fusetrace.ir.graph import Operand, Operands
+from fusetrace.ir.regions.cond import cond
 from fusetrace.tracer.array import Tracer, VaryingSize, as_number
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable
 from fusetrace.tracer.control_flow.context import context
@@ -24,7 +24,7 @@ from fusetrace.tracer.control_flow.merging.patterns import Built
 from fusetrace.tracer.control_flow.merging.runs import has_run, length_of
 from fusetrace.tracer.control_flow.merging.state import DEAD, ITEMS, Changes
 from fusetrace.tracer.control_flow.merging.values import Horizon
-from fusetrace.tracer.control_flow.regions import Emission, has_raised, horizon_of, tracing
+from fusetrace.tracer.control_flow.regions import Emission, cond_of, has_raised, horizon_of, tracing, write_back
 from fusetrace.tracer.lengths import require_equal
 from fusetrace.tracer.numpy.dispatch import guarded
 from fusetrace.tracer.numpy.members.conversions import as_python, has_value
@@ -33,7 +33,7 @@ from fusetrace.tracer.refusals.log import Attempt
 from fusetrace.tracer.region_trace import Body
 from fusetrace.tracer.sizes import is_local
 from fusetrace.tracer.sources import user_source
-from fusetrace.tracer.trace import TooLargeError, active, current
+from fusetrace.tracer.trace import TooLargeError, Trace, active, current
 
 Truth = bool | Tracer  # a `Tracer` here is a Python bool
 
@@ -80,10 +80,10 @@ def decide(x: object) -> Truth:
     return is_true
 
 
-def revealed(test: Tracer) -> bool | None:
-    """The value of a condition, if there is any way to have it while tracing."""
+def revealed(trace: Trace, test: Operand) -> bool | None:
+    """The value of a condition, if there is any way to have it while tracing. What it comes from is then guarded."""
     try:
-        return bool(evaluate(current(), test.read())) if is_knowable(current(), test.read()) else None
+        return bool(evaluate(trace, test)) if is_knowable(trace, test) else None
     except NoValueError:
         return None
 
@@ -112,14 +112,15 @@ def branch(
 ) -> bool | None:
     """Record `sides[0]() if test else sides[1]()`, which run `code` on the variables `cells`.
 
-    It returns None, or else which side is still to be run, since the program can get past this point by no other.
+    It returns None if both sides are recorded. Otherwise the caller is to run the side that it returns: the first
+    side only raises, or the two cannot be merged and the value of `test` can be had after all.
     """
     attempt, horizon = Attempt(), None
     try:
         horizon = horizon_of(code, cells)
         return _Branch(test, horizon, source).record(sides)
     except TracingError as error:
-        if isinstance(error, TooLargeError) or (value := revealed(test)) is None:
+        if isinstance(error, TooLargeError) or (value := revealed(current(), test.read())) is None:
             raise
     attempt.abandon()
     if horizon:
@@ -135,10 +136,10 @@ class _Branch:
     def record(self, sides: Sequence[Callable[[], object]]) -> bool | None:
         first = self.trace(self.bodies[0], sides[0])
         if first is None:
-            self.emit([], None)
+            self.emit([[], []], None)
             return False
         second = self.trace(self.bodies[1], sides[1])
-        if second is None:
+        if second is None:  # nothing is read after a raise, but the contents of a list cannot be `DEAD`
             second = dict.fromkeys(first, DEAD) | {slot: slot.before for slot in first if slot.key is ITEMS}
         context().branches += 1
         merger = Merger(self.horizon, [first, second], self.source)
@@ -160,22 +161,16 @@ class _Branch:
 
     def emit(self, leaves: Sequence[Operands], merger: Merger | None) -> Operands:
         """Add the `cond`, and carry out its writes. Returns its other results."""
-        leaves, bodies = leaves or [[], []], self.bodies
-        storages = list(dict.fromkeys(storage for body in bodies for storage in body.outer))
-        written = list(dict.fromkeys(storage for body in bodies for storage in body.written()))
-        graphs = [
-            body.graph(body.ends(storages)[0], [*own, *body.ends(written)[1]]) for body, own in zip(bodies, leaves)
-        ]
+        params, touched, written = cond_of(self.bodies, leaves)
 
         def emit() -> Operands:
-            operands = [self.test.read(), *map(current().read, storages)]
+            operands = [self.test.read(), *map(current().read, touched)]
             current().source = self.source
-            return current().apply(cond, operands, CondParams(if_true=graphs[0], if_false=graphs[1]))
+            return current().apply(cond, operands, params)
 
         outputs = Emission(self.source, emit).finish({}, merger.unbounded) if merger and merger.unbounded else emit()
         results, finals = cut(outputs, len(leaves[0]))
-        for storage, final in zip(written, finals, strict=True):
-            current().write(storage, final)
-        for body in bodies:
+        write_back(written, finals)
+        for body in self.bodies:
             body.release()
         return results

@@ -108,7 +108,7 @@ def _is_in_range(values: range, x: Tracer) -> Truth:
         return False
     (low, high), step = sorted([values[0], values[-1]]), abs(values.step)
     if x.form != "python" and x.dtype.itemsize < 8:
-        x = x.astype(np.promote_types(x.dtype, np.int64))
+        x = x.astype(np.int64 if x.dtype.kind in "biu" else np.float64)
     tests = [x >= low, x <= high, x % step == low % step]
     if x.dtype.kind == "f":  # the remainder of a negative float is rounded
         tests.append(x % 1 == 0)

@@ -114,7 +114,7 @@ class Loop:
             while (status := self.frame.status()).goes_on is not False:
                 goes_on = self.frame.test_unless_broken(self.test)
                 if isinstance(goes_on, Tracer) and self.trace.settings.is_interpreted and not self._is_long():
-                    goes_on = goes_on if (known := revealed(goes_on)) is None else known
+                    goes_on = goes_on if (known := revealed(self.trace, goes_on.read())) is None else known
                 if goes_on is False:
                     break
                 must_roll = isinstance(goes_on, Tracer) and not self.reason
@@ -123,7 +123,7 @@ class Loop:
                 ):
                     break
                 if isinstance(goes_on, Tracer):
-                    if (known := revealed(goes_on)) is None:
+                    if (known := revealed(self.trace, goes_on.read())) is None:
                         self.reason, error = "", self.error
                         if error:
                             raise error

@@ -1,7 +1,7 @@
 """What branches and rolled loops share: tracing a block in a region of its own, and emitting what holds the regions."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CellType
 
 from fusetrace.ir.errors import InternalError, Source
@@ -11,6 +11,7 @@ from fusetrace.ir.ops import sizing
 from fusetrace.ir.ops.checks import FailureParams
 from fusetrace.ir.ops.sizing import BindParams
 from fusetrace.ir.passes.dead_code import remove_dead_code
+from fusetrace.ir.regions.cond import CondParams
 from fusetrace.ir.resize import Resizer
 from fusetrace.ir.scopes import Local, free_locals
 from fusetrace.ir.sizes import Size, Symbol, substitute
@@ -22,7 +23,7 @@ from fusetrace.tracer.refusals.libraries import frames_of
 from fusetrace.tracer.refusals.log import is_refusal
 from fusetrace.tracer.region_trace import Body
 from fusetrace.tracer.sources import is_machinery
-from fusetrace.tracer.trace import MergeError, current
+from fusetrace.tracer.trace import MergeError, Storage, current
 
 _MOST_NESTED = 32  # regions of one line within each other
 
@@ -92,10 +93,28 @@ def refuse_handled_checks(ops: Iterable[Op]) -> None:
             raise MergeError(f"it may raise {op.params.error}, which an `except` would catch", op.source)
 
 
+def cond_of(bodies: Sequence[Body], results: Sequence[Operands]) -> tuple[CondParams, list[Storage], list[Storage]]:
+    """The `cond` with these two sides, the outer arrays that are its operands, and those that it writes.
+
+    Each side takes all that either touches. It gives its `results`, and then the final value of all that either writes.
+    """
+    touched = list(dict.fromkeys(storage for body in bodies for storage in body.outer))
+    written = list(dict.fromkeys(storage for body in bodies for storage in body.written()))
+    graphs = [body.graph(body.ends(touched)[0], [*own, *body.ends(written)[1]]) for body, own in zip(bodies, results)]
+    return CondParams(if_true=graphs[0], if_false=graphs[1]), touched, written
+
+
+def write_back(storages: Sequence[Storage], values: Operands) -> None:
+    """Give the outer arrays that a region has written their final values."""
+    for storage, value in zip(storages, values, strict=True):
+        current().write(storage, value)
+
+
 class Emission:
     """The operations that put a branch or a loop into the trace, which may mention rooms that have no value yet.
 
-    A room that no proof bounds is found by a rehearsal: a copy of the operations that gives only the length.
+    A *room* is the padded size of an array whose length differs between paths or steps. One with no provable bound
+    is found by a *rehearsal*: a copy of the operations that runs first, and computes only the length.
     """
 
     def __init__(self, source: Source | None, emit: Callable[[], Operands]) -> None:

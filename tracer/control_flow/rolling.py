@@ -35,7 +35,14 @@ from fusetrace.tracer.control_flow.merging.merger import LoopNeeds, Merger
 from fusetrace.tracer.control_flow.merging.patterns import Built, Number
 from fusetrace.tracer.control_flow.merging.state import Changes, Slot
 from fusetrace.tracer.control_flow.merging.values import is_number
-from fusetrace.tracer.control_flow.regions import Emission, has_raised, horizon_of, refuse_handled_checks, tracing
+from fusetrace.tracer.control_flow.regions import (
+    Emission,
+    has_raised,
+    horizon_of,
+    refuse_handled_checks,
+    tracing,
+    write_back,
+)
 from fusetrace.tracer.numpy.base import lift
 from fusetrace.tracer.refusals.log import Attempt
 from fusetrace.tracer.region_trace import Body
@@ -204,7 +211,7 @@ class Rolling:
 
     def _emit(self, merger: Merger, last: _Round) -> Status | None:
         """None if it turns out that a step must be traced once more."""
-        body, trace, source = last.body, current(), self.loop.source
+        body, source = last.body, self.loop.source
         with body.opened():
             body.source = source
             ends, end_sizes = merger.take(len(self.paths) - 1, last.params)
@@ -235,8 +242,7 @@ class Rolling:
         if not room.plan(emission, start_sizes, last.head.sizes, end_sizes):
             return None
         status, results, finals = cut(emission.finish(room.known, room.rehearsed), len(flags), len(ends))
-        for storage, final in zip(written, finals, strict=True):
-            trace.write(storage, final)
+        write_back(written, finals)
         has_a_step = self.start.goes_on is True and (self.steps is None or proves(self.steps.limit, 1))
         if has_a_step:
             results = [self._after_last_step(body, end, is_counted) or x for x, end in zip(results, ends)]

@@ -19,7 +19,14 @@ from fusetrace.tracer.control_flow.context import context
 from fusetrace.tracer.control_flow.merging.growing import used_rows
 from fusetrace.tracer.control_flow.merging.one_of import OneOf, for_each, replaced
 from fusetrace.tracer.control_flow.merging.runs import Column, Run, expand, has_run, length_of
-from fusetrace.tracer.control_flow.merging.values import example_row, is_array, is_number, promoted, watch
+from fusetrace.tracer.control_flow.merging.values import (
+    example_row,
+    exceeds_int64,
+    is_array,
+    is_number,
+    promoted,
+    watch,
+)
 from fusetrace.tracer.numpy.base import cast, is_integer, lift, result_type
 from fusetrace.tracer.numpy.dispatch import guarded, has_tracers, tracers_in
 from fusetrace.tracer.numpy.members.conversions import has_value
@@ -134,7 +141,7 @@ def is_table(items: Sequence[object]) -> bool:
         return all(map(is_table, zip(*items)))
     kinds = {_AS_NUMPY.get(item.__class__, item.__class__) for item in items}
     are_alike = len(kinds) == 1 and is_number(items[0])
-    return are_alike and all(type(item) is not int or -(2**63) <= item < 2**63 for item in items)
+    return are_alike and not any(map(exceeds_int64, items))
 
 
 def _tail(items: list[object], count: int) -> list[object]:

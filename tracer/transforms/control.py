@@ -1,5 +1,6 @@
-"""Loops and branches: traces each body once, and emits a `scan`, `while` or `cond` around its graph.
+"""`ft.scan`, `ft.while_loop`, `ft.fori_loop` and `ft.cond`. Python's own statements are in `tracer/control_flow/`.
 
+Each body is traced once, and a `scan`, `while` or `cond` is emitted around its graph.
 An outer array that a body only reads becomes a constant operand. One that it writes is carried like the user's carry,
 and written back after the loop:
 
@@ -30,7 +31,7 @@ from fusetrace.ir.errors import (
 from fusetrace.ir.graph import Operand, Operands, Value
 from fusetrace.ir.ops.elementwise import cast as cast_value
 from fusetrace.ir.params import replace_params
-from fusetrace.ir.regions.cond import CondParams, cond
+from fusetrace.ir.regions.cond import cond
 from fusetrace.ir.regions.loop import WhileParams, while_
 from fusetrace.ir.regions.scan import ScanParams, scan
 from fusetrace.ir.scopes import Local
@@ -39,8 +40,11 @@ from fusetrace.ir.types import BOOL, INT64, UINT64, ArrayType, DType
 from fusetrace.tracer.array import Tracer, VaryingSize, new
 from fusetrace.tracer.capture.call_trace import CallTrace, name_of
 from fusetrace.tracer.capture.reach import reach
-from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable
+from fusetrace.tracer.concrete import evaluate
+from fusetrace.tracer.control_flow.branches import revealed
 from fusetrace.tracer.control_flow.frame import converted
+from fusetrace.tracer.control_flow.merging.values import exceeds_int64
+from fusetrace.tracer.control_flow.regions import cond_of, write_back
 from fusetrace.tracer.control_flow.sequences import expand_all
 from fusetrace.tracer.numpy.base import cast, check, lift, plain, result_type, size_argument
 from fusetrace.tracer.numpy.ranges import Range
@@ -48,7 +52,7 @@ from fusetrace.tracer.numpy.typed import tnp
 from fusetrace.tracer.region_trace import Body
 from fusetrace.tracer.sizes import at_least, is_local, same_shape, surely_at_least
 from fusetrace.tracer.sources import user_source
-from fusetrace.tracer.trace import Origin, Storage, Trace, current
+from fusetrace.tracer.trace import Origin, Trace, current
 from fusetrace.tracer.transforms.bodies import Packed, as_traced, is_numeric, like
 from fusetrace.tracer.trees.structure import Structure, flatten, flatten_like
 
@@ -67,7 +71,7 @@ def _predicate(value: object, what: str) -> Operand:
 
 
 def _carried(leaf: object) -> Tracer:
-    if type(leaf) is int and not -(2**63) <= leaf < 2**63:
+    if exceeds_int64(leaf):
         raise OutOfRangeError(f"the carry holds {leaf}, but a compiled Python int has 64 bits", user_source())
     return as_traced(leaf, "the carry")
 
@@ -77,11 +81,6 @@ def _copy(tree: T) -> T:
     packed = Packed.of(tree)
     copy: T = packed.unpack(packed.values)
     return copy
-
-
-def _write_back(storages: Sequence[Storage], values: Operands) -> None:
-    for storage, value in zip(storages, values, strict=True):
-        current().write(storage, value)
 
 
 @contextmanager
@@ -129,11 +128,7 @@ def _call_body(function: Callable[..., T], args: Sequence[object], never_runs: C
 
 
 def _is_known_to_be(outcome: bool, trace: Trace, predicate: Operand) -> bool:
-    """Whether `predicate` is known to be `outcome` while tracing. If so, the trace is guarded on what says it."""
-    try:
-        return is_knowable(trace, predicate) and bool(evaluate(trace, predicate)) == outcome
-    except NoValueError:
-        return False
+    return revealed(trace, predicate) is outcome
 
 
 class _Unsettled(InvalidTypeError):
@@ -255,7 +250,7 @@ class _Loop(Generic[T]):
     def finish(self, results: Operands) -> tuple[Any, list[Operand]]:
         """The final carry, and the results after it."""
         carry, state, rest = cut(results, len(self.starts), len(self.written))
-        _write_back(self.written, state)
+        write_back(self.written, state)
         return self.structure.build(like(value, x.form) for value, x in zip(carry, self.starts)), rest
 
 
@@ -345,9 +340,8 @@ def while_loop(
         raise InvalidValueError(f"max_steps must not be negative, but is {bound}", user_source())
 
     def tested(carry: object) -> tuple[Tracer, object]:
-        return new(
-            _predicate(converted(test)(_copy(carry)), "the condition of while_loop")
-        ), carry  # `init` never changes
+        holds = converted(test)(_copy(carry))  # a copy, so that `init` never changes
+        return new(_predicate(holds, "the condition of while_loop")), carry
 
     # The condition is the first carry: it is tested before the loop, and then at the end of each step.
     name = name or name_of(step)
@@ -416,7 +410,10 @@ def fori_loop(lower: object, upper: object, body: Callable[..., object], init: o
 
 def branch(pred: object, functions: Sequence[Callable[..., object]], operands: Sequence[object]) -> object:
     """`ft.cond`."""
-    predicate, bodies = _predicate(pred, "the predicate of cond"), [Body(name_of(f), True) for f in functions]
+    predicate, bodies = (
+        _predicate(pred, "the predicate of cond"),
+        [Body(name_of(f), runs_as_is=True) for f in functions],
+    )
     given, structure = flatten(tuple(operands))
     trace = current()
 
@@ -440,17 +437,10 @@ def branch(pred: object, functions: Sequence[Callable[..., object]], operands: S
     _promote_results(bodies, first, second)
 
     trace.source = user_source()
-    storages = list(dict.fromkeys(storage for body in bodies for storage in body.outer))
-    written = list(dict.fromkeys(storage for body in bodies for storage in body.written()))
-    graphs = [
-        body.graph(body.ends(storages)[0], packed.values + body.ends(written)[1])
-        for body, packed in zip(bodies, (first, second))
-    ]
-    outputs = trace.apply(
-        cond, [predicate, *map(trace.read, storages)], CondParams(if_true=graphs[0], if_false=graphs[1])
-    )
+    params, touched, written = cond_of(bodies, [first.values, second.values])
+    outputs = trace.apply(cond, [predicate, *map(trace.read, touched)], params)
     results, state = cut(outputs, len(first.values))
-    _write_back(written, state)
+    write_back(written, state)
     return first.unpack(results)
 
 

@@ -37,6 +37,7 @@ from fusetrace.tracer.control_flow.merging.state import DEAD, UNBOUND, Changes, 
 from fusetrace.tracer.control_flow.merging.values import (
     Horizon,
     example_row,
+    exceeds_int64,
     have_one_type,
     is_array,
     is_number,
@@ -45,7 +46,7 @@ from fusetrace.tracer.control_flow.merging.values import (
     watch,
 )
 from fusetrace.tracer.numpy.base import is_python_number
-from fusetrace.tracer.sizes import largest, resolve
+from fusetrace.tracer.sizes import largest
 from fusetrace.tracer.trace import MergeError, current
 from fusetrace.tracer.trees.containers import LISTS, TUPLES, kind_of
 from fusetrace.tracer.trees.statics import static_key
@@ -202,15 +203,15 @@ class Merger:
         return cast(T, self._shared[key])
 
     def _number(self, live: Values) -> Number:
-        if any(type(x) is int and not -(2**63) <= x < 2**63 for x in live):
+        if any(map(exceeds_int64, live)):
             self._refuse("is an int that needs more than the 64 bits that a compiled one has")
         dtype, form = promoted(live)
         return Number(self._leaf(ArrayType(dtype, ())), dtype, form)
 
     def _array(self, values: Values) -> Array:
         live = [x for x in values if x is not DEAD]
-        shapes = [None if x is DEAD else x.array_type.shape if isinstance(x, Tracer) else x.shape for x in values]
-        axes = tuple(self._axis([shape and resolve(shape[n]) for shape in shapes]) for n in range(live[0].ndim))
+        shapes = [None if x is DEAD else type_of(x).shape for x in values]
+        axes = tuple(self._axis([shape and shape[n] for shape in shapes]) for n in range(live[0].ndim))
         is_ordered = all(x.is_ordered if isinstance(x, Tracer) else x.flags.c_contiguous for x in live)
         is_writable = all(read_only_if(x) is False or self.horizon.is_new_plain_array(x) for x in live)
         read_only = None if is_writable else self._leaf(ArrayType(BOOL, ()))

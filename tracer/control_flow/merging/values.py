@@ -77,6 +77,11 @@ def is_number(x: object) -> bool:
     return type(x) in (bool, int, float, complex) or (isinstance(x, np.generic) and is_supported(x.dtype))
 
 
+def exceeds_int64(x: object) -> bool:
+    """Whether `x` is a plain int that no compiled one can hold."""
+    return type(x) is int and not -(2**63) <= x < 2**63
+
+
 def is_array(x: object) -> bool:
     """Whether `x` is an ndarray that is traced, or could be."""
     if isinstance(x, Tracer):
