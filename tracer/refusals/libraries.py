@@ -22,10 +22,11 @@ from fusetrace.tracer.sources import is_machinery, is_standard, package_of
 from fusetrace.tracer.trees.containers import is_users
 
 _NUMBA = (
-    "A Numba function cannot take traced arrays. Make it an operation with ft.kernel, or call it through "
+    "Numba's compiled code cannot take traced arrays. Only your own @njit function is traced, as plain Python, and "
+    "only where the source of its caller is at hand. Make it an operation with ft.kernel, or call it through "
     f"{CALLBACK}. In place of the result of ft.to_numba, call the function that it was made from."
 )
-_VECTORIZE = "It is traced only where the source of its caller is at hand. Use ft.vmap, with np.where for `if`."
+_VECTORIZE = "It is traced only where the source of its caller is at hand. Elsewhere, use ft.vmap."
 _SETTING = " It can be traced if SCIPY_ARRAY_API=1 is set before SciPy is imported."
 _MIXTURE = "With SCIPY_ARRAY_API set, SciPy refuses a list or a plain array beside a traced one: wrap that in np.array."
 # The functions that trace with SciPy's setting and not without it. A test tries each.

@@ -50,7 +50,7 @@ def as_traced(leaf: object, what: str) -> Tracer:
             return new(x.read(), form="python") if x is not leaf and is_python_number(leaf) else x
     except UnsupportedError:
         pass
-    raise InvalidTypeError(f"{what} must hold only arrays and numbers of real dtypes, not {leaf!r}", user_source())
+    raise InvalidTypeError(f"{what} must hold only numbers and numeric arrays, not {leaf!r}", user_source())
 
 
 def like(value: Operand, form: Form) -> Tracer:

@@ -107,7 +107,10 @@ def _no_rebinding(*functions: object) -> Iterator[None]:
                 continue  # a count of traces
             record.kind.put(record.obj, key, record.entries[key])
             what = "a nonlocal name" if name == "cell_contents" else f"the outer entry {name!r}"
-            advice = "Put the value in the carry or the result, or write into an array: `a[...] = value`."
+            advice = (
+                "Put the value in the carry or the result, or write into an array: `a[...] = value`. "
+                "Python's own `for`, `while` and `if` compile too, and may assign."
+            )
             raise TracingError(f"the body of a loop or branch assigns to {what}. {advice}", user_source())
 
 
