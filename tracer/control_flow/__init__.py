@@ -12,8 +12,11 @@ parts itself, and merges all that they changed into the results of a `cond`, or 
 | Part | Job |
 |---|---|
 | `syntax/` | finds the source, rewrites it and compiles it |
-| `frame.py`, `calls.py`, `sequences.py` | what the rewritten code calls |
+| `frame.py`, `calls.py` | what the rewritten code calls |
+| `sequences.py`, `comparisons.py`, `folds.py` | its subscripts of lists, its `is` and `in`, and its comprehensions |
 | `loops.py`, `iterables.py` | decides whether a loop is unrolled or *rolled*, which is to be traced once |
 | `branches.py`, `rolling.py` | traces the parts, and emits the `cond`, `scan` or `while` |
+| `regions.py`, `list_room.py` | what those two share, and the capacity of the lists that a loop appends to |
 | `merging/` | turns what the parts did to Python's objects into values of the graph, and back |
+| `speculation.py`, `overflow.py` | decides afterwards whether rolling was a mistake, so that the call is traced again |
 """

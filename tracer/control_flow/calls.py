@@ -7,6 +7,8 @@
 | one of SciPy's that we have a version of | that, from `tracer/scipy/` |
 | a library's, whose result may be different in a later call | one that guards it, or notes the snapshot |
 | any other, once there are runs or `OneOf`s | one that first takes those out of the arguments |
+
+Runs and `OneOf`s are the *proxies* that a merge may leave in the user's objects. See `merging/`.
 """
 
 import functools

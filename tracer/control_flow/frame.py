@@ -64,14 +64,14 @@ class Operators:
         return functools.partial(Deferred, function) if active() and can_defer(function) else self._plain_call(function)
 
     def _plain_call(self, function: Callable[..., object]) -> object:
-        """Its arguments may be deferred calls, which it must not get."""
+        """`call`, with any `Deferred` among the arguments replaced by its result."""
         callee: Any = self.call(function)
         return functools.partial(_call_with_made, callee) if active() else callee
 
     def indexed(self, x: object) -> object:
-        """What to subscript for `x`."""
-        is_stiff = type(x) in (list, tuple, np.ndarray) or (self.context.has_proxies and isinstance(x, Tracer))
-        return sequences.Subscripted(x) if is_stiff and active() else self.owner(x)
+        """What to subscript for `x`. A list or a plain array cannot take a traced index, nor any array a `OneOf`."""
+        needs_help = type(x) in (list, tuple, np.ndarray) or (self.context.has_proxies and isinstance(x, Tracer))
+        return sequences.Subscripted(x) if needs_help and active() else self.owner(x)
 
     def owner(self, x: object) -> object:
         """What to take an attribute, an entry or the length from for `x`."""
@@ -182,12 +182,8 @@ class Frame(Operators):
     def __init__(self, unit: Unit, variables: FunctionType) -> None:
         super().__init__()
         self.unit, self.cells, self.module = unit, cells_of(variables), variables.__globals__
-        self.jumped, self.broke, self.returned, self.value = (
-            CellType(False),
-            CellType(False),
-            CellType(False),
-            CellType(DEAD),
-        )
+        self.jumped, self.broke, self.returned = CellType(False), CellType(False), CellType(False)
+        self.value = CellType(DEAD)  # of a traced `return`
         self.was_left: Truth = False  # whether the latest loop ended by a jump
 
     def branch(self, number: int, test: object) -> bool | None:
@@ -215,9 +211,9 @@ class Frame(Operators):
     def repeat(self, number: int, test: Callable[[], object]) -> Iterator[object]:
         """As many items as Python is to run the body of a `while` for."""
         self.was_left = False
-        return (
-            Loop(self, self._site(number, LoopSite), test).repeat() if active() else iter(lambda: bool(test()), False)
-        )
+        if not active():
+            return iter(lambda: bool(test()), False)
+        return Loop(self, self._site(number, LoopSite), test).repeat()
 
     def jump(self, number: int, value: object) -> _Jump:
         """What a traced block returns in place of making a jump."""
@@ -318,8 +314,10 @@ class Frame(Operators):
             self._kill(site, site.live[1])
 
         taken = self._branch(site, negate(has_left), run, skip)
-        if taken is not None:
-            self.set_status(NO_JUMP) if taken else skip()
+        if taken:
+            self.set_status(NO_JUMP)
+        elif taken is False:
+            skip()
         return bool(taken)
 
     def _branch(

@@ -35,7 +35,10 @@ _LONG_LIST = 32  # a shorter one is not looked at, since its loop would hardly b
 
 @dataclass(frozen=True)
 class Steps:
-    """The item `at` each position below `limit`, which may be negative. It reads these `lists`."""
+    """`at(n)` is the item of step `n`, for `0 <= n < limit`. A negative `limit` means no steps, as in `range(5, 2)`.
+
+    The items come from these `lists`, which a rolled loop must therefore not change.
+    """
 
     limit: Size
     at: Callable[[Size], object]
@@ -80,11 +83,9 @@ class TracedRange:
         return hash(self.plain())
 
     def __getattr__(self, name: str) -> object:
-        return (
-            getattr(self.plain(), name)
-            if hasattr(range, name) and name[0] != "_"
-            else object.__getattribute__(self, name)
-        )
+        if hasattr(range, name) and not name.startswith("_"):
+            return getattr(self.plain(), name)
+        return object.__getattribute__(self, name)
 
 
 def make_range(*bounds: Any) -> range | TracedRange:
@@ -143,7 +144,7 @@ def steps_of(x: Any) -> Steps | None:
     if is_array(x) and x.ndim:
         return Steps(x.array_type.shape[0] if isinstance(x, Tracer) else len(x), lambda n: lift(x)[as_number(n)])
     if has_run(x) or (type(x) in (list, tuple) and len(x) > _LONG_LIST and is_table(x)):
-        return Steps(length_of(x), lambda n: item_at(x, n), (x,))
+        return _of_items(x)
     return None
 
 
@@ -154,10 +155,14 @@ class _UnsuitableError(Exception):
 def _steps(x: object) -> Steps:
     """Those of an argument. A short list counts too, since the whole may be long."""
     if type(x) in (list, tuple) and not has_run(x) and is_table(x):  # type: ignore[arg-type]
-        return Steps(length_of(x), lambda n: item_at(x, n), (x,))  # type: ignore[arg-type]
+        return _of_items(x)  # type: ignore[arg-type]
     if (steps := steps_of(x)) is None:
         raise _UnsuitableError
     return steps
+
+
+def _of_items(items: Sequence[object]) -> Steps:
+    return Steps(length_of(items), lambda n: item_at(items, n), (items,))
 
 
 def _of_range(values: Range) -> Steps:

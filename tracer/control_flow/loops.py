@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from fusetrace.ir.errors import Error, InternalError, Source, TracingError
+from fusetrace.ir.errors import Error, InternalError, TracingError
 from fusetrace.ir.graph import Op
 from fusetrace.ir.regions.cond import cond
 from fusetrace.ir.regions.loop import while_
@@ -33,11 +33,9 @@ _DEEP_NEST = 3  # a loop around so many others is rolled however short, since th
 _FEW_OPERATIONS = 2_000  # that the rest of a loop may record, and still be unrolled
 _NESTED_SHARE = 8  # within a rolled loop only this part of them, since it all goes into one kernel
 _FEW_INTERPRETED = 100_000  # the same without `jit`, where values are known and an unrolled loop can use them
-_FEW_IN_REGIONS = (
-    40  # operations that the rest of a loop may record in branches and rolled loops, and still be unrolled
-)
+_FEW_IN_REGIONS = 40  # the same for the operations within its branches and rolled loops
 _WHILE_STEPS, _WHILE_OPERATIONS, _IDLE_STEPS = 8, 500, 10_000  # after which a `while` on plain values is rolled
-_MOST_PEELED = 2
+_MOST_PEELED = 2  # first steps that are traced by themselves, since they differ from the rest
 _LONG_STEPS, _LONG_OPERATIONS = 1_000, 20_000  # an unrolled loop past both is worth a warning
 
 
@@ -117,10 +115,8 @@ class Loop:
                     goes_on = goes_on if (known := revealed(self.trace, goes_on.read())) is None else known
                 if goes_on is False:
                     break
-                must_roll = isinstance(goes_on, Tracer) and not self.reason
-                if (must_roll or (self._is_long() and not self.reason)) and self._roll(
-                    None, status._replace(goes_on=goes_on)
-                ):
+                should_roll = not self.reason and (isinstance(goes_on, Tracer) or self._is_long())
+                if should_roll and self._roll(None, status._replace(goes_on=goes_on)):
                     break
                 if isinstance(goes_on, Tracer):
                     if (known := revealed(self.trace, goes_on.read())) is None:
@@ -138,6 +134,10 @@ class Loop:
             self._report(True)
 
     def _pays_to_roll(self, count: int | None, copies: int, status: Status) -> bool:
+        """Whether to roll the rest of a `for` of `count` steps, which outer loops unroll into `copies`.
+
+        Before the first step this goes by the counts, and later by what the steps have recorded.
+        """
         if count is None:  # and so it is worth another try, whatever was found when it had a number of steps
             return self.error is None
         if self.reason or (left := count - self.done) < 2:
@@ -161,6 +161,7 @@ class Loop:
         return steps * sum(1 for op in own for region in op.regions for _ in region.walk()) > _FEW_IN_REGIONS
 
     def _is_long(self) -> bool:
+        """Whether a `while` on plain values has been unrolled far enough to try rolling it."""
         if self.trace.settings.is_interpreted:
             return self.recorded > _FEW_INTERPRETED
         if self.peeled or self.done >= _IDLE_STEPS:
@@ -188,7 +189,8 @@ class Loop:
             raise
         except Exception as error:
             if isinstance(error, MergeError) and not can_unroll:
-                error.add_note(f"This loop depends on data, and so cannot be unrolled:\n{_excerpt(self.source)}")
+                excerpt = self.source.excerpt() if self.source else ""
+                error.add_note(f"This loop depends on data, and so cannot be unrolled:\n{excerpt}")
             self._give_up(_reason(error), error)
         finally:
             self.context.copies = copies
@@ -260,10 +262,6 @@ _NOT_ROLLABLE = "it does not iterate over a range, an array or a list of numbers
 
 def _has_effect(op: Op) -> bool:
     return op.has_effect or op.primitive.writes_in_place
-
-
-def _excerpt(source: Source | None) -> str:
-    return source.excerpt() if source else ""
 
 
 def _reason(error: Exception) -> str:

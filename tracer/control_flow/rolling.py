@@ -10,6 +10,7 @@ patterns of the changed slots reach a fixed point:
 Arrays that the body writes in place are carried too, as in any nested trace.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CellType
@@ -120,6 +121,7 @@ class Rolling:
         return status
 
     def _fixed_point(self) -> tuple[Merger, _Round]:
+        """Trace steps until one ends in the patterns that it started from, and return those and that step."""
         previous: tuple[object, _Round] | None = None
         for _ in range(_MOST_ROUNDS):
             attempt = Attempt()
@@ -144,11 +146,8 @@ class Rolling:
     def _rounds_a_start(self, merger: Merger) -> bool:
         """Whether a Python number would not survive being given the type that it has after a step."""
         numbers = [(slot.before, x.dtype) for slot, x in merger.patterns.items() if isinstance(x, Number)]
-        return any(
-            isinstance(x, int | float) and x == x != Constant(x, dtype).array.item()
-            for x, dtype in numbers
-            if type(x) in (int, float)
-        )
+        plain = [(x, dtype) for x, dtype in numbers if type(x) is int or (type(x) is float and not math.isnan(x))]
+        return any(x != Constant(x, dtype).array.item() for x, dtype in plain)
 
     def _trace(self, merger: Merger) -> _Round:
         """Trace one step, from the state that `merger` describes."""
@@ -198,7 +197,11 @@ class Rolling:
         return bool(unbounded)
 
     def _keeps_more(self, only_aliased: bool) -> bool:
-        """Keep more of the last items of a list out of its run, if there is a use for them."""
+        """Keep more of the last items of a list out of its run, and return whether any list now does.
+
+        They are kept if the body reads them, as in `history[-2]`. With `only_aliased`, one more is kept if an array of
+        the run is also in a variable, so that it keeps its identity.
+        """
         has_changed = False
         for reservation in self.needs.reservations.values():
             wanted = reservation.wanted if not only_aliased else reservation.keep + reservation.is_aliased
@@ -210,7 +213,12 @@ class Rolling:
         return has_changed
 
     def _emit(self, merger: Merger, last: _Round) -> Status | None:
-        """None if it turns out that a step must be traced once more."""
+        """Emit the loop whose body is `last`. None if it turns out that a step must be traced once more.
+
+        A loop that `is_counted` has no early exit, and is a `scan`. Any other is a `while`, with flags for its status:
+
+            (arrays that it only reads, flags, leaves, arrays that it writes) -> (flags, leaves, arrays that it writes)
+        """
         body, source = last.body, self.loop.source
         with body.opened():
             body.source = source
@@ -293,7 +301,7 @@ class Rolling:
         return None
 
     def _judge(self, merger: Merger, body: Body, graph: Graph, is_counted: bool) -> None:
-        """Note that the loop is repeated, and decide against rolling it if unrolling is possible and better."""
+        """Raise if the loop should be unrolled after all. Otherwise note what unrolling it later would cost."""
         if body.could_retrace and context().handlers:
             refuse_handled_checks(graph.ops)
         if self.can_unroll and self.loop.source:
@@ -319,12 +327,9 @@ def _unrolled_size(graph: Graph) -> float:
     """About how many operations `graph` would have with all its loops unrolled."""
     total: float = len(graph.ops)
     for op in graph.ops:
-        steps = (
-            _most_steps(op.params.length)
-            if isinstance(op.params, ScanParams)
-            else _USUAL_STEPS
-            if op.primitive is while_
-            else 1
-        )
+        if isinstance(op.params, ScanParams):
+            steps = _most_steps(op.params.length)
+        else:
+            steps = _USUAL_STEPS if op.primitive is while_ else 1
         total += steps * sum(map(_unrolled_size, op.regions))
     return total

@@ -109,7 +109,7 @@ _function(
     "lgamma",
     lambda x: tnp.where(tnp.isinf(x), math.inf, special.gammaln(x)),
     lambda x: _is_pole(x) & ~tnp.isinf(x),
-    True,
+    may_overflow=True,
 )
 _function("pow", functools.partial(each, elementwise.power), _has_no_power, may_overflow=True)
 _function("fmod", functools.partial(each, elementwise.fmod), _has_no_remainder)

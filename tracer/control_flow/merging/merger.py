@@ -84,10 +84,11 @@ class Merger:
         self._origins: dict[int, Origins] = {}
         self._shared: dict[Hashable, object] = {}  # by the objects or sizes on each path
         self._copied: dict[int, list[object]] = {}  # by the number of a container, the older ones that it stands for
-        self._count = self._depth = 0
+        self._depth = 0
         self.patterns: dict[Slot, Pattern] = {}
-        for self._slot in dict.fromkeys([*(loop.counters if loop else ()), *[slot for path in paths for slot in path]]):
-            self.patterns[self._slot] = self._of_slot(self._slot)
+        for slot in dict.fromkeys([*(loop.counters if loop else ()), *[slot for path in paths for slot in path]]):
+            self._slot = slot  # which an error names
+            self.patterns[slot] = self._of_slot(slot)
         self.aliases = Aliases(self._origins, horizon.is_outer_storage, self._leaf)
         linked = {leaf for link in self.aliases.relations for leaf in (link.leaf, link.other)}
         for growing in self.lists:
@@ -138,11 +139,8 @@ class Merger:
         self.types.append(type)
         return len(self.types) - 1
 
-    def _number_next(self) -> int:
-        self._count += 1
-        return self._count
-
     def _join(self, values: Values) -> Pattern:
+        """The most specific pattern that all of `values` have."""
         live = [x for x in values if x is not DEAD]
         if not live:
             return Same(DEAD, DEAD)
@@ -258,7 +256,9 @@ class Merger:
         return Container(self._copy_of(values), kind, type(first), kind.extra(first), tuple(patterns))
 
     def _copy_of(self, values: Values) -> int:
-        self._copied[number := self._number_next()] = list(filter(self.horizon.is_old_container, values))
+        """The number of a new container that is to stand for `values`."""
+        number = len(self._copied) + 1
+        self._copied[number] = list(filter(self.horizon.is_old_container, values))
         return number
 
     def _list(self, values: Values, holder: object = None) -> Pattern:
@@ -275,6 +275,7 @@ class Merger:
         return pattern
 
     def _growing(self, values: Values, number: int | None) -> GrowingList:
+        """Lists of different lengths. Their common first items and last `keep` stay apart, and the rest is a run."""
         live = [x for x in values if x is not DEAD]
         outer = (x.reservation for items in live for x in items if type(x) is Run and self.horizon.state.is_old(x))
         reservation = next(filter(None, outer), None)

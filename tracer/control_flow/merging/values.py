@@ -24,7 +24,10 @@ from fusetrace.tracer.trees.statics import static_key
 
 
 class Horizon:
-    """Tells what was there before a branch or a loop from what its parts have made, which ends with their traces."""
+    """The boundary of a branch or a loop. It tells *outer* objects, which were there before, from *inner* ones.
+
+    An inner array or size belongs to the trace of a side or a step, and can leave it only as a leaf of the merge.
+    """
 
     def __init__(self, state: State) -> None:
         self.state, self.traces = state, set[Trace]()

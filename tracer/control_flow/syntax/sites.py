@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from fusetrace.tracer.control_flow.syntax.liveness import NONE, Names
 
 FRAME = "<frame>"  # the variable that holds the frame; no name of the user's can be like it
+ITEM = "<item>"  # the parameter by which the block of a `for` gets its item
 JumpKind: TypeAlias = Literal["break", "continue", "return"]
 
 
@@ -46,15 +47,12 @@ class ComprehensionSite:
     definition: ast.FunctionDef
 
 
-ITEM = "<item>"
-
-
 @dataclass
 class Sites:
     """Those of one function."""
 
     all: list[Site | JumpSite | ComprehensionSite] = field(default_factory=list)
-    of_jump: dict[ast.stmt, int] = field(default_factory=dict)
+    of_jump: dict[ast.stmt, ast.Constant] = field(default_factory=dict)
 
     def add(self, site: Site | JumpSite | ComprehensionSite) -> ast.Constant:
         """The number of a new site."""

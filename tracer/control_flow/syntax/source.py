@@ -69,10 +69,11 @@ def _candidates(code: CodeType, lines: Sequence[str]) -> Iterator[ast.FunctionDe
         if code.co_name == "<lambda>":  # which may stand in the middle of any statement
             yield from _lambdas(_parsed_file("".join(lines)), first)
             return
-        # Parsing only the function keeps the first call quick in a long file. Blank lines keep its place.
+        # Parsing only the function keeps the first call quick in a long file. Blank lines keep its line
+        # numbers, and an `if` its indentation.
         block = "".join(inspect.getblock(lines[first - 1 :]))
-        is_indented = block[0].isspace()
-        node = _parsed("\n" * (first - 1 - is_indented) + "if 1:\n" * is_indented + block).body[0]
+        above = "\n" * (first - 2) + "if 1:\n" if block[0].isspace() else "\n" * (first - 1)
+        node = _parsed(above + block).body[0]
     except (SyntaxError, ValueError, IndexError, tokenize.TokenError):
         return
     if isinstance(node := node.body[0] if isinstance(node, ast.If) else node, ast.FunctionDef):

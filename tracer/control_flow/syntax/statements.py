@@ -25,7 +25,10 @@ _TAKEN = "<taken>"
 
 
 class Place(NamedTuple):
-    """What may be left to the frame at some point. It cannot take over a jump out of code that must stay as it is."""
+    """Which jumps the frame can take over at some point in a function, by setting its flags.
+
+    It cannot take one whose target is not converted: a `break` from a loop that yields, or a generator's `return`.
+    """
 
     can_return: bool
     can_break: bool = False
@@ -61,7 +64,7 @@ class Statements:
         if isinstance(s, ast.If | Loop) and _can_convert(s, place):
             return [self._branch(s, place) if isinstance(s, ast.If) else self._loop(s, place)]
         if isinstance(s, Jump):
-            self.sites.of_jump[s] = int(str(self.sites.add(self._jump(s)).value))
+            self.sites.of_jump[s] = self.sites.add(self._jump(s))
         if isinstance(s, ast.Try) and s.handlers:
             return [self._try(s, place)]
         self._own_expressions(s)
@@ -163,7 +166,7 @@ def outlined(statements: Sequence[ast.stmt], sites: Sites, in_loop: bool = False
     for s in statements:
         if isinstance(s, ast.Return) or (isinstance(s, Jump) and not in_loop):
             value = getattr(s, "value", None) or ast.Constant(None)
-            result.append(ast.copy_location(ast.Return(hook("jump", s, ast.Constant(sites.of_jump[s]), value)), s))
+            result.append(ast.copy_location(ast.Return(hook("jump", s, sites.of_jump[s], value)), s))
             continue
         result.append(twin := copy.copy(s))
         for field in ("handlers", "cases"):
