@@ -307,7 +307,8 @@ def _join(host: _Node, nest: Nest, leaf: _Node, depth: int, limits: FusionLimits
     if isinstance(host.content, TiledProduct):
         epilogue = host.content.as_epilogue(nest)
         assert epilogue is not None
-        host.content.epilogue += epilogue.body
+        # The step itself must not change, since `_thread_for_each_step` may fuse it and then give up.
+        host.content = replace(host.content, epilogue=host.content.epilogue + epilogue.body)
     else:
         host.role = max(host.role, nest.role(nest.counters[depth]), key=_ROLES.index)
         _place(host.items, nest, leaf, depth + 1, limits)

@@ -83,6 +83,18 @@ def test_steps_that_may_fail_report_the_first_failure(gpu):
         ft.jit(look_up, device="cuda")(np.ones(10), np.arange(100))
 
 
+def test_a_long_loop_around_a_product_runs_its_epilogue_once(gpu):
+    def summed_states(h, w):
+        total = np.zeros_like(h)
+        for _ in range(64):  # steps enough to be tried with a thread for each
+            z = h @ w
+            total += z
+            h = np.tanh(z)
+        return total
+
+    check(summed_states, normal(16, 16), normal(16, 16, seed=1) / 8, rtol=1e-9, atol=1e-12, device="cuda")
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_loops_over_rows(seed, gpu, monkeypatch):
     monkeypatch.setattr(ft, "jit", functools.partial(ft.jit, device="cuda"))
