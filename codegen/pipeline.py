@@ -121,7 +121,7 @@ def _has_checks(graph: Graph) -> bool:
 def plan(graph: Graph, written: Sequence[int], target: Target, layouts: Mapping[int, Layout]) -> Program:
     """Plan a legal `graph`, whose last outputs go back into the parameters at the positions `written`.
 
-    Its constants at some positions come packed, in these `layouts`.
+    `layouts` has, by position, the layout of each constant that the caller will pass packed.
     """
     name, scheduler = graph.name, cuda if target.is_gpu else cpu
 

@@ -1,7 +1,7 @@
 """The memory that a program reserves while it runs, for buffers whose size is not known when it is called.
 
-A block is two words of the frame: its address and its size. It only grows, so a loop seldom allocates, and it keeps
-nothing when it does, since it is reserved just before its buffer is first written.
+A block is two words of the frame: its address and its size. It only grows, so a loop seldom allocates. Growing
+discards its contents, which is safe since it is reserved just before its buffer is first written.
 """
 
 import functools

@@ -9,9 +9,10 @@ its arithmetic.
                                              x[t + 1] = l[0] = f(t0)
 """
 
-from fusetrace.codegen.loop_ir.loops import Body, Buffer, Indirect, Load, Loop, Statement, Store, Temp, if_positive
+from fusetrace.codegen.loop_ir.dependence import proved_nonzero
+from fusetrace.codegen.loop_ir.loops import Body, Buffer, Load, Loop, Statement, Store, Temp, has_indirect, if_positive
 from fusetrace.codegen.loop_ir.traversal import accesses, bound_symbols, map_bodies, walk
-from fusetrace.ir.sizes import Size, atoms_of, proved_negative, stride_of, substitute, symbols_of
+from fusetrace.ir.sizes import Size, stride_of, substitute, symbols_of
 from fusetrace.ir.types import ArrayType
 
 _MOST_STORES = 16  # to one buffer, in a step that is worth the search
@@ -49,13 +50,13 @@ def _source(loop: Loop, load: Load, position: int) -> Store | None:
     if not 0 < len(stores) <= _MOST_STORES or not _are_plain(loop, load.buffer, [at, *[s.at[0] for _, s in stores]]):
         return None
     # From the load backwards in time: this step's stores, and then those of the step before.
-    if not all(_differ(s.at[0], at) for n, s in stores if n < position):
+    if not all(proved_nonzero(s.at[0] - at) for n, s in stores if n < position):
         return None
     later = substitute(at, {loop.counter: loop.counter.size + 1})
     for _, store in reversed(stores):
         if store.at[0] == later:
             return None if store.combine else store
-        if not _differ(store.at[0], later):
+        if not proved_nonzero(store.at[0] - later):
             return None
     return None
 
@@ -66,9 +67,4 @@ def _are_plain(loop: Loop, buffer: Buffer, positions: list[Size]) -> bool:
     if any(target is buffer and writes for s in nested for target, _, writes in accesses(s)):
         return False
     own = bound_symbols(loop.body)
-    has_indirect = any(isinstance(atom, Indirect) for at in positions for atom in atoms_of(at))
-    return not has_indirect and all(own.isdisjoint(symbols_of(at)) for at in positions)
-
-
-def _differ(a: Size, b: Size) -> bool:
-    return bool(proved_negative(a - b) or proved_negative(b - a))
+    return all(not has_indirect(at) and own.isdisjoint(symbols_of(at)) for at in positions)

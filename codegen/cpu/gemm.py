@@ -25,7 +25,6 @@ Of a symmetric product, such as `a.T @ a`, only the tiles up to the diagonal are
 """
 
 import math
-from collections.abc import Callable
 from typing import cast
 
 from fusetrace.codegen.cpu.packing import DEPTHS, PACK_COST, Packing, block_terms
@@ -48,7 +47,7 @@ from fusetrace.codegen.loop_ir.loops import (
     if_positive,
     whole_loop,
 )
-from fusetrace.codegen.loop_ir.products import TiledProduct
+from fusetrace.codegen.loop_ir.products import Finish, TiledProduct
 from fusetrace.codegen.loop_ir.traversal import buffers_of, substitute_body
 from fusetrace.codegen.routines.microkernel import DotTile, Tile
 from fusetrace.codegen.target import Target
@@ -63,15 +62,12 @@ _LARGE_TASK = 2**26  # more tasks of this size serve more cores, at little cost 
 # Costs in multiply-adds: of reading an element of the left operand again, of taking up a sum again,
 # and of starting on a new row in memory, where the CPU has not yet begun to prefetch.
 _REREAD_COST, _RESUME_COST, _ROW_COST = 2, 8, 500
-_VARYING_SIDE = 512
+_VARYING_SIDE = 512  # the most that a side without a bound is planned for
 _LEAST_HEIGHT = 64  # fewer rows do not repay packing, so they are cut only for want of other tasks
 _FEW_ROWS = 128  # with more, waiting for the right operand is a small part of the time
 _MOST_UNPACKED_ROWS, _LEAST_DOT_TERMS = 48, 128  # past these, adding up lanes costs more than packing
 _LEAST_WIDTH = 48  # for fewer columns, reading the left operand again costs too much
 _LEAST_SYMMETRIC = 96  # rows, and terms; with fewer, storing the mirror image costs what is saved
-
-
-Finish = Callable[[Size, Size], Body]  # what to do with the sum at a row and column
 
 
 def tile_product(product: TiledProduct, target: Target) -> list[Body]:
@@ -120,7 +116,7 @@ class _Tiling:
         stored = stored_panel_width(of, target)
         self.tile = Tile.fitting(self.dtype, _side(self.m), _side(self.n), target, row, stored)
         self.is_prepacked = bool(stored) and not of.right.has_prologue
-        self.depths: tuple[int, ...] = self.contiguous_depths() or DEPTHS
+        self.exact_depths = self.contiguous_depths()  # if there are any, a block must have one of these
         self.batches = math.prod(1 if is_unbounded(c.limit) else estimate(c.limit) for c in of.batch)
         self.run_cost = self.batches * _side(self.m) * _side(self.n) * _side(self.k) * self.dtype.itemsize // 4
         result_size = product([self.m, self.n, *[c.limit for c in of.batch]])
@@ -150,7 +146,7 @@ class _Tiling:
         has_rows, multiple = self.of.strides(self.of.right)[1] == 1, math.lcm(self.tile.lanes, block_terms(self.of))
 
         def blocks(columns: int, deepest: int) -> tuple[int, int, int]:
-            depth = _even(k, min(deepest, room // self.tile.columns), multiple) if self.depths is DEPTHS else deepest
+            depth = deepest if self.exact_depths else _even(k, min(deepest, room // self.tile.columns), multiple)
             width = _even(n, min(room // depth, math.ceil(n / columns)), self.tile.columns)
             height = math.ceil(m / math.ceil(wanted / math.ceil(n / width)))
             if math.ceil(n / width) >= _LEAST_TASKS:
@@ -168,7 +164,7 @@ class _Tiling:
         # Rows that vary may turn out to be few, and then the columns alone must give the tasks.
         fewest = min(wanted, _LEAST_TASKS, math.ceil(n / _LEAST_WIDTH)).bit_length() - 1 if is_unbounded(self.m) else 0
         powers = range(fewest, wanted.bit_length() + 1)
-        candidates = [blocks(2**power, depth) for power in powers for depth in self.depths]
+        candidates = [blocks(2**power, depth) for power in powers for depth in self.exact_depths or DEPTHS]
         return min(candidates, key=overhead)
 
     def contiguous_depths(self) -> tuple[int, ...]:
@@ -193,7 +189,8 @@ class _Tiling:
             bodies.append(self.tasks(*self.packing.pack_left(packed)))
         self.tile = self.tile._replace(term_stride=term_stride)
         batch, terms = [whole_loop(c) for c in self.of.batch], Part(0, self.k, self.k)
-        if self.parts <= 1 and not (self.is_halved and len(self.of.epilogue) > 1):  # which is not written twice
+        # Mirroring would write an epilogue's code twice. So one that is more than a store gets a launch of its own.
+        if self.parts <= 1 and not (self.is_halved and len(self.of.epilogue) > 1):
             headers, body = self.multiply(packed, row_stride, terms, self.finish)
             return [*bodies, self.tasks([*batch, *headers], body)]
 
@@ -208,7 +205,7 @@ class _Tiling:
 
     def left_layout(self) -> tuple[Buffer | None, Size, int]:
         """A buffer to pack the left operand into, or None to read it where it lies, and its row and term strides."""
-        row_stride, _, term_stride = self.of.strides(self.of.left, None if self.depths is DEPTHS else self.depth)
+        row_stride, _, term_stride = self.of.strides(self.of.left, self.depth if self.exact_depths else None)
         if self.of.left.has_prologue and row_stride != 1:  # each strip is widened into rows of a buffer of the task's
             return None, self.depth, 1
         if row_stride is not None and isinstance(term_stride, int) and not self.of.left.has_prologue:
@@ -264,10 +261,8 @@ class _Tiling:
         if self.is_prepacked:
             pack, right = (), self.of.read(self.of.right, n=panel.start, k=terms.start).address
         else:
-            pack, right = (
-                self.packing.pack_right(panels, columns, terms),
-                Address(panels, (panel_loop.counter.size, 0, 0)),
-            )
+            pack = self.packing.pack_right(panels, columns, terms)
+            right = Address(panels, (panel_loop.counter.size, 0, 0))
         pointers = Address(sums, (strip.start - finished.start, panel.start - columns.start)), left, right
         run_cost = tile.rows * tile.columns * self.depth * self.dtype.itemsize // 4
         resumes = terms.start - share.start  # not 0 after the first block of terms
@@ -327,9 +322,9 @@ class _Tiling:
         right = self.of.right.load.buffer.type
         column = self.k if self.is_prepacked else self.of.strides(self.of.right)[1]
         has_few_rows = is_unbounded(self.m) or _side(self.m) <= _FEW_ROWS
-        if not (
-            has_few_rows and isinstance(column, int) and isinstance(self.k, int) and self.k <= 2 * column <= 2 * self.k
-        ):
+        if not (has_few_rows and isinstance(column, int) and isinstance(self.k, int)):
+            return call
+        if not self.k <= 2 * column <= 2 * self.k:  # a column holds just its terms, one or two in an element
             return call
         if self.n == self.width or estimate(right.nbytes) <= self.room * self.dtype.itemsize or self.parts > 1:
             return call
@@ -348,11 +343,9 @@ class _Tiling:
         position = flat_index(store.at, store.buffer.type.shape)
         row_stride, (corner,) = stride_of(position, m), finish(strip.start, panel.start)
         assert isinstance(corner, Store)
-        return (
-            (Address(corner.buffer, corner.at), row_stride)
-            if row_stride is not None and stride_of(position, n) == 1
-            else None
-        )
+        if row_stride is None or stride_of(position, n) != 1:
+            return None
+        return Address(corner.buffer, corner.at), row_stride
 
     def epilogue(self, sums: Buffer, rows: Part, columns: Part, finish: Finish, first: Size | None = None) -> Body:
         """The loops that `finish` these rows and columns. The `sums` start at column `first`, or else with these."""

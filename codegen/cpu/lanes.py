@@ -30,7 +30,6 @@ from fusetrace.codegen.loop_ir.loops import (
     Scalar,
     Statement,
     Store,
-    Temp,
 )
 from fusetrace.codegen.loop_ir.traversal import map_loops, operands_of, readdress, walk
 from fusetrace.codegen.passes.shrink_buffers import uses_of
@@ -39,14 +38,16 @@ from fusetrace.ir.foreign.special import SpecialFunction
 from fusetrace.ir.sizes import Size, Symbol, atoms_of, stride_of, symbols_of
 from fusetrace.ir.types import ArrayType, is_float
 
-# In cycles, for one element.
-_GATHER, _SCATTER, _MISPREDICTION, _FOLD = 1.2, 1.5, 3.0, 8.0
-_STREAMED_BYTE, _CACHES_IN_A_STREAM = 0.3, 16  # the last-level cache is about so many times a core's own
+_GATHER, _SCATTER = 1.2, 1.5  # the cycles to load or store one lane by itself
+_MISPREDICTION = 3.0  # the cycles that a branch loses, on average
+_FOLD = 8.0  # the cycles to combine the lanes of a reduction
+_STREAMED_BYTE = 0.3  # the cycles to fetch a byte that is in no cache
+_CACHES_IN_A_STREAM = 16  # the last-level cache is about so many times a core's own
 _WAITING = 3  # how much longer arithmetic takes in a serial loop, where each step needs the one before
 _IDLE = 1.6  # how much longer lanes take in a loop that some of them leave early
 _STEPS_FROM_DATA = 16  # of a loop whose extent comes from data
-_WORTH = 0.75  # of the cycles without lanes
-_MOST_LANE_BYTES = 2**18  # of all lanes
+_WORTH = 0.75  # a loop is masked if it then takes less than this share of its cycles
+_MOST_LANE_BYTES = 2**18  # of the local buffers of all lanes together
 
 
 def choose_lanes(body: Body, target: Target) -> Body:
@@ -101,10 +102,13 @@ def _has_no_vector_form(s: Compute) -> bool:
 
 
 class _Chooser:
+    """Goes through a kernel's `whole` body from the inside out, and masks each loop that it estimates to gain."""
+
     def __init__(self, whole: Body, target: Target) -> None:
         self.whole, self.target = whole, target
 
     def lanes(self, body: Body) -> int:
+        """How many of the widest floats that `body` loads fit in a vector. With none, it counts in int64s."""
         sizes = [s.result.dtype.itemsize for s, _ in walk(body) if isinstance(s, Load) and is_float(s.result.dtype)]
         return self.target.vector_bytes // max(4, *sizes) if sizes else self.target.vector_bytes // 8
 
@@ -122,7 +126,9 @@ class _Chooser:
             elif isinstance(s, Compute):
                 cost = s.primitive.cost * (_WAITING if is_serial and is_float(s.result.dtype) else 1) / 2
             else:
-                cost = 0.5 * (isinstance(s, Load | Store) and s.buffer.space != "register" and s.at[0] != 0)
+                # What is always read or written at position 0 is taken for a scalar, which LLVM keeps in a register.
+                is_in_memory = isinstance(s, Load | Store) and s.buffer.space != "register" and s.at[0] != 0
+                cost = 0.5 if is_in_memory else 0
             result.append(s)
             cycles += cost
         return tuple(result), cycles
@@ -142,22 +148,19 @@ class _Chooser:
         return loop._replace(body=body), step * steps
 
     def can_mask(self, loop: Loop, lanes: int) -> bool:
-        own = _own_buffers(loop, self.whole)
-        if (
-            code_size(loop.body) > 2 * KERNEL_LIMIT
-            or 2 * lanes * sum(estimate(b.type.nbytes) for b in own) > _MOST_LANE_BYTES
-        ):
+        """Whether `loop` is small enough for two vectors of `lanes`, and holds only what can run under a mask."""
+        lane_bytes = sum(estimate(b.type.nbytes) for b in _own_buffers(loop, self.whole))
+        if code_size(loop.body) > 2 * KERNEL_LIMIT or 2 * lanes * lane_bytes > _MOST_LANE_BYTES:
             return False
-        if any(
-            isinstance(s, Load | Store) and s.buffer.space == "register" and loop.counter in symbols_of(s.at[0])
-            for s, _ in walk(loop.body)
-        ):
-            return False  # `promote` has counted on this loop being unrolled
-        # SciPy's loops take no mask, and may be slow on what a lane that is off holds.
-        calls_scipy = any(
-            isinstance(s, Compute) and isinstance(s.primitive, SpecialFunction) for s, _ in walk(loop.body)
-        )
-        return not (calls_scipy or any(isinstance(s, Call) for s, _ in walk(loop.body)))
+        return all(_suits_masks(s, loop) for s, _ in walk(loop.body))
+
+
+def _suits_masks(s: Statement, loop: Loop) -> bool:
+    if isinstance(s, Load | Store):  # if the counter picks a register, `promote` has counted on its being unrolled
+        return s.buffer.space != "register" or loop.counter not in symbols_of(s.at[0])
+    if isinstance(s, Compute):  # SciPy's loops take no mask, and may be slow on what an idle lane holds
+        return not isinstance(s.primitive, SpecialFunction)
+    return not isinstance(s, Call)
 
 
 def _width(loop: Loop, lanes: int, in_lanes: "_InLanes") -> int:
@@ -175,11 +178,29 @@ class _InLanes:
         self.streams = 0  # the accesses within inner loops whose lanes are not neighbours
 
     def is_scattered(self, size: Size) -> bool:
+        """Whether `size` differs between the lanes by way of data, and not only of the counter."""
         indirect = [atom.temp for atom in atoms_of(size) if isinstance(atom, Indirect)]
         return not self.varying.isdisjoint([*symbols_of(size), *indirect])
 
     def varies(self, size: Size) -> bool:
         return self.is_scattered(size) or self.counter in symbols_of(size)
+
+    def note(self, s: Statement) -> bool:
+        """Whether `s` reads something that differs between the lanes. If so, what it sets counts as `varying` too."""
+        varies = not self.varying.isdisjoint(operands_of(s))
+        if isinstance(s, Load | Store):
+            varies |= self.varies(s.at[0]) or s.buffer in self.varying
+        elif isinstance(s, Position):
+            varies |= self.varies(s.value)
+        if not varies:
+            return False
+        if isinstance(s, Load | Position | Compute):
+            self.varying.add(s.result)
+        elif isinstance(s, Bind):
+            self.varying.add(s.symbol)
+        elif isinstance(s, Store) and s.buffer.space == "register":
+            self.varying.add(s.buffer)
+        return True
 
     def cycles(self, body: Body, is_nested: bool = False) -> float:
         return sum(self.statement(s, is_nested) for s in body)
@@ -190,14 +211,7 @@ class _InLanes:
             return _steps(s) * idle * self.cycles(s.body, is_nested or s.mode != "unrolled")
         if isinstance(s, If):
             return self.cycles(s.then + s.otherwise, is_nested) + 1 / self.lanes
-        varies = not self.varying.isdisjoint(operands_of(s))
-        if isinstance(s, Load | Store):
-            varies |= self.varies(s.at[0]) or s.buffer in self.varying
-        if varies or (isinstance(s, Position) and self.varies(s.value)):
-            made = s.symbol if isinstance(s, Bind) else getattr(s, "result", None) or getattr(s, "buffer", None)
-            self.varying.update(
-                [made] if isinstance(made, Temp | Symbol) or (made and made.space == "register") else []
-            )
+        varies = self.note(s)
         if isinstance(s, Compute):
             return s.primitive.cost / (2 if varies and _has_no_vector_form(s) else self.lanes)
         if not isinstance(s, Load | Store) or s.buffer.space == "register":

@@ -1,4 +1,6 @@
-"""Copies blocks of a tiled product's operands into the order that its micro-kernel reads. `gemm.py` has the terms.
+"""Copies blocks of a tiled product's operands into the order that its micro-kernel reads.
+
+`gemm.py` explains the words: panel, strip, tile and term.
 
 Packing goes through an operand's index expressions and its prologue, so views and narrow weights cost no further copy:
 
@@ -129,8 +131,6 @@ class Packing:
         if self.n % width == 0:
             return full
         # The lanes past the last column are never stored, but leftover denormals there would be slow.
-        clear = enclose(
-            [whole_loop(lane)], [Store(panels, (whole, k - terms.start, lane.size), Constant(0, self.dtype))]
-        )
-        rest = enclose([term_loop], clear + copy(whole, self.n % width))
+        zero = Store(panels, (whole, k - terms.start, lane.size), Constant(0, self.dtype))
+        rest = enclose([term_loop], enclose([whole_loop(lane)], [zero]) + copy(whole, self.n % width))
         return full + if_positive(columns.length % width, rest)

@@ -1,9 +1,9 @@
 """Two passes that ask for memory before it is needed: `prefetch_rows` and `prefetch_streams`."""
 
 from fusetrace.codegen.loop_ir.costs import code_size, estimate
-from fusetrace.codegen.loop_ir.loops import Body, Buffer, Indirect, Load, Loop, Path, Prefetch, Statement, Store
+from fusetrace.codegen.loop_ir.loops import Body, Buffer, Load, Loop, Path, Prefetch, Statement, Store, has_indirect
 from fusetrace.codegen.loop_ir.traversal import map_bodies, map_loops, walk
-from fusetrace.ir.sizes import Size, atoms_of, stride_of, terms_of
+from fusetrace.ir.sizes import Size, stride_of, terms_of
 
 _HEAVY_BODY = 20  # the least code size that takes long enough to hide a fetch
 _ROWS_IN_CACHE = 16  # so many rows must fit
@@ -112,7 +112,7 @@ def _stream_hints(body: Body, path: Path) -> list[Prefetch]:
 def _contiguous_run(at: Size, path: Path) -> int:
     """How many elements the loops of `path` go through in order, if short gaps between rows do not count."""
     vector = next(loop for loop in path if loop.mode == "vector")
-    if stride_of(at, vector.counter) != 1 or any(isinstance(atom, Indirect) for atom in atoms_of(at)):
+    if stride_of(at, vector.counter) != 1 or has_indirect(at):
         return 0
     run = estimate(vector.extent)
     for loop in reversed(path):

@@ -77,6 +77,7 @@ def _layouts(product: TiledProduct, target: Target) -> dict[Buffer, Layout | Non
 
 
 def _repoint(product: TiledProduct, old: Buffer, new: Buffer, layout: Layout) -> None:
+    """Make the right operand read `new`, which is `old` packed in `layout`."""
     body = readdress(product.right.body, lambda b, at: (new, layout.place(at)) if b is old else (b, at))
     product.right = product.right._replace(body=body)
 
@@ -123,6 +124,7 @@ def pack_invariants(steps: Sequence[Step], target: Target) -> list[Step]:
 
 
 def _packed_for(loop: Control[Step], target: Target) -> Iterator[Nest]:
+    """The nests that pack the invariant operands of `loop`. Its products are changed to read the packed copies."""
     packed: dict[tuple[Buffer, Layout], Buffer] = {}
     uses = [(product, steps) for product, steps in _runs(loop, 1) if not product.right.has_prologue]
     changing = _written(loop) if uses else set()

@@ -11,7 +11,7 @@ to end it and may be unrolled. Both versions are launched, and the one that does
 from collections.abc import Iterable
 
 from fusetrace.codegen.loop_ir.loops import Body, Call, Loop, Values, counter
-from fusetrace.codegen.loop_ir.traversal import map_loops, substitute_body, walk
+from fusetrace.codegen.loop_ir.traversal import contains, map_loops, substitute_body, walk
 from fusetrace.ir.sizes import Size, Symbol, maximum, minimum, product, substitute, symbols_of
 
 _LONGEST_ROW = 128  # a longer one runs about as fast at any length
@@ -29,8 +29,9 @@ def versions(body: Body) -> list[tuple[Body, Size]]:
     outermost = {symbol for path in paths if path for symbol in symbols_of(path[0].extent)}
     values = short_examples(sorted(rows - outermost, key=lambda symbol: symbol.order))
     is_plain = all(loop.mode == "plain" for path in paths for loop in path)
-    if not values or not is_plain or any(isinstance(s, Call) for s, _ in walk(body)):
+    if not values or not is_plain or contains(body, Call):
         return [(body, 1)]
+    # 1 - min(|size - n|, 1) is 1 if the size is n, and else 0.
     applies = product(1 - minimum(maximum(s.size - n, n - s.size), 1) for s, n in values.items())
     return [(_specialized(body, values), applies), (body, 1 - applies)]
 

@@ -38,7 +38,7 @@ from fusetrace.codegen.loop_ir.loops import (
     if_positive,
     whole_loop,
 )
-from fusetrace.codegen.loop_ir.products import TiledProduct
+from fusetrace.codegen.loop_ir.products import Finish, TiledProduct
 from fusetrace.codegen.loop_ir.traversal import substitute_body
 from fusetrace.ir.graph import Constant
 from fusetrace.ir.ops import elementwise
@@ -52,8 +52,6 @@ _WANTED_BLOCKS = 120
 _LEAST_TERMS, _MOST_TERMS = 128, 4096  # that one block sums; a longer run would lose accuracy
 _PART_ELEMENTS = 2**25  # the most that the parts of a product take together
 BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
-
-Finish = Callable[[Size, Size], Body]  # what to do with the sum at a row and column
 
 
 class Barrier(NamedTuple):

@@ -15,11 +15,11 @@ from fusetrace.codegen.llvm.abi import Status
 from fusetrace.codegen.llvm.builder import I1, I32, I64, PTR, VOID, Function, Module, Val
 from fusetrace.codegen.llvm.math.conversions import from_memory, memory_type, to_memory
 from fusetrace.codegen.llvm.writer import Writer
-from fusetrace.codegen.loop_ir.loops import Body, BreakUnless, Buffer, Check, Indirect, Loop, Store
+from fusetrace.codegen.loop_ir.loops import Body, BreakUnless, Buffer, Check, Loop, Store, has_indirect
 from fusetrace.codegen.loop_ir.program import Kernel
-from fusetrace.codegen.loop_ir.traversal import buffers_of, walk
+from fusetrace.codegen.loop_ir.traversal import buffers_of, contains
 from fusetrace.codegen.target import Target
-from fusetrace.ir.sizes import Size, atoms_of, bounds_of, terms_of
+from fusetrace.ir.sizes import Size, bounds_of, terms_of
 
 
 def write_kernel(module: Module, kernel: Kernel, target: Target, may_fail: bool) -> None:
@@ -29,10 +29,6 @@ def write_kernel(module: Module, kernel: Kernel, target: Target, may_fail: bool)
     f.header = f.header.replace("define ", "define ptx_kernel ")
     f.attributes = f'convergent "nvvm.maxntid"="{kernel.threads}"'
     _GpuWriter(f, kernel, target).write_all(may_fail)
-
-
-def _has_checks(loop: Loop) -> bool:
-    return any(isinstance(s, Check) for s, _ in walk(loop.body))
 
 
 class _GpuWriter(Writer):
@@ -53,9 +49,9 @@ class _GpuWriter(Writer):
         worker, workers = (block, blocks) if self.is_team else (block * threads + self.thread, blocks * threads)
         self.bind_parameters()
         self.place_locals(f.params[-2].at(worker * self.memory.value(self.kernel.scratch_bytes)))
-        assert self.kernel.tasks == 1 or not _has_checks(loops[0]), "another block's failure would split a team"
+        assert self.kernel.tasks == 1 or not contains(body, Check), "another block's failure would split a team"
         if may_fail:
-            self.stop_on_failure(together=self.is_team and _has_checks(loops[0]))
+            self.stop_on_failure(together=self.is_team and contains(body, Check))
         extents = [self.memory.value(loop.extent) for loop in loops]
         tasks = functools.reduce(operator.mul, extents)
         with f.count(worker, tasks, workers) as task, self.memory.writing(self.pinned(body)):
@@ -157,7 +153,7 @@ class _GpuWriter(Writer):
             self.f.leave_if(self.f.constant(I1, 1))
         self.in_threads = False
         self.barrier()
-        if _has_checks(loop):
+        if contains(loop.body, Check):
             self.stop_on_failure(together=True)
 
     def break_unless(self, s: BreakUnless) -> None:
@@ -166,8 +162,7 @@ class _GpuWriter(Writer):
         super().break_unless(s)
 
     def store(self, s: Store, value: Val) -> None:
-        is_scattered = any(isinstance(atom, Indirect) for atom in atoms_of(s.at[0]))
-        if s.combine and is_scattered and s.buffer.space != "private":
+        if s.combine and has_indirect(s.at[0]) and s.buffer.space != "private":
             self.combine_atomically(s, self.memory.pointer(s.buffer, s.at[0]), value)
             self.memory.touch(s.buffer)
         else:

@@ -11,7 +11,7 @@ from fusetrace.codegen.llvm import machine
 from fusetrace.codegen.llvm.builder import Module
 from fusetrace.codegen.loop_ir.loops import Check
 from fusetrace.codegen.loop_ir.program import Kernel
-from fusetrace.codegen.loop_ir.traversal import walk
+from fusetrace.codegen.loop_ir.traversal import contains
 from fusetrace.codegen.target import Target
 from fusetrace.ir.errors import CUDA_ADVICE, ToolError
 
@@ -22,7 +22,7 @@ def emit(kernels: Sequence[Kernel], target: Target) -> Module:
     """The LLVM IR of the kernels. The host runs the control flow between them."""
     module = Module(target=target)
     module.libm_prefix = _LIBDEVICE_PREFIX
-    may_fail = any(isinstance(s, Check) for kernel in kernels for s, _ in walk(kernel.body))
+    may_fail = any(contains(kernel.body, Check) for kernel in kernels)
     for kernel in kernels:
         write_kernel(module, kernel, target, may_fail)
     return module

@@ -4,7 +4,7 @@
     status = kernel(frame, arguments, task, scratch)
 
 The frame is an array of words: the slots below, then a pointer for each input, output and constant,
-then the sizes that vary, then spare words for loop counters and for what the program works out from the sizes.
+then the sizes that vary, then spare words that the program fills: its blocks, and the sizes that it works out.
 A straight run of launches is a table, which the runtime's `RUN_TABLE` walks. Its rows hold the
 words below, then the arguments. An argument is two words, a slot and an offset, and means their sum.
 """

@@ -8,7 +8,7 @@
     f.ret()
 
 A pure instruction is written once, in the outermost loop that has its operands, and never leaves a conditional. That
-does the work of LLVM's GVN and LICM as the code is made, so the only pass left to run is the one that turns variables
+does the work of LLVM's GVN and LICM as the code is made, so array code needs little of LLVM but to turn its variables
 into registers.
 """
 

@@ -22,7 +22,7 @@ from fusetrace.codegen.llvm.math.conversions import from_memory, memory_type, re
 from fusetrace.codegen.llvm.writer import Writer
 from fusetrace.codegen.loop_ir.loops import Body, BreakUnless, Buffer, Check, If, Loop, Store
 from fusetrace.codegen.loop_ir.program import Kernel, is_scalar
-from fusetrace.codegen.loop_ir.traversal import buffers_of, same_level, walk
+from fusetrace.codegen.loop_ir.traversal import buffers_of, contains, same_level, walk
 from fusetrace.codegen.target import Target
 from fusetrace.ir.sizes import Size, minimum
 
@@ -37,14 +37,14 @@ class _Failure:
 
 
 class MaskingWriter(Writer):
-    """The CPU's writer. Outside of a masked loop it is the plain one."""
+    """The CPU's writer. Outside of a masked loop it does what `Writer` does."""
 
     def __init__(self, f: builder.Function, kernel: Kernel, target: Target) -> None:
         super().__init__(f, kernel, target)
         self.width = 0  # of the open masked loop
         self.mask: Variable | None = None  # None while all lanes are known to be on this path
         self.failure: _Failure | None = None
-        self.scalars: dict[Buffer, Variable] = {}
+        self.scalars: dict[Buffer, Variable] = {}  # the buffers of one element for each lane, as vectors in registers
 
     def iterations(self, loop: Loop) -> None:
         if loop.mode == "masked":
@@ -52,10 +52,10 @@ class MaskingWriter(Writer):
         elif not self.width or loop.mode == "unrolled":
             super().iterations(loop)
         elif self.failure or any(isinstance(s, BreakUnless) for s in same_level(loop.body)):
-            with self.narrowed(self.active()):
-                self.steps(loop, 0, 2**63 - 1 if loop.mode == "endless" else loop.extent, 1)
+            with self.narrowed(self.active()):  # a mask of its own, so that the lanes that leave it go on after it
+                self.one_by_one(loop)
         else:
-            self.steps(loop, 0, 2**63 - 1 if loop.mode == "endless" else loop.extent, 1)
+            self.one_by_one(loop)
 
     def masked(self, loop: Loop) -> None:
         """Whole steps, which start with no mask, and then one in which the lanes past the end are idle."""
@@ -107,23 +107,19 @@ class MaskingWriter(Writer):
 
     def body(self, body: Body) -> None:
         """After a statement in which a lane may have failed, the rest runs only for those that are left."""
-        for position, s in enumerate(body if self.failure else ()):
-            if any(isinstance(inner, Check) for inner, _ in walk([s])):
-                super().body(body[: position + 1])
-                rest = body[position + 1 :]
-                if isinstance(body[-1], BreakUnless):  # which must be reached even with no lane left
-                    self.until_break(rest)
-                elif rest:
-                    self.for_lanes(self.active(), lambda: self.body(rest))  # noqa: B023
-                return
-        super().body(body)
-
-    def until_break(self, rest: Body) -> None:
-        """The rest of the body of a loop that may end early."""
-        self.f.leave_if(~self.active().any())
-        self.body(rest)
+        if not (self.failure and contains(body, Check)):
+            super().body(body)
+            return
+        end = 1 + next(n for n, s in enumerate(body) if contains([s], Check))
+        super().body(body[:end])
+        if isinstance(body[-1], BreakUnless):  # skipping it with no lane left would keep the loop going for ever
+            self.f.leave_if(~self.active().any())
+            self.body(body[end:])
+        elif body[end:]:
+            self.for_lanes(self.active(), lambda: self.body(body[end:]))
 
     def loop(self, loop: Loop) -> None:
+        """A loop whose extent differs between the lanes runs for the longest, and each lane idles past its own."""
         extent = self.memory.value(loop.extent, all_lanes=True) if self.width else None
         if extent is None or extent.type.lanes == 1:
             super().loop(loop)
@@ -136,7 +132,8 @@ class MaskingWriter(Writer):
             self.for_lanes(mask, lambda: self.body(loop.body))
 
     def steps(self, loop: Loop, start: Size, stop: Size, width: int) -> None:
-        if not (self.failure and any(isinstance(s, Check) for s, _ in walk(loop.body))):
+        """A loop that holds a check also ends once no lane is left."""
+        if not (self.failure and contains(loop.body, Check)):
             super().steps(loop, start, stop, width)
             return
         f = self.f

@@ -14,8 +14,10 @@ _LEAST_LINES = 120  # setting LLVM up for one more module takes about as long as
 
 
 def split(module: Module, most: int) -> list[str]:
-    """The text of at most `most` modules of like size. Each has its own copy of the data that it uses, so none of that
-    may be written."""
+    """The text of at most `most` modules of like size.
+
+    Each gets its own copy of the globals that it uses, so those must be constant or external.
+    """
     texts = {name: str(function) for name, function in module.functions.items()}
     lines = {name: text.count("\n") for name, text in texts.items()}
     for count in range(min(most, len(texts), sum(lines.values()) // _LEAST_LINES), 1, -1):

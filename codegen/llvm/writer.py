@@ -53,18 +53,19 @@ from fusetrace.ir.types import is_float
 
 
 def buffer_addresses(f: builder.Function, kernel: Kernel) -> list[Val]:
-    """Where the buffers of `kernel` are, in a function that is called as it is."""
+    """Where the buffers of `kernel` are, within a function `f` that takes a kernel's parameters."""
     return [slot.load(PTR).at(offset) for slot, offset in (_argument(f, n) for n in range(len(kernel.buffers)))]
 
 
 def _argument(f: builder.Function, n: int) -> tuple[Val, Val]:
+    """Argument `n` of a launch, as the address of a word of the frame and the offset to add to that word."""
     frame, arguments = f.params[:2]
     slot, offset = (arguments.at(2 * n + part, I64).load(I64) for part in (0, 1))
     return frame.at(slot, I64), offset
 
 
 class Writer:
-    """Writes statements in order. The GPU's writer replaces the entry, and adds its kinds of loops."""
+    """Writes statements in order. `masking.py` adds masked loops, and the GPU's writer its own entry and loops."""
 
     def __init__(self, f: builder.Function, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
@@ -208,7 +209,7 @@ class Writer:
         f, (frame, _, task, *_) = self.f, self.f.params
         self.memory.flush()
         is_first, failure = f.constant(I1, 1), frame.at(Slot.FAILURE, I64)
-        if self.kernel.fails_on_threads:
+        if self.kernel.fails_on_threads:  # the slot is a spin lock too, which is taken by swapping in -1
             found = f.variable(task)
             with f.forever():
                 found.set(f.do(I64, f"atomicrmw xchg {failure}, i64 -1 seq_cst"))
@@ -221,8 +222,8 @@ class Writer:
             f.do(VOID, f"store atomic {is_first.select(task + 1, found.get())}, {failure} seq_cst, align 8")
         f.ret(status.resize(I32))
 
-    def context(self, field: Context) -> Val:
-        """The address of a word of the caller's context."""
+    def context(self, field: int = 0) -> Val:
+        """The address of the caller's context, or of the word of it that a `Context` names."""
         return self.f.params[0].at(Slot.CONTEXT, I64).load(PTR).at(field, I64)
 
     def poll(self, s: Poll) -> None:
@@ -231,7 +232,7 @@ class Writer:
         self.budget.set(left)
         with f.when(left < 0, rarely=True):
             self.budget.set(POLL_COST)
-            status = f.call(self.context(Context.POLL_TASK).load(PTR), I32, self.context(Context(0)), f.params[2])
+            status = f.call(self.context(Context.POLL_TASK).load(PTR), I32, self.context(), f.params[2])
             with f.when(status.ne(Status.OK)):
                 f.ret(status)
 
@@ -271,12 +272,16 @@ class Writer:
                 self.vector(loop)
         elif loop.mode == "summing":
             with self.keeping_totals():
-                self.steps(loop, 0, loop.extent, 1)
+                self.one_by_one(loop)
         elif loop.role == "serial":
             with self.memory.holding(holdable(loop, self.target)):
-                self.steps(loop, 0, 2**63 - 1 if loop.mode == "endless" else loop.extent, 1)
+                self.one_by_one(loop)
         else:
-            self.steps(loop, loop.start, loop.start + loop.extent, 1)
+            self.one_by_one(loop)
+
+    def one_by_one(self, loop: Loop) -> None:
+        """Run all the iterations in order. The extent of an endless loop is only a guess, and must not end it."""
+        self.steps(loop, loop.start, 2**63 - 1 if loop.mode == "endless" else loop.start + loop.extent, 1)
 
     def steps(self, loop: Loop, start: Size, stop: Size, width: int) -> None:
         """Run the iterations from `start` to `stop`, `width` at a time."""

@@ -45,7 +45,7 @@ class Control(Generic[T]):
     extent: Size = 0
     binds: Local | None = None  # for the steps after it
     carries: dict[Buffer, Source | None] = field(default_factory=dict)  # of a loop, each with the line that writes it
-    rotation: dict[Buffer, Buffer] = field(default_factory=dict)  # after a step, each takes the memory of its value
+    rotation: dict[Buffer, Buffer] = field(default_factory=dict)  # after a step, each key takes its value's memory
     dependence: str = ""  # why the steps of a loop must run in order, once fusion has looked
 
     @property

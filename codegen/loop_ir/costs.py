@@ -9,9 +9,19 @@ import collections
 import math
 from collections.abc import Iterable
 
-from fusetrace.codegen.loop_ir.loops import Body, Call, Compute, Counter, If, Load, Simple, Statement, Store, defined
+from fusetrace.codegen.loop_ir.loops import (
+    Body,
+    Call,
+    Compute,
+    If,
+    Load,
+    Simple,
+    Statement,
+    Store,
+    defined,
+    is_nest_counter,
+)
 from fusetrace.codegen.loop_ir.traversal import bound_symbols, walk
-from fusetrace.ir.scopes import Local
 from fusetrace.ir.sizes import Shape, Size, Symbol, bounds_of, product, substitute, symbols_of
 
 SHORT_AXIS = 4  # an axis this short is unrolled, and a longer one vectorized
@@ -43,7 +53,7 @@ def is_unbounded(size: Size) -> bool:
 
 
 def _typical(symbol: Symbol) -> int:
-    if isinstance(symbol, Counter) and not isinstance(symbol, Local):
+    if is_nest_counter(symbol):
         return 0
     low, high = symbol.bounds
     return int(min(max(low, _VARYING_SIZE), high))

@@ -8,9 +8,19 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from fusetrace.codegen.loop_ir.loops import Buffer, Call, Check, Counter, Index, Indirect, Statement, Temp
+from fusetrace.codegen.loop_ir.loops import (
+    Buffer,
+    Call,
+    Check,
+    Counter,
+    Index,
+    Indirect,
+    Statement,
+    Temp,
+    is_nest_counter,
+)
 from fusetrace.codegen.loop_ir.traversal import accesses, walk
-from fusetrace.ir.scopes import Local, locals_in
+from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Poly, Size, Symbol, bounds_of, product, proved_negative, stride_of, substitute, terms_of
 from fusetrace.ir.types import BOOL, INT64, ArrayType
 
@@ -74,13 +84,14 @@ def _are_apart(p: Size, q: Size) -> bool:
     if not locals_in((p, q)):
         return False
     # Two accesses may be in different iterations of a nest.
-    own = [s for s in q.symbols if _counts_nest(s)] if isinstance(q, Poly) else []
+    own = [s for s in q.symbols if is_nest_counter(s)] if isinstance(q, Poly) else []
     gap = p - substitute(q, {c: Symbol(c.name, limit=c.limit).size for c in own})
+    return proved_nonzero(gap)
+
+
+def proved_nonzero(gap: Size) -> bool:
+    """Whether the `gap` between two positions is always positive, or always negative."""
     return bool(proved_negative(gap) or proved_negative(-gap))
-
-
-def _counts_nest(symbol: Symbol) -> bool:
-    return isinstance(symbol, Counter) and not isinstance(symbol, Local)
 
 
 def same_element_only(a: Index, b: Index, loops: Sequence[Counter]) -> bool:
@@ -117,7 +128,7 @@ def _identifies(position: Size, loops: Sequence[Counter]) -> bool:
         inner = sum(
             c * product(atom.size for atom in atoms)
             for c, atoms in terms
-            if any(_counts_nest(symbol) for atom in atoms for symbol in atom.symbols)
+            if any(is_nest_counter(symbol) for atom in atoms for symbol in atom.symbols)
         )
     low, high = bounds_of(inner)
     return high - low < abs(stride)

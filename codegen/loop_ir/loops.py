@@ -45,7 +45,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 from fusetrace.ir.graph import Constant, Primitive
 from fusetrace.ir.ops.elementwise import less
 from fusetrace.ir.scopes import Local
-from fusetrace.ir.sizes import Atom, Bounds, Shape, Size, Symbol, bounds_of, substitute, symbols_of
+from fusetrace.ir.sizes import Atom, Bounds, Shape, Size, Symbol, atoms_of, bounds_of, substitute, symbols_of
 from fusetrace.ir.types import BOOL, INT64, ArrayType, DType
 
 if TYPE_CHECKING:
@@ -105,6 +105,11 @@ def counter(name: str, limit: Size, kind: type[Counter] = Counter) -> Counter:
     return _counters.setdefault(key, kind(name, limit)) if known is None else known
 
 
+def is_nest_counter(symbol: Symbol) -> bool:
+    """Whether `symbol` may take several values within one nest, as any counter but a `StepCounter` does."""
+    return isinstance(symbol, Counter) and not isinstance(symbol, Local)
+
+
 def changing_symbols(size: Size) -> set[Symbol]:
     """The symbols of `size` that take several values in one call, unlike the sizes of the arguments."""
     return {symbol for symbol in symbols_of(size) if isinstance(symbol, Counter | Local)}
@@ -138,6 +143,11 @@ class Indirect(Atom):
 
     def __hash__(self) -> int:
         return self.order
+
+
+def has_indirect(size: Size) -> bool:
+    """Whether `size` depends on a temporary, and so on data, as the index of a gather does."""
+    return any(isinstance(atom, Indirect) for atom in atoms_of(size))
 
 
 class Load(NamedTuple):

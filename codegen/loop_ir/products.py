@@ -8,7 +8,7 @@ appends to it. A factor is most often one load. If the operand is stored narrow,
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +38,8 @@ from fusetrace.ir.sizes import Shape, Size, Symbol, product, stride_of
 from fusetrace.ir.types import FLOAT32, FLOAT64, ArrayType
 
 _LEAST_TILED = 2048  # multiply-adds; a smaller product does not repay packing
+
+Finish = Callable[[Size, Size], Body]  # what to do with the sum at a row and column
 
 
 class Factor(NamedTuple):

@@ -14,7 +14,7 @@ from fusetrace.codegen.loop_ir.costs import LAUNCH_COST, estimate, is_unbounded,
 from fusetrace.codegen.loop_ir.loops import TASK_MODES, Body, Buffer, Call, Check, Loop, Poll, substitute_index
 from fusetrace.codegen.loop_ir.products import TiledProduct
 from fusetrace.codegen.loop_ir.room import fixed_room, padded_bytes, whole_lines
-from fusetrace.codegen.loop_ir.traversal import bound_symbols, buffers_of, walk
+from fusetrace.codegen.loop_ir.traversal import bound_symbols, buffers_of, contains, walk
 from fusetrace.ir.forking import cached_property
 from fusetrace.ir.graph import Op
 from fusetrace.ir.sizes import Shape, Size, Symbol, product
@@ -58,7 +58,7 @@ class Kernel:
     @cached_property
     def polls(self) -> bool:
         """Whether it may run so long that it looks for Ctrl-C itself."""
-        return any(isinstance(s, Poll) for s, _ in walk(self.body))
+        return contains(self.body, Poll)
 
     @cached_property
     def needs_context(self) -> bool:
@@ -68,7 +68,7 @@ class Kernel:
     @cached_property
     def fails_on_threads(self) -> bool:
         """Whether several tasks may fail at once, of which the first is to be reported."""
-        return bool(self.split_tasks()[0]) and any(isinstance(s, Check) for s, _ in walk(self.body))
+        return bool(self.split_tasks()[0]) and contains(self.body, Check)
 
     @cached_property
     def has_scalar_loops(self) -> bool:
@@ -154,7 +154,7 @@ class Receipt(NamedTuple):
 class Program:
     """What the target compiles. A buffer that the caller does not pass has an offset in the arena, or a block.
 
-    The caller cannot allocate a result whose shape depends on data. For that it passes a `receipt`.
+    The caller cannot allocate a result whose shape depends on data. In its place it passes room for a `Receipt`.
     """
 
     name: str
@@ -165,7 +165,7 @@ class Program:
     offsets: dict[Buffer, Size]
     arena_bytes: Size
     blocks: dict[Buffer, int]  # buffers that are not live together may have the same number
-    receipts: dict[Buffer, "Receipt"]  # by the output that stands for each
+    receipts: dict[Buffer, Receipt]  # by the output that stands for each
 
     @property
     def sizes(self) -> list[Symbol]:

@@ -98,6 +98,11 @@ def walk(body: Iterable[Statement], path: Path = ()) -> Iterator[tuple[Simple | 
                 yield from walk(statement.then + statement.otherwise, path)
 
 
+def contains(body: Iterable[Statement], *kinds: type[Simple | If]) -> bool:
+    """Whether `body` has a statement of one of these kinds, at any depth."""
+    return any(isinstance(s, kinds) for s, _ in walk(body))
+
+
 def same_level(body: Iterable[Statement]) -> Iterator[Statement]:
     """The statements that no loop of `body` encloses: its own, and those in the branches among them."""
     for statement in body:

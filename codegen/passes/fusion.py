@@ -43,7 +43,7 @@ from fusetrace.codegen.loop_ir.loops import (
 from fusetrace.codegen.loop_ir.nests import Nest
 from fusetrace.codegen.loop_ir.products import TiledProduct
 from fusetrace.codegen.loop_ir.program import Group
-from fusetrace.codegen.loop_ir.traversal import bound_symbols, walk
+from fusetrace.codegen.loop_ir.traversal import bound_symbols, contains
 from fusetrace.codegen.lower.lowering import Step
 from fusetrace.codegen.passes import nesting
 from fusetrace.codegen.passes.independence import find_dependence
@@ -95,7 +95,8 @@ class _Node:
     reason: str = ""  # why it joined no earlier node
     step_kinds: set[Hashable] = field(default_factory=set)  # the kinds of its nests that a long Python loop repeats
     runs_on_one_core: bool = False  # whatever it costs, as nested control flow does
-    outside: Control[Fused] | None = None  # the form of a binding, unless a loop or branch takes it into a kernel
+    # A binding is a `Bind` only if a loop or branch takes it into a kernel. Otherwise the entry runs this.
+    outside: Control[Fused] | None = None
 
     def needs_launch(self, limits: FusionLimits) -> bool:
         """Whether it is worth threads. Foreign code gets none, whatever it costs."""
@@ -130,8 +131,9 @@ def fuse(steps: Sequence[Step], arguments: set[Buffer], limits: FusionLimits) ->
     """
     setting = _Setting(arguments, limits, [])
     fused = _pack(_nodes(steps, setting), limits)
-    for group in leaves(fused) if setting.loops else ():
-        nesting.renumber_loops(group, setting.loops)
+    if setting.loops:
+        for group in leaves(fused):
+            nesting.renumber_loops(group, setting.loops)
     return fused
 
 
@@ -193,10 +195,10 @@ def _thread_for_each_step(step: Control[Step], setting: _Setting) -> _Node | Non
     if limits.nests_control or not step.counter or estimate(step.extent) < limits.enough_rows:
         return None
     node = _control(step, setting._replace(limits=limits._replace(nests_control=True)))
-    loop, *others = (node.content.body if isinstance(node.content, Nest) else ()) or [None]
-    if step.dependence or others or not isinstance(loop, Loop) or loop.counter != step.counter:
+    if step.dependence or not isinstance(node.content, Nest) or len(node.content.body) != 1:
         return None
-    if any(isinstance(s, Check | Call) for s, _ in walk(loop.body)):
+    (loop,) = node.content.body
+    if not isinstance(loop, Loop) or loop.counter != step.counter or contains(loop.body, Check, Call):
         return None
     node.runs_on_one_core, node.run_cost = False, max(node.run_cost, limits.small_cost)  # so that it joins no other
     return node
@@ -213,7 +215,7 @@ def _control(step: Control[Step], setting: _Setting) -> _Node:
     size, cost = sum(node.code_size for node in inner), sum(node.run_cost for node in inner)
     ops = [step.op, *[op for node in inner for op in node.ops]]
     fits_a_kernel = all(node.counter or isinstance(node.content, Nest) for node in inner) and not step.rotation
-    bodies = [tuple(statement for node in body for statement in node.body()) for body in nodes if fits_a_kernel]
+    bodies = [tuple(s for node in body for s in node.body()) for body in nodes] if fits_a_kernel else []
     inside = _Inside(nodes, bodies, footprint, size, cost, ops)
     if len(nodes) == 1 and (fits_a_kernel or step.rotation or step.is_while):
         step.dependence = find_dependence(step, footprint, ops, frozenset(bound_symbols(bodies[0]) if bodies else ()))
@@ -227,11 +229,17 @@ def _control(step: Control[Step], setting: _Setting) -> _Node:
 
 
 def _in_a_kernel(step: Control[Step], inside: _Inside, number: int, limits: FusionLimits) -> _Node | None:
-    """`step` within a kernel, in the first form that suits it: tiled, flat, or as it stands. None if none does."""
+    """`step` within a kernel, in the first of these forms that suits it. None if it must stay between launches.
+
+    1. Tiled: a loop over tiles of independent elements, around the loop over the steps (`tiling.py`).
+    2. Flat: a plain serial loop, out of which the schedule may move a free one. A long one is cut into launches.
+    3. As it stands: a loop of steps, an `If` or a `Bind`. Only independent steps then get threads.
+    """
     bodies, can_nest = inside.bodies, limits.nests_control and inside.code_size <= nesting.MOST_CODE
     is_free = bool(step.counter) and not step.dependence and limits.nests_control
     # Threads are better spent on many independent steps than on the work within each.
-    if not (is_free and estimate(step.extent) >= limits.enough_rows and nesting.has_small_steps(step, bodies)):
+    shares_steps = is_free and estimate(step.extent) >= limits.enough_rows and nesting.has_small_steps(step, bodies)
+    if not shares_steps:
         if step.counter and can_nest and (tiled := tile_steps(step, bodies[0], number)):
             return inside.as_leaf(tiled, run_cost(tiled))
         if any(node.needs_launch(limits) for node in itertools.chain(*inside.nodes)):
@@ -242,9 +250,9 @@ def _in_a_kernel(step: Control[Step], inside: _Inside, number: int, limits: Fusi
         if step.counter and not nesting.is_long(step, inside.run_cost):
             loop = Loop(step.counter, step.extent, bodies[0], "serial", number=number)
             node = inside.as_leaf((loop,), inside.run_cost * estimate(step.extent))
-            node.runs_on_one_core = limits.nests_control and not nesting.has_lanes(bodies[0])
+            node.runs_on_one_core = limits.nests_control and not nesting.is_one_free_loop(bodies[0])
             return node
-        if not limits.nests_control or (step.counter and nesting.has_lanes(bodies[0])):
+        if not limits.nests_control or (step.counter and nesting.is_one_free_loop(bodies[0])):
             chunked = nesting.in_chunks(step, Group(bodies[0], inside.ops[1:], ""), inside.run_cost)
             return inside.as_control(cast(Control[Fused], chunked)) if chunked else None
 

@@ -17,13 +17,13 @@ import math
 from collections.abc import Iterable
 
 from fusetrace.codegen.loop_ir.control import Control
-from fusetrace.codegen.loop_ir.dependence import STATUS, Footprint
-from fusetrace.codegen.loop_ir.loops import Counter, Index, Indirect
+from fusetrace.codegen.loop_ir.dependence import STATUS, Footprint, proved_nonzero
+from fusetrace.codegen.loop_ir.loops import Counter, Index, has_indirect
 from fusetrace.codegen.lower.lowering import Step
 from fusetrace.ir.accesses import in_earlier_step
 from fusetrace.ir.foreign.base import Foreign
 from fusetrace.ir.graph import Op
-from fusetrace.ir.sizes import Size, Symbol, atoms_of, proved_negative, substitute, terms_of
+from fusetrace.ir.sizes import Size, Symbol, substitute, terms_of
 
 _MOST_PAIRS = 2000  # of accesses to one carry
 
@@ -55,19 +55,20 @@ def find_dependence(loop: Control[Step], step: Footprint, ops: Iterable[Op], own
 
 
 def _may_meet(a: Index, b: Index, step: Counter, own: frozenset[Symbol]) -> bool:
+    """Whether `a` and `b` may be one element in two different steps, whichever of them comes first."""
     return not all(any(_differ(p, q, step, own) for p, q in zip(first, second)) for first, second in {(a, b), (b, a)})
 
 
 @functools.lru_cache(maxsize=4096)
 def _differ(earlier: Size, later: Size, step: Counter, own: frozenset[Symbol]) -> bool:
     """Whether the position `earlier` in any step before `step` differs from `later` in that step."""
-    if any(isinstance(atom, Indirect) for position in (earlier, later) for atom in atoms_of(position)):
+    if has_indirect(earlier) or has_indirect(later):
         return False
     gap = later - substitute(earlier, in_earlier_step(step, own))
-    return bool(proved_negative(gap) or proved_negative(-gap)) or _is_never_a_multiple(gap)
+    return proved_nonzero(gap) or _has_no_integer_root(gap)
 
 
-def _is_never_a_multiple(gap: Size) -> bool:
+def _has_no_integer_root(gap: Size) -> bool:
     """The GCD test: `2*i - 2*j + 1` is never 0."""
     terms = dict(terms_of(gap))
     constant = terms.pop((), 0)

@@ -40,15 +40,17 @@ from fusetrace.ir.types import BOOL, INT64
 
 MOST_CODE = 16 * KERNEL_LIMIT  # in one kernel. It has many blocks, and LLVM's time depends most on the largest
 _LEAST_STEPS = 16  # of a while loop, for a chunk of them to be worth it
-_MOST_OWN_BYTES = 2**23
+_MOST_OWN_BYTES = 2**23  # of the buffers within one step, which each thread has a copy of
 _USUAL_STEPS = 64  # what the costs take a while loop to have
 
 
 def as_statements(control: Control[Step], bodies: Sequence[Body], number: int) -> Body:
     """`control` around `bodies`, within a kernel. A loop gets this `number`."""
     if control.counter:
+        if not bodies[0]:
+            return ()
         loop = Loop(control.counter, control.extent, bodies[0], "serial", "steps", number=number)
-        return () if not loop.body else (loop,) if control.dependence else (_freed(loop),)
+        return (loop if control.dependence else _freed(loop),)
     assert control.scalar
     first, next_ = Temp(INT64 if control.binds else BOOL), Temp(BOOL)
     load = Load(first, control.scalar, ())
@@ -64,7 +66,11 @@ def as_statements(control: Control[Step], bodies: Sequence[Body], number: int) -
 
 
 def _freed(loop: Loop) -> Loop:
-    """A loop of independent steps. Around straight nests it is like a loop of array code, and gets its passes."""
+    """`loop` with the free role, since its steps are independent.
+
+    If it holds only straight nests whose shapes do not depend on its index, it also becomes plain. It is then like any
+    loop of array code, which passes may coalesce, interchange and vectorize.
+    """
     for s, path in walk(loop.body):
         shapes = [size for buffer, _, _ in accesses(s) for size in buffer.type.shape]
         is_shaped = loop.counter in index_symbols((*shapes, *[inner.counter.limit for inner in path]))
@@ -89,7 +95,7 @@ def is_long(control: Control[Step], step_cost: int) -> bool:
     return is_unbounded(control.extent) or step_cost * estimate(control.extent) > LONGEST_TASK
 
 
-def has_lanes(body: Body) -> bool:
+def is_one_free_loop(body: Body) -> bool:
     """Whether the body of a flat loop is one free loop, which threads can share."""
     return len(body) == 1 and isinstance(body[0], Loop) and body[0].role == "free"
 

@@ -9,17 +9,17 @@ from fusetrace.codegen.loop_ir.loops import (
     Body,
     Buffer,
     Index,
-    Indirect,
     Load,
     Path,
     Statement,
     Store,
     changing_symbols,
+    has_indirect,
     index_symbols,
 )
 from fusetrace.codegen.loop_ir.traversal import accesses, merged_after_branches, readdress, walk
 from fusetrace.ir.layout import flat_index
-from fusetrace.ir.sizes import Size, Symbol, atoms_of, bounds_of, substitute
+from fusetrace.ir.sizes import Size, Symbol, bounds_of, substitute
 from fusetrace.ir.types import ArrayType
 
 Access = tuple[Statement, Index, Path]  # a statement, its index into some buffer, and the loops around it
@@ -107,7 +107,7 @@ def _shrink(positions: list[Size], size: Size, outer: set[Symbol]) -> tuple[Size
     If the `outer` loops add one and the same offset to all positions, it is dropped, and the axis needs only the range
     of what is left: `32*i0 + i1` with `i1 < 32` becomes `i1`, on an axis of 32. Otherwise the axis stays as it is.
     """
-    if outer.isdisjoint(index_symbols(tuple(positions))) or any(map(_has_indirect, positions)):
+    if outer.isdisjoint(index_symbols(tuple(positions))) or any(map(has_indirect, positions)):
         return size, positions
     inner = [substitute(position, dict.fromkeys(outer, 0)) for position in positions]
     offsets = {position - part for position, part in zip(positions, inner)}
@@ -124,10 +124,6 @@ def _is_static(statement: Statement, at: Index, path: Path, depth: int) -> bool:
     since its value would then need a phi.
     """
     unrolled = {loop.counter for loop in path if loop.mode == "unrolled"}
-    if not index_symbols(at) <= unrolled or _has_indirect(at[0]) or not isinstance(statement, Load | Store):
+    if not index_symbols(at) <= unrolled or has_indirect(at[0]) or not isinstance(statement, Load | Store):
         return False
     return isinstance(statement, Load) or all(loop.mode == "unrolled" for loop in path[depth:])
-
-
-def _has_indirect(position: Size) -> bool:
-    return any(isinstance(atom, Indirect) for atom in atoms_of(position))

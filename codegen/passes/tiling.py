@@ -19,20 +19,20 @@ from fusetrace.codegen.loop_ir.loops import (
     Compute,
     Counter,
     Index,
-    Indirect,
     Load,
     Loop,
     Position,
     Store,
+    has_indirect,
     index_symbols,
 )
 from fusetrace.codegen.loop_ir.traversal import buffers_of, strip, walk
 from fusetrace.codegen.lower.lowering import Step
-from fusetrace.ir.sizes import Size, atoms_of, symbols_of
+from fusetrace.ir.sizes import Size, symbols_of
 
 _NEIGHBOURS = 256  # the elements of a tile, if they lie side by side
 _STREAMS = 16  # and if each has its own cache line, of which a CPU follows only so many
-_LEAST_STEPS = 8
+_LEAST_STEPS = 8  # for a tile to gain from staying in cache
 _SHARED_PART = 4  # the work beside the elements is repeated for each tile, so a tile must cost this many times as much
 
 
@@ -75,13 +75,13 @@ def _are_independent(loop: Control[Step], elements: Loop, beside: Body) -> bool:
 
 
 def _has_own_part(indices: set[Index], element: Counter, step: Counter) -> bool:
-    """Whether all `indices` agree on some axis, at a position that tells the `element` and not the `step`."""
+    """Whether all `indices` agree on some axis, at a position that each `element` has to itself in every `step`."""
 
-    def tells_element(position: Size) -> bool:
-        is_direct = not any(isinstance(atom, Indirect) for atom in atoms_of(position))
-        return is_direct and step not in symbols_of(position) and same_iteration((position,), (position,), [element])
+    def is_own(position: Size) -> bool:
+        is_fixed = not has_indirect(position) and step not in symbols_of(position)
+        return is_fixed and same_iteration((position,), (position,), [element])
 
-    return any(len(set(axis)) == 1 and tells_element(axis[0]) for axis in zip(*indices))
+    return any(len(set(axis)) == 1 and is_own(axis[0]) for axis in zip(*indices))
 
 
 def _tile_size(elements: Loop, step: Counter) -> int:

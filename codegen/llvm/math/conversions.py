@@ -95,6 +95,7 @@ def _fitting_a_double(x: Val, dtype: DType) -> Val:
 
 
 def _has_instructions(x: Val) -> bool:
+    """Whether the target that `x` is being written for converts float16 in hardware."""
     return x.f.module.target is not None and x.f.module.target.converts_float16
 
 

@@ -268,7 +268,10 @@ def _sine(x: Val, turns: int, name: str) -> Val:
 
 
 def _unless_rare(rare: Val, name: str, x: Val, result: Val, thorough: Callable[[], Val]) -> Val:
-    """The `result` of the function `name`, or if any lane is `rare`, the `thorough` one."""
+    """The `result` of the function `name`, or if any lane is `rare`, the `thorough` one.
+
+    A branch is no pure instruction, so the builder is told of the outcome, for a later `name` of `x` to reuse.
+    """
     f, key = x.f, (name, x.text)
     if key not in f.known:
         outcome = f.variable(result)
