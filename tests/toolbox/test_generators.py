@@ -261,5 +261,25 @@ def test_rvs_draws_nothing_for_a_scale_of_zero(scale):
     agree(lambda rng, x: scipy.stats.norm.rvs(x, scale, size=3, random_state=rng), np.random.default_rng, P)
 
 
+def test_an_empty_range_will_do_if_nothing_is_drawn():
+    def resampled(rng, x):
+        kept = x[x > 1]
+        return rng.choice(kept, kept.size), rng.integers(0, kept.size, kept.size), rng.integers(0, 0, 0), rng.random()
+
+    compiled = ft.jit(resampled)
+    for x in (P, 4 * P):
+        assert_same(compiled(np.random.default_rng(0), x), resampled(np.random.default_rng(0), x))
+
+
+def test_a_bound_does_not_wrap():
+    with pytest.raises(ValueError, match="high is out of bounds for uint64"):
+        ft.jit(lambda rng, n: rng.integers(0, n, 3, np.uint64))(np.random.default_rng(0), np.int64(-2))
+
+
+def test_a_random_state_takes_no_dtype():
+    with pytest.raises(TypeError, match="takes no dtype"):
+        ft.jit(lambda rng: rng.standard_normal(3, np.float32))(np.random.RandomState(0))
+
+
 def test_vectorize_draws_once_more_to_find_its_dtype():
     agree(lambda rng, x: np.vectorize(lambda q: q + rng.normal())(x), np.random.default_rng, P)

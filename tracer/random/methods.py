@@ -13,7 +13,7 @@ import numpy as np
 
 from fusetrace.ir.errors import TracingError
 from fusetrace.ir.foreign.generator_states import layout_of, states_of
-from fusetrace.ir.sizes import Shape
+from fusetrace.ir.sizes import Shape, product
 from fusetrace.ir.types import FLOAT32, FLOAT64, INT64, DType, is_supported
 from fusetrace.tracer.array import Tracer, wrap_concrete
 from fusetrace.tracer.numpy.base import (
@@ -39,6 +39,7 @@ from fusetrace.tracer.numpy.functions.algebra.linalg import factorize
 from fusetrace.tracer.numpy.members.conversions import as_python
 from fusetrace.tracer.numpy.typed import ArrayLike, Axis, DTypeLike, Out, ShapeLike, tnp
 from fusetrace.tracer.random.streams import Stream
+from fusetrace.tracer.sizes import proves
 from fusetrace.tracer.sources import user_source
 
 Rule = Callable[..., object]
@@ -164,7 +165,10 @@ def _standard(
     out: Out,
     **options: Hashable,
 ) -> Tracer:
-    if (kind := supported(dtype)) not in (FLOAT32, FLOAT64):
+    kind = supported(dtype)
+    if stream.is_legacy and (kind != FLOAT64 or out is not None):
+        raise TypeError("the method of a RandomState takes no dtype and no out")
+    if kind not in (FLOAT32, FLOAT64):
         raise TypeError(f"Unsupported dtype {kind} for {name}")
     if out is not None and not destination(out).is_ordered:
         raise UnsupportedError("with an `out` that is not in C order")
@@ -260,6 +264,19 @@ def _uniform(stream: Stream, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: 
     return _finished(start + width * stream.draw("random", [], _shape(size, width), FLOAT64), size)
 
 
+def _check_bound(name: str, bound: ArrayLike, dtype: DType, excess: int = 0) -> None:
+    """Raise where converting a bound to `dtype` would wrap, as for a negative int64 and uint64."""
+    if not isinstance(bound, int) and not np.can_cast((x := lift(bound)).dtype, dtype):
+        limits = np.iinfo(dtype)
+        fits = (x >= limits.min) & (x <= limits.max + excess)
+        check(fits.all(), ValueError, f"{name} is out of bounds for {dtype}")
+
+
+def _or_if_empty(ok: Tracer, shape: Shape) -> Tracer:
+    """NumPy takes an empty range if it draws nothing, as in `integers(0, n, size=n)` for an `n` of 0."""
+    return ok if proves(count := product(shape), 1) else ok | (lift(count) == 0)
+
+
 @_method("integers", tables=[METHODS])
 def _integers(
     stream: Stream,
@@ -274,17 +291,17 @@ def _integers(
     wide = kind if kind.itemsize == 8 else INT64
     if kind.kind not in "biu":
         raise TypeError(f"Unsupported dtype {kind} for integers")
+    _check_bound("low", low, wide)
+    _check_bound("high", high, wide, short)
     least = cast(low, wide)
-    is_ordered = (
-        least <= high - short
-        if isinstance(high, int)
-        else least < cast(high, wide)
-        if short
-        else least <= cast(high, wide)
-    )
-    check(is_ordered.all(), ValueError, "low >= high" if short else "low > high")
-    most = cast(high - short, wide) if isinstance(high, int) else cast(high, wide) - short
-    result = stream.draw("integers", [least, most], _shape(size, least, most), kind, {"dtype": kind})
+    if isinstance(high, int):  # which may be one more than `wide` can hold
+        most, is_ordered = cast(high - short, wide), least <= high - short
+    else:
+        end = cast(high, wide)
+        most, is_ordered = end - short, least < end if short else least <= end
+    shape = _shape(size, least, most)
+    check(_or_if_empty(is_ordered.all(), shape), ValueError, "low >= high" if short else "low > high")
+    result = stream.draw("integers", [least, most], shape, kind, {"dtype": kind})
     if size is not None or result.ndim:
         return copied(result)
     return as_python(result[()]) if dtype in (int, bool) and isinstance(dtype, type) else result[()]
@@ -345,7 +362,7 @@ def _choice(
         totals = weights[0].cumsum()
         chosen = tnp.searchsorted(totals / totals[-1], stream.draw("random", [], shape, FLOAT64), side="right")
     else:
-        check((count > 0) | (0 in shape), ValueError, "a cannot be empty unless no samples are taken")
+        check(_or_if_empty(count > 0, shape), ValueError, "a cannot be empty unless no samples are taken")
         chosen = stream.draw("integers", [lift(0), cast(count, INT64) - 1], shape, INT64, {"dtype": INT64})
     if not items.ndim:
         return _finished(chosen, size)
