@@ -409,7 +409,7 @@ def _norm(
 ) -> Tracer:
     a = finite(a, check_finite)
     if a.ndim == 1 and a.size != 0 and a.dtype.kind in "fc" and ord in (None, 2) and axis is None and not keepdims:
-        unit = tnp.exp2(tnp.floor(tnp.log2(abs(a).max())))  # BLAS's norm does not overflow
+        unit = tnp.exp2(tnp.floor(tnp.log2(abs(a).max(initial=0))))  # BLAS's norm does not overflow
         unit = tnp.where((unit > 0) & (unit < np.inf), unit, 1)
         return tnp.linalg.norm(a / unit, None, None) * unit
     return tnp.linalg.norm(a, ord, axis, keepdims)

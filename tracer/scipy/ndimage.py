@@ -21,6 +21,7 @@ __all__ = ["resampling"]  # importing it registers its rules
 T = TypeVar("T")
 Modes: TypeAlias = str | Sequence[str]
 Integers: TypeAlias = int | Sequence[int]
+_LEAST_SIGMA = 1e-15  # up to this, SciPy leaves an axis as it is
 
 
 def _for_each(axes: Sequence[int], value: T | Sequence[T]) -> list[T]:
@@ -160,9 +161,15 @@ def _gaussian_filter(
     modes: list[str] = _for_each(chosen, mode)
     orders: list[int] = _for_each(chosen, order)
     for axis, width, own_order, own_mode, own_radius in zip(chosen, sigmas, orders, modes, radii):
-        if (own_radius is not None and has_tracers(sigma)) or plain(width) > 1e-15:
-            passes.append(_pass(_gaussian(width, own_order, truncate, own_radius), axis, own_mode, cval))
+        is_traced = own_radius is not None and has_tracers(sigma)
+        if is_traced or plain(width) > _LEAST_SIGMA:
+            blur = _pass(_gaussian(width, own_order, truncate, own_radius), axis, own_mode, cval)
+            passes.append(_only_if(width > _LEAST_SIGMA, blur) if is_traced else blur)
     return _in_passes(x, output, passes)
+
+
+def _only_if(condition: Tracer, run: Callable[[Tracer], Tracer]) -> Callable[[Tracer], Tracer]:
+    return lambda x: tnp.where(condition, run(x), x)
 
 
 def _mean(size: int, axis: int, mode: str, cval: ArrayLike, origin: int) -> Callable[[Tracer], Tracer]:
@@ -247,9 +254,11 @@ def _register_gaussian_derivatives(name: str, order: int) -> None:
         x, terms = lift(input), []
         chosen, dtype = axes_argument(axes, x.ndim), output_dtype(output, x)
         modes: list[str] = _for_each(chosen, mode)
+        # SciPy blurs along every axis and gives them the sigmas in their own order, except in a Laplacian of a few.
+        blurred = chosen if order == 2 and len(chosen) < x.ndim else range(x.ndim)
         for axis, own in zip(chosen, modes):
-            orders = [order * (other == axis) for other in chosen]
-            terms.append(_gaussian_filter(x, sigma, orders, dtype, own, cval, truncate, radius=radius, axes=chosen))
+            orders = [order * (other == axis) for other in blurred]
+            terms.append(_gaussian_filter(x, sigma, orders, dtype, own, cval, truncate, radius=radius, axes=blurred))
         total = functools.reduce(operator.add, terms if order == 2 else [y * y for y in terms])
         return stored(total if order == 2 else tnp.sqrt(total), dtype, output)
 

@@ -20,6 +20,7 @@ from fusetrace.tracer.numpy.base import (
     iota,
     lift,
     lift_unless_number,
+    matched,
     only,
     plain,
     result_type,
@@ -57,8 +58,10 @@ def _sparse(x: object) -> Sparse | None:
 
 def _times_dense(a: Sparse, other: ArrayLike) -> Tracer:
     x = lift(other)
-    if x.ndim not in (1, 2) or x.shape[0] != a.shape[-1]:
-        raise ValueError(f"dimension mismatch: {a.shape} and {x.shape}")
+    message = f"dimension mismatch: {a.shape} and {x.shape}"
+    if x.ndim not in (1, 2):
+        raise ValueError(message)
+    x = matched(message, (iota(a.shape[-1]), [0]), (x, [0]))[1]
     if a.format == "dia":
         return _diagonals_times_dense(a, x)
     name, data, major, minor = arrays_of(a)
@@ -214,31 +217,37 @@ def _in_format(a: Sparse, format: str | None, copy: bool = False) -> Sparse:
 def _construct(
     self: Sparse, arg1: object, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, copy: bool = False
 ) -> None:
-    shape = plain(shape)
+    """`__init__`, from another sparse matrix or from a tuple of arrays."""
+
+    def converted(data: Tracer) -> Tracer:
+        return data if dtype is None else cast(data, supported(dtype))
+
     if (source := _sparse(arg1)) is not None:
         made = _in_format(source, self.format, copy)
-    elif not isinstance(arg1, tuple) or not tnp.ndim(arg1[0]):
-        raise UnsupportedError("from a dense array, whose pattern depends on its values")
+        made = made if dtype is None else _changed(made, converted)
+    elif isinstance(arg1, tuple) and tnp.ndim(arg1[0]):
+        # Converted before repeated entries are summed, so that ones of `bool` can be counted as `int`.
+        made = _from_arrays(self, converted(lift(arg1[0])), arg1[1:], plain(shape), copy)
     else:
-        data, places = (
-            lift(arg1[0]),
-            [
-                tuple(map(known, x))
-                if isinstance(x, tuple | list) and self.format != "dia" and len(arg1) == 2
-                else known(x)
-                for x in arg1[1:]
-            ],
-        )
-        if len(arg1) == 2 and self.format != "dia":
-            pattern = scipy.sparse.coo_array((np.ones(len(data)), *places), shape)
-            made = assemble(entries_of(with_data(pattern, data)), self.format, is_array(self))
-        else:
-            pattern = type(self)((np.ones(tuple(map(int, data.shape))), *places), shape)  # type: ignore[call-arg]
-            data = tnp.atleast_2d(data) if self.format == "dia" else data[: len(pattern.data)]  # type: ignore[attr-defined]
-            made = with_data(pattern, data.copy() if copy else data)
-    INSTANCES.fill(
-        self, INSTANCES.entries(made if dtype is None else _changed(made, lambda data: cast(data, supported(dtype))))
-    )
+        raise UnsupportedError("from a dense array, whose pattern depends on its values")
+    INSTANCES.fill(self, INSTANCES.entries(made))
+
+
+def _from_arrays(
+    model: Sparse, data: Tracer, indices: Sequence[ArrayLike], shape: Sequence[int] | None, copy: bool
+) -> Sparse:
+    """A matrix of the class of `model`. SciPy builds one of ones, which checks the indices, and `data` replaces those.
+
+    The `indices` are `[(rows, columns)]`, `[indices, indptr]`, or for the DIA format `[offsets]`.
+    """
+    if len(indices) == 1 and model.format != "dia":
+        places = tuple(map(known, indices[0])) if isinstance(indices[0], tuple | list) else known(indices[0])
+        pattern = scipy.sparse.coo_array((np.ones(len(data)), places), shape)
+        return assemble(entries_of(with_data(pattern, data)), model.format, is_array(model))
+    ones = np.ones(tuple(map(int, data.shape)))
+    pattern = type(model)((ones, *map(known, indices)), shape)  # type: ignore[call-arg]
+    data = tnp.atleast_2d(data) if model.format == "dia" else data[: len(pattern.data)]  # type: ignore[attr-defined]
+    return with_data(pattern, data.copy() if copy else data)
 
 
 def _diagonals(
@@ -335,7 +344,7 @@ def _canonicalize(self: Sparse) -> None:
 
 METHODS: dict[str, Callable[..., object]] = {
     "__matmul__": _matmul,
-    "dot": _matmul,
+    "dot": lambda self, other: (_multiply if _is_number(other) else _matmul)(self, other),
     "__rmatmul__": _rmatmul,
     "transpose": _transpose,
     "multiply": _multiply,
