@@ -41,7 +41,7 @@ class Rule(NamedTuple):
 
 RULES: dict[object, Rule] = {}
 # The loops of the program, "scan", "while" and "vectorize", for the few rules that need one. `transforms` is written
-# with the rules, and so enters its functions here instead of being imported.
+# with the rules, and so enters its functions here instead of being imported. Rules use `loops.py`.
 LOOPS: dict[str, Callable[..., Any]] = {}
 # The classes of a library's objects that hold traced arrays as attributes, such as sparse matrices.
 HOLDERS: list[type] = []

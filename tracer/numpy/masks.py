@@ -11,10 +11,11 @@ import numpy as np
 from fusetrace.ir.ops import indexing, movement
 from fusetrace.ir.sizes import Shape
 from fusetrace.ir.types import BOOL, INT64
-from fusetrace.tracer.array import Tracer, new
+from fusetrace.tracer.array import Tracer, VaryingSize, new
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_differentiated, is_knowable
 from fusetrace.tracer.lengths import require_equal
 from fusetrace.tracer.numpy.base import cast, iota, lift, stretch
+from fusetrace.tracer.numpy.dispatch import tracers_in
 from fusetrace.tracer.trace import current
 
 
@@ -32,8 +33,17 @@ def is_data(x: Tracer) -> bool:
     return False
 
 
+def holds_data(argument: object) -> bool:
+    """Whether `is_data` holds for any array in an argument. A size that varies is no data."""
+    return any(is_data(x) for x in tracers_in(argument) if not isinstance(x, VaryingSize))
+
+
 def is_left_to_program(x: Tracer) -> bool:
-    """`is_data`, but at the first try, an array that is computed from known values counts too; see `trace_call`."""
+    """Whether the program is to select by `x`, which gives a local size.
+
+    It must if `x` is data. A call's first trace also leaves it an array that is computed from known values, so that the
+    trace does not rest on those. If Python then needs the size, `trace_call` traces again without `defers_masks`.
+    """
     if x.is_concrete:
         return False
     trace, value = current(), x.read()

@@ -6,13 +6,11 @@ from fusetrace.ir.ops import elementwise
 from fusetrace.ir.types import FLOAT64
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.base import cast, each, iota, lift
-from fusetrace.tracer.numpy.dispatch import LOOPS
 from fusetrace.tracer.numpy.functions.algebra.linalg import factorize
+from fusetrace.tracer.numpy.loops import scan, while_loop
 from fusetrace.tracer.numpy.typed import ArrayLike, tnp
-from fusetrace.tracer.numpy.ufuncs.serial import scan
 from fusetrace.tracer.routing import implements_scipy
 from fusetrace.tracer.scipy.validation import in_double, square
-from fusetrace.tracer.trace import current
 
 _DEGREE = 13
 _COEFFICIENTS = [math.comb(_DEGREE, k) / math.perm(2 * _DEGREE, k) for k in range(_DEGREE + 1)]
@@ -65,9 +63,8 @@ def _expm(A: ArrayLike) -> Tracer:
     (result,) = factorize("solve_or_nan", even - odd, even + odd)
 
     def squared(state: tuple[Tracer, Tracer]) -> tuple[Tracer, Tracer]:
-        current().in_numpy = True
         x, left = state
         return tnp.where(left > 0, x @ x, x), left - 1
 
-    result, _ = LOOPS["while"](lambda state: (state[1] > 0).any(), squared, (result, count), None, "expm")
+    result, _ = while_loop(lambda state: (state[1] > 0).any(), squared, (result, count), "expm")
     return cast(result, dtype)

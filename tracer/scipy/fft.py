@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fusetrace.ir.foreign.fft import SWAPPED
 from fusetrace.ir.types import FLOAT32, FLOAT64, complex_dtype, is_half, is_inexact
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.base import axis_argument, cast, iota, lift, plain
@@ -33,14 +32,6 @@ def _lengths_and_axes(x: Tracer, s: Axes | None, axes: Axes | None) -> list[tupl
     return [(x.shape[axis] if n == -1 else n, axis) for n, axis in zip(lengths or [None] * len(chosen), chosen)]
 
 
-def _fourier(name: str, x: Tracer, n: SizeLike | None, axis: Axis, norm: str | None) -> Tracer:
-    if name == "hfft":
-        return transform("irfft", x.conj(), n, axis, SWAPPED[checked_norm(norm)])
-    if name == "ihfft":
-        return transform("rfft", x, n, axis, SWAPPED[checked_norm(norm)]).conj()
-    return transform(name, x, n, axis, norm)
-
-
 def _register_fourier(name: str) -> None:
     def along_one(
         x: ArrayLike,
@@ -50,7 +41,7 @@ def _register_fourier(name: str) -> None:
         overwrite_x: bool = False,
         workers: int | None = None,
     ) -> Tracer:
-        return _fourier(name, _inexact(x), n, axis, norm)
+        return transform(name, _inexact(x), n, axis, norm)
 
     def along_several(usual_axes: Axes | None) -> Callable[..., Tracer]:
         def rule(
@@ -65,7 +56,7 @@ def _register_fourier(name: str) -> None:
             steps = [("ifft" if name.startswith("i") else "fft", *step) for step in _lengths_and_axes(x, s, axes)]
             steps[-1:] = [(name, *step[1:]) for step in steps[-1:]]
             for step, n, axis in steps if name in ("irfft", "hfft") else steps[::-1]:  # a real output comes last
-                x = _fourier(step, x, n, axis, norm)
+                x = transform(step, x, n, axis, norm)
             return x
 
         return rule

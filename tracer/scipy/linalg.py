@@ -15,7 +15,7 @@ from fusetrace.tracer.numpy.functions.algebra.linalg import adjoint, factorize, 
 from fusetrace.tracer.numpy.typed import ArrayLike, Axes, NormOrder, tnp
 from fusetrace.tracer.routing import implements_scipy
 from fusetrace.tracer.scipy import exponential, special_matrices
-from fusetrace.tracer.scipy.validation import finite, lapack_dtype, square
+from fusetrace.tracer.scipy.validation import finite, in_double, lapack_dtype, square
 from fusetrace.tracer.sizes import at_least, same_size
 
 __all__ = ["exponential", "special_matrices"]  # importing these registers their rules
@@ -121,7 +121,7 @@ def _inv(
 @implements_scipy("linalg.det")
 def _det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
     a = square(finite(a, check_finite))
-    return factorize("det", cast(a, np.result_type(a.dtype, FLOAT64)))[0]
+    return factorize("det", in_double(a))[0]
 
 
 def _transposition(trans: int | str) -> int:

@@ -13,7 +13,7 @@ from fusetrace.tracer.numpy.dispatch import UnsupportedError, has_tracers
 from fusetrace.tracer.numpy.typed import ArrayLike, Axes, Axis, tnp
 from fusetrace.tracer.routing import implements_scipy
 from fusetrace.tracer.scipy import resampling
-from fusetrace.tracer.scipy.stencils import Output, output_dtype, padded, padding_of, sliding_sums, stored
+from fusetrace.tracer.scipy.stencils import Output, flipped, output_dtype, padded, padding_of, sliding_sums, stored
 from fusetrace.tracer.scipy.validation import in_double
 
 __all__ = ["resampling"]  # importing it registers its rules
@@ -54,7 +54,7 @@ def _filtered(
         if not 0 <= before < side:
             raise ValueError("the origin must lie within the weights")
         widths[axis], shape[axis] = (before, side - 1 - before), side
-    taps = taps[(slice(None, None, -1),) * taps.ndim] if is_flipped else taps.conj()
+    taps = flipped(taps) if is_flipped else taps.conj()
     taps, x = taps.reshape(shape), in_double(x)
     x = padded(cast(x, np.result_type(x.dtype, taps.dtype)), widths, padding_of(mode), cval)
     return sliding_sums(x, taps, skips_zeros)

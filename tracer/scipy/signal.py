@@ -10,10 +10,10 @@ from fusetrace.ir.types import FLOAT64
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.base import axes_argument, axis_argument, cast, check, copied, lift, result_type
 from fusetrace.tracer.numpy.functions.algebra.fft import transform
+from fusetrace.tracer.numpy.loops import scan
 from fusetrace.tracer.numpy.typed import ArrayLike, Axes, Axis, tnp
-from fusetrace.tracer.numpy.ufuncs.serial import scan
 from fusetrace.tracer.routing import implements_scipy
-from fusetrace.tracer.scipy.stencils import padded, sliding_sums
+from fusetrace.tracer.scipy.stencils import flipped, padded, sliding_sums
 
 _MODES = ("full", "same", "valid")
 _BOUNDARIES = {
@@ -42,10 +42,6 @@ def _larger_first(a: Tracer, b: Tracer, axes: Sequence[int]) -> tuple[Tracer, Tr
     raise ValueError("for 'valid' mode, one must be at least as large as the other in every dimension")
 
 
-def _flipped(x: Tracer) -> Tracer:
-    return x[(slice(None, None, -1),) * x.ndim]
-
-
 def _direct(
     a: Tracer, b: Tracer, mode: str, boundary: str = "constant", value: ArrayLike = 0, is_late: bool = False
 ) -> Tracer:
@@ -55,7 +51,7 @@ def _direct(
     extras = [int(size) - 1 for size in b.shape]
     widths = [{"full": (n, n), "valid": (0, 0), "same": ((n + 1) // 2, n // 2)}[mode] for n in extras]
     widths = [pair[::-1] if is_late else pair for pair in widths]
-    return sliding_sums(padded(cast(a, dtype), widths, boundary, value), cast(_flipped(b), dtype))
+    return sliding_sums(padded(cast(a, dtype), widths, boundary, value), cast(flipped(b), dtype))
 
 
 @implements_scipy("signal.fftconvolve", "signal.oaconvolve")
@@ -95,7 +91,7 @@ def _convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = 
 
 @implements_scipy("signal.correlate")
 def _correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Tracer:
-    return _convolve(in1, _flipped(lift(in2)).conj(), mode, method)
+    return _convolve(in1, flipped(lift(in2)).conj(), mode, method)
 
 
 def _in_two_axes(a: Tracer, b: Tracer, mode: str, boundary: str, fillvalue: ArrayLike, is_late: bool) -> Tracer:
@@ -116,7 +112,7 @@ def _correlate2d(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: ArrayLike = 0
 ) -> Tracer:
     a, b = _pair(in1, in2, mode)
-    return _in_two_axes(a, _flipped(b).conj(), mode, boundary, fillvalue, is_late=True)
+    return _in_two_axes(a, flipped(b).conj(), mode, boundary, fillvalue, is_late=True)
 
 
 def _step(b: Tracer, a: Tracer, delays: Sequence[Tracer], x: Tracer) -> tuple[list[Tracer], Tracer]:

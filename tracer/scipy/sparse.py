@@ -36,6 +36,7 @@ from fusetrace.tracer.scipy.sparse_parts import (
     Sparse,
     arrays_of,
     assemble,
+    class_of,
     entries_of,
     is_array,
     is_sparse,
@@ -47,7 +48,7 @@ from fusetrace.tracer.scipy.validation import field
 from fusetrace.tracer.trace import current
 from fusetrace.tracer.trees.containers import INSTANCES
 
-_CLASSES = [getattr(scipy.sparse, f"{name}_{kind}") for name in FORMATS for kind in ("array", "matrix")]
+_CLASSES = [class_of(name, as_array) for name in FORMATS for as_array in (True, False)]
 _IN_PLACE = ("setdiag", "resize", "__setitem__", "eliminate_zeros", "prune")
 _OPERATORS = [f"__{name}__" for name in ("getitem", "pow", "abs", "eq", "ne", "lt", "le", "gt", "ge")]
 
@@ -122,7 +123,7 @@ def _transposed(a: Sparse) -> Sparse:
         return assemble(Entries(data, columns, rows, shape[::-1]), "dia" if a.format == "dia" else "csc", is_array(a))
     name, fields = {"csr": "csc", "csc": "csr"}.get(a.format, "coo"), INSTANCES.entries(a)
     changes = {"coords": fields["coords"][::-1], "has_canonical_format": False} if name == "coo" else {}
-    cls = getattr(scipy.sparse, f"{name}_{'array' if is_array(a) else 'matrix'}")
+    cls = class_of(name, is_array(a))
     return assume(Sparse, INSTANCES.make(cls, None, {**fields, "_shape": a.shape[::-1], **changes}))
 
 

@@ -48,6 +48,12 @@ def is_array(x: Sparse) -> bool:
     return isinstance(x, scipy.sparse.sparray)
 
 
+def class_of(format: str, is_array: bool) -> type:
+    """SciPy's class, such as `csr_array` or `csr_matrix`."""
+    cls: type = getattr(scipy.sparse, f"{format}_{'array' if is_array else 'matrix'}")
+    return cls
+
+
 def known(indices: ArrayLike) -> Array:
     """Their values, on which the trace then rests."""
     advice = "Let the function read the matrix or its indices from a global or a closure, and pass only the values."
@@ -109,7 +115,7 @@ def assemble(entries: Entries, format: str, is_array: bool) -> Sparse:
     if format not in FORMATS:
         raise UnsupportedError(f"with the format {format!r}")
     data, rows, columns, shape = entries
-    cls = getattr(scipy.sparse, f"{format}_{'array' if is_array else 'matrix'}")
+    cls = class_of(format, is_array)
     if format == "dia":
         offsets, diagonal = np.unique(columns - rows, return_inverse=True)
         result = cls((np.zeros((len(offsets), shape[1])), offsets), shape)

@@ -65,6 +65,11 @@ def padded(x: Tracer, widths: Sequence[tuple[int, int]], mode: str, value: Array
     return x
 
 
+def flipped(x: Tracer) -> Tracer:
+    """`x`, reversed along every axis."""
+    return x[(slice(None, None, -1),) * x.ndim]
+
+
 def sliding_sums(x: Tracer, weights: Tracer, skips_zeros: bool = False) -> Tracer:
     """`(x[window] * weights).sum()` for each window that fits. If it `skips_zeros`, a weight of 0 hides a NaN."""
     sides = [int(size) for size in weights.shape]

@@ -19,7 +19,7 @@ from fusetrace.tracer.bytecode.instructions import running
 from fusetrace.tracer.bytecode.text_flow import Fate, fate_of_text, warn_of_placeholder
 from fusetrace.tracer.concrete import NoValueError, evaluate, is_cheap_to_know, is_differentiated, is_knowable
 from fusetrace.tracer.interface import member_user
-from fusetrace.tracer.numpy.base import cast
+from fusetrace.tracer.numpy.base import cast, is_integer
 from fusetrace.tracer.numpy.dispatch import guarded, tracers_in
 from fusetrace.tracer.numpy.members import python_ints
 from fusetrace.tracer.numpy.members.placeholders import is_formatting_at_run_time, placeholder_text
@@ -137,16 +137,15 @@ def _tolist(x: Tracer) -> object:
 
 def repeat_count(x: Tracer) -> int:
     """`x` in `[0.5] * x`."""
-    if x.dtype.kind not in "iu" and (x.form, x.dtype.kind) != ("python", "b"):
+    if not is_integer(x):
         raise InvalidTypeError(f"can't multiply sequence by non-int of type {x.__class__.__name__!r}", user_source())
     return int(_python_value(x, "repeating a sequence", _INDEX_ADVICE, as_int=True))
 
 
 def _as_index(x: Tracer) -> int:
     # NumPy often only asks, so this says no without revealing the value. Before 2.2, it asks about every exponent.
-    is_integer = x.dtype.kind in "iu" or (x.dtype.kind == "b" and x.form == "python")
     bytecode, index = running(member_user())
-    if x.ndim or not is_integer or bytecode.instructions[index][:2] in (("BINARY_OP", "**"), ("BINARY_OP", "**=")):
+    if not is_integer(x) or bytecode.instructions[index][:2] in (("BINARY_OP", "**"), ("BINARY_OP", "**=")):
         raise InvalidTypeError(f"a {x.array_type} cannot be interpreted as an integer", user_source())
     return operator.index(_python_value(x, "a size or Python index", _INDEX_ADVICE))
 

@@ -4,7 +4,7 @@ from fusetrace.ir.ops import elementwise
 from fusetrace.ir.types import FLOAT64, INT64
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.base import apply, cast, iota
-from fusetrace.tracer.numpy.dispatch import LOOPS
+from fusetrace.tracer.numpy.loops import scan
 from fusetrace.tracer.numpy.typed import tnp
 
 _DIGIT_BITS = 32
@@ -57,8 +57,7 @@ def _carried(sums: Tracer) -> tuple[Tracer, Tracer]:
     def step(carry: Tracer, digit: Tracer) -> tuple[Tracer, Tracer]:
         return (carry + digit) >> _DIGIT_BITS, (carry + digit) & _DIGIT
 
-    carry, digits = LOOPS["scan"](step, cast(0, INT64), sums, None, False, "carry")
-    return carry, digits
+    return scan(step, cast(0, INT64), sums, "carry")
 
 
 def _rounded(digits: Tracer) -> Tracer:

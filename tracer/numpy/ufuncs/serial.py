@@ -2,32 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import numpy as np
 
 from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.numpy.base import cast, copied
-from fusetrace.tracer.numpy.dispatch import LOOPS
+from fusetrace.tracer.numpy.loops import scan
 from fusetrace.tracer.numpy.typed import tnp
-from fusetrace.tracer.trace import current
-
-T = TypeVar("T")
-Carry = TypeVar("Carry")
-
-
-def scan(
-    step: Callable[[Carry, list[Tracer]], tuple[Carry, T]], start: Carry, terms: list[Tracer], name: str
-) -> tuple[Carry, T]:
-    """A loop of the program within a rule, with a step for each row of the `terms`. Returns as `ft.scan` does."""
-
-    def traced(carry: Carry, term: list[Tracer]) -> tuple[Carry, T]:
-        current().in_numpy = True  # the body has a trace of its own, and is our code too
-        return step(carry, term)
-
-    last, stacked = LOOPS["scan"](traced, start, terms, None, False, name)
-    return last, stacked
 
 
 def running(ufunc: np.ufunc, start: Tracer, terms: Tracer, present: Tracer | None = None) -> tuple[Tracer, Tracer]:

@@ -38,8 +38,12 @@ def checked_norm(norm: str | None) -> str:
 def transform(
     name: str, a: ArrayLike, n: SizeLike | None = None, axis: Axis = -1, norm: str | None = None, out: Out = None
 ) -> Tracer:
-    """`np.fft.<name>`, for one of the four that the primitive has."""
+    """`np.fft.<name>`, for any of the six transforms along one axis. The primitive has all but the Hermitian two."""
     a = lift(a)
+    if name == "hfft":
+        return transform("irfft", tnp.conjugate(a), n, axis, SWAPPED[checked_norm(norm)], out)
+    if name == "ihfft":
+        return deliver(tnp.conjugate(transform("rfft", a, n, axis, SWAPPED[checked_norm(norm)])), out)
     if a.dtype == FLOAT16:  # NumPy scales these in float16
         raise UnsupportedError("with float16")
     if name == "rfft" and a.dtype.kind == "c":
@@ -87,31 +91,20 @@ def _over_axes(name: str, usual_axes: Sequence[int] | None) -> Callable[..., Tra
     return rule
 
 
-def _register(name: str) -> None:
+def _along_one(name: str) -> Callable[..., Tracer]:
     def rule(
         a: ArrayLike, n: SizeLike | None = None, axis: Axis = -1, norm: str | None = None, out: Out = None
     ) -> Tracer:
         return transform(name, a, n, axis, norm, out)
 
-    implements(getattr(np.fft, name))(rule)
-    implements(getattr(np.fft, f"{name}2"))(_over_axes(name, (-2, -1)))
-    implements(getattr(np.fft, f"{name}n"))(_over_axes(name, None))
+    return rule
 
 
+for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
+    implements(getattr(np.fft, _name))(_along_one(_name))
 for _name in ("fft", "ifft", "rfft", "irfft"):
-    _register(_name)
-
-
-@implements(np.fft.hfft)
-def _hfft(a: ArrayLike, n: SizeLike | None = None, axis: Axis = -1, norm: str | None = None, out: Out = None) -> Tracer:
-    return transform("irfft", tnp.conjugate(lift(a)), n, axis, SWAPPED[checked_norm(norm)], out)
-
-
-@implements(np.fft.ihfft)
-def _ihfft(
-    a: ArrayLike, n: SizeLike | None = None, axis: Axis = -1, norm: str | None = None, out: Out = None
-) -> Tracer:
-    return deliver(tnp.conjugate(transform("rfft", a, n, axis, SWAPPED[checked_norm(norm)])), out)
+    implements(getattr(np.fft, f"{_name}2"))(_over_axes(_name, (-2, -1)))
+    implements(getattr(np.fft, f"{_name}n"))(_over_axes(_name, None))
 
 
 def shift(is_inverse: bool, x: ArrayLike, axes: Axes | None = None) -> Tracer:

@@ -40,7 +40,7 @@ from fusetrace.tracer.numpy.dispatch import implements, tracers_in
 from fusetrace.tracer.numpy.functions.arrays.joining import rearrange
 from fusetrace.tracer.numpy.functions.arrays.making import array
 from fusetrace.tracer.numpy.indexing import Flat
-from fusetrace.tracer.numpy.masks import is_data, positions
+from fusetrace.tracer.numpy.masks import holds_data, positions
 from fusetrace.tracer.numpy.typed import ArrayLike, Axis, Order, Out, ShapeLike, tnp
 from fusetrace.tracer.sizes import at_least, is_local, largest
 
@@ -51,9 +51,8 @@ def _positions(a: Tracer, axis: int) -> Array:
 
 def _are_known(places: object, size: Size) -> bool:
     """Whether NumPy can edit an axis of `size` at `places` now."""
-    parts = list(tracers_in(places))
-    sizes = [size, *[x.count for x in parts if isinstance(x, VaryingSize)]]
-    return not is_local(*sizes) and not any(is_data(x) for x in parts if not isinstance(x, VaryingSize))
+    sizes = [size, *[x.count for x in tracers_in(places) if isinstance(x, VaryingSize)]]
+    return not is_local(*sizes) and not holds_data(places)
 
 
 def _from_start(places: Tracer, size: Size, last: Size, axis: int) -> Tracer:

@@ -12,7 +12,7 @@ import numpy as np
 from fusetrace.ir.ops import indexing
 from fusetrace.ir.sizes import Poly, Size
 from fusetrace.ir.types import BOOL, FLOAT64, INT64, LARGEST, Array
-from fusetrace.tracer.array import Tracer, VaryingSize, new
+from fusetrace.tracer.array import Tracer, new
 from fusetrace.tracer.lengths import bound_size
 from fusetrace.tracer.numpy.base import (
     alike,
@@ -37,7 +37,7 @@ from fusetrace.tracer.numpy.base import (
     supported,
 )
 from fusetrace.tracer.numpy.dispatch import UnsupportedError, implements, tracers_in
-from fusetrace.tracer.numpy.masks import is_data
+from fusetrace.tracer.numpy.masks import holds_data
 from fusetrace.tracer.numpy.typed import ArrayLike, Axes, Axis, Casting, DTypeLike, Out, ShapeLike, tnp
 from fusetrace.tracer.sizes import at_least, is_local
 
@@ -280,8 +280,7 @@ def _repeated_positions(size: Size, repeats: Tracer) -> Tracer:
 def _repeat(a: ArrayLike, repeats: Any, axis: Axis | None = None) -> Tracer:
     a = lift(a)
     a, axis = flattened_or_axis(a, axis if a.shape else None)
-    is_traced = any(not isinstance(x, VaryingSize) and is_data(x) for x in tracers_in(repeats))
-    if is_traced or (is_local(a.shape[axis]) and tnp.ndim(repeats)):
+    if holds_data(repeats) or (is_local(a.shape[axis]) and tnp.ndim(repeats)):
         return tnp.take(a, _repeated_positions(a.shape[axis], lift(repeats)), axis)
     if np.iterable(repeats := plain(repeats)):
         return tnp.take(a, np.repeat(np.arange(operator.index(a.shape[axis])), list(repeats)), axis)

@@ -14,8 +14,9 @@ from fusetrace.ir.types import INT64, is_inexact
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy import base
 from fusetrace.tracer.numpy.base import apply, axis_argument, iota, lift
-from fusetrace.tracer.numpy.dispatch import LOOPS, UnsupportedError, implements, tracers_in
+from fusetrace.tracer.numpy.dispatch import UnsupportedError, implements, tracers_in
 from fusetrace.tracer.numpy.functions.statistics.sorting import pick, sort
+from fusetrace.tracer.numpy.loops import scan
 from fusetrace.tracer.numpy.masks import is_data, is_left_to_program, positions
 from fusetrace.tracer.numpy.typed import ArrayLike, Axis, tnp
 from fusetrace.tracer.trace import current
@@ -56,8 +57,7 @@ def _order_of_rows(rows: Tracer) -> Tracer:
 
     order, columns = iota(rows.shape[0]), rows.T
     if not isinstance(columns.shape[0], int) or len(columns) > _MOST_UNROLLED_KEYS:
-        looped: Tracer = LOOPS["scan"](by_column, order, columns, None, True, "unique")[0]
-        return looped
+        return scan(by_column, order, columns, "unique", reverse=True)[0]
     for column in columns[::-1]:
         order = by_column(order, column)[0]
     return order

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fusetrace.ir.ops import complex_parts, reduction
+from fusetrace.ir.ops import reduction
 from fusetrace.ir.sizes import Size, product
-from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_half, is_inexact, part_dtype
+from fusetrace.ir.types import BOOL, FLOAT64, INT32, INT64, DType, is_inexact, part_dtype
 from fusetrace.tracer.array import Tracer, as_number, new
 from fusetrace.tracer.lengths import require_at_least
 from fusetrace.tracer.numpy.base import (
@@ -22,7 +22,6 @@ from fusetrace.tracer.numpy.base import (
     check_cast,
     copied,
     deliver,
-    each,
     iota,
     is_python_number,
     lift,
@@ -34,11 +33,12 @@ from fusetrace.tracer.numpy.base import (
 )
 from fusetrace.tracer.numpy.dispatch import implements
 from fusetrace.tracer.numpy.functions.algebra.linalg import singular_norm
+from fusetrace.tracer.numpy.loops import scan
 from fusetrace.tracer.numpy.releases import COUNTS_AS_PYTHON_INT
 from fusetrace.tracer.numpy.typed import ArrayLike, Axes, Axis, DTypeLike, NormOrder, Numeric, Out, tnp
 from fusetrace.tracer.numpy.ufuncs import serial
 from fusetrace.tracer.numpy.ufuncs.calls import METHODS
-from fusetrace.tracer.numpy.ufuncs.complex_numbers import squared_magnitude
+from fusetrace.tracer.numpy.ufuncs.complex_numbers import from_parts, squared_magnitude
 from fusetrace.tracer.sizes import same_shape
 
 _COMBINES = {name: name for name in reduction.COMBINERS} | {
@@ -102,7 +102,7 @@ def _combine(combine: str, x: Tracer, axes: tuple[int, ...], where: ArrayLike) -
     if where is not True:
         check_cast(lift(where).dtype, BOOL, "safe")
         x = tnp.where(new(stretch(lift(where), x.shape)), x, reduction.identity(combine, x.dtype))
-    wide = cast(x, FLOAT32) if is_half(x.dtype) else x
+    wide = cast(x, working_dtype(x.dtype))
     return cast(apply(reduction.reduce, wide, combine=combine, axes=axes), x.dtype)
 
 
@@ -110,7 +110,7 @@ def _complex_extreme(combine: str, z: Tracer, axes: tuple[int, ...], where: Arra
     """By the real parts, and among ties by the imaginary ones."""
     real = _combine(combine, tnp.where(tnp.isnan(z), np.nan, z.real), axes, where)
     ties = (z.real == _keep(real, z, axes, True)) | tnp.isnan(z)
-    return each(complex_parts.complex_, real, _combine(combine, z.imag, axes, ties & where))
+    return from_parts(real, _combine(combine, z.imag, axes, ties & where))
 
 
 def _fold(ufunc: np.ufunc, x: Tracer, axes: tuple[int, ...], initial: ArrayLike | None, where: ArrayLike) -> Tracer:
@@ -170,7 +170,7 @@ def _reduceat(
     rows = tnp.moveaxis(x, axis, 0)
     check(((starts >= 0) & (starts < rows.shape[0])).all(), IndexError, "an index of reduceat is out of bounds")
     stops = tnp.maximum(tnp.concatenate([starts, lift(rows.shape[0]).reshape(1)])[1:], starts + 1)
-    _, totals = serial.scan(
+    _, totals = scan(
         lambda _, ends: (None, reduce(ufunc, rows[ends[0] : ends[1]], 0, dtype)), None, [starts, stops], "reduceat"
     )
     return deliver(copied(tnp.moveaxis(totals, 0, axis)), out, "unsafe")
@@ -358,11 +358,7 @@ def _ptp(a: ArrayLike, axis: Axes | None = None, out: Out = None, keepdims: bool
 
 @implements(np.count_nonzero)
 def _count_nonzero(a: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False) -> Tracer:
-    return as_count(cast(a, BOOL).sum(axis, keepdims=keepdims), axis)
-
-
-def as_count(total: Tracer, axis: object) -> Tracer:
-    """The sum of a mask along `axis`, in the form that `np.count_nonzero` gives it."""
+    total = cast(a, BOOL).sum(axis, keepdims=keepdims)
     is_python_int = COUNTS_AS_PYTHON_INT and axis is None and not total.array_type.shape
     return new(total.read(), form="python") if is_python_int else total
 

@@ -26,7 +26,8 @@ from fusetrace.tracer.numpy.base import (
     result_type,
     stretch,
 )
-from fusetrace.tracer.numpy.dispatch import LOOPS, UnsupportedError, implements
+from fusetrace.tracer.numpy.dispatch import UnsupportedError, implements
+from fusetrace.tracer.numpy.loops import while_loop
 from fusetrace.tracer.numpy.typed import ArrayLike, Axis, ShapeLike, tnp
 from fusetrace.tracer.numpy.ufuncs.complex_numbers import is_complex
 from fusetrace.tracer.sizes import at_least, is_local
@@ -192,8 +193,7 @@ def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left", sorter: ArrayLi
 
     state: tuple[Tracer, Tracer | int] = new(stretch(cast(0, INT64), wanted.shape)), as_number(table.shape[0] + 1)
     if type(state[1]) is not int:  # the length varies, and with it the number of steps
-        found: Tracer = LOOPS["while"](lambda state: state[1] > 1, halve, state, None, "searchsorted")[0]
-        return found
+        return while_loop(lambda state: state[1] > 1, halve, state, "searchsorted")[0]
     while state[1] > 1:
         state = halve(state)
     return state[0]
