@@ -42,9 +42,9 @@ from fusetrace.tracer.random.streams import Stream
 from fusetrace.tracer.sizes import proves
 from fusetrace.tracer.sources import user_source
 
-Rule = Callable[..., object]
-METHODS: dict[str, Rule] = {}  # those of a `Generator`
-LEGACY_METHODS: dict[str, Rule] = {}
+Method = Callable[..., object]  # takes the `Stream`, and then the arguments of NumPy's method
+METHODS: dict[str, Method] = {}  # those of a `Generator`
+LEGACY_METHODS: dict[str, Method] = {}
 
 
 def call_method(stream: Stream, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
@@ -63,8 +63,8 @@ def call_method(stream: Stream, name: str, args: Sequence[object], kwargs: Mappi
     raise TracingError(f"fusetrace cannot trace {what}: use other methods, or call it outside.", user_source())
 
 
-def _method(*names: str, tables: Sequence[dict[str, Rule]] = (METHODS, LEGACY_METHODS)) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _method(*names: str, tables: Sequence[dict[str, Method]] = (METHODS, LEGACY_METHODS)) -> Callable[[Method], Method]:
+    def register(rule: Method) -> Method:
         for table in tables:
             table.update(dict.fromkeys(names, rule))
         return rule
@@ -81,7 +81,7 @@ def _shape(size: ShapeLike | None, *parameters: Tracer) -> Shape:
 
 
 def _finished(x: Tracer, size: object) -> Tracer:
-    """One number without a `size` is Python's."""
+    """A draw in the form that NumPy returns it: a single number is a Python one, unless a `size` was given."""
     return as_python(lift(x[()])) if size is None and not x.ndim else copied(x)
 
 
@@ -120,7 +120,11 @@ def _within(domain: _Domain | None, name: str, x: Tracer) -> Tracer:
 
 
 def _by_numpy(method: str, dtype: DType, defaults: Mapping[str, float] = {}, **domains: _Domain | None) -> None:
-    """A distribution that NumPy draws from as a whole. Without a domain it is its method that runs, and that checks."""
+    """Register a method that is one draw of NumPy's, with no location or scale for us to apply.
+
+    `domains` names its parameters in order. Where they have a domain, the program checks it and calls NumPy's C code,
+    which checks nothing. Where they have None, the program calls the Python method, which has checks of its own.
+    """
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     listed = [inspect.Parameter(name, kind, default=defaults.get(name, inspect.Parameter.empty)) for name in domains]
     signature = inspect.Signature([*listed, inspect.Parameter("size", kind, default=None)])
@@ -219,6 +223,7 @@ def _scaled(
     scale: ArrayLike,
     size: ShapeLike | None,
 ) -> Tracer:
+    """`loc + scale * x`, where `x` is a draw of the method `name` with the parameters `standard`."""
     parameters, factor = list(map(_real, standard)), _within(_NOT_NEGATIVE, "scale", _real(scale))
     offset = [] if loc is None else [_real(loc)]
     x = factor * stream.draw(name, parameters, _shape(size, factor, *offset, *parameters), FLOAT64)
@@ -416,5 +421,5 @@ def _seed(stream: Stream, seed: ArrayLike | None = None) -> None:
     if seed is None or stream.kind != "MT19937":
         raise UnsupportedError("with no seed, or for another bit generator than MT19937")
     for state, seeded in zip(stream.traced_states(), states_of(np.random.RandomState(plain(seed)))):
-        is_own = iota(len(seeded)) < (layout_of(stream.kind).start if state is stream.states[0] else 0)
-        state[...] = tnp.where(is_own, state, seeded.copy())
+        is_before_state = iota(len(seeded)) < (layout_of(stream.kind).start if state is stream.states[0] else 0)
+        state[...] = tnp.where(is_before_state, state, seeded.copy())

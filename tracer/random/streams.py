@@ -21,7 +21,11 @@ from fusetrace.tracer.trace import Storage, Trace, current
 
 
 class Stream:
-    """`take_states` makes parameters of the state. It is None for a generator that `owner` has made from a seed."""
+    """A generator, and the traced arrays that hold its state once a draw has been recorded.
+
+    For a generator of the caller's, `take_states` makes that state a parameter of the graph. It is None for one that
+    the trace `owner` has made from a seed, whose state starts as a constant.
+    """
 
     def __init__(self, generator: Generator, owner: Trace, take_states: Callable[[], list[Tracer]] | None) -> None:
         self.generator, self.owner, self.take_states = generator, owner, take_states

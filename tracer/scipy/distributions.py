@@ -15,7 +15,7 @@ _LOG_2, _LOG_PI, _LOG_ROOT_TAU, _ROOT_HALF = math.log(2), math.log(math.pi), 0.5
 
 
 class Distribution(NamedTuple):
-    """A formula that is None is made from the others, or else refused."""
+    """The formulas of one family. One that is None is made from the others, or else refused; see `stats.py`."""
 
     log_density: Formula
     cdf: Formula | None = None
@@ -51,7 +51,7 @@ def _symmetric(
 def _by_hazard(
     log_density: Formula, hazard: Formula, inverse: Formula, start: float = 0, is_open: bool = False
 ) -> Distribution:
-    """From its cumulative hazard, which is `-logsf`, and the inverse of that."""
+    """A distribution from its cumulative hazard, which is `-logsf`, and the inverse of that."""
     return Distribution(
         log_density,
         cdf=lambda *args: -tnp.expm1(-hazard(*args)),
@@ -79,7 +79,7 @@ def _student(x: Tracer, df: Tracer) -> Tracer:
 
 
 def _log_normal_mass(low: Tracer, high: Tracer) -> Tracer:
-    """Between two points, from the tail in which that does not cancel."""
+    """The logarithm of the normal probability between two points, from the tail in which it does not cancel."""
     low, high = tnp.where(low > 0, -high, low), tnp.where(low > 0, -low, high)
     return sp.log_ndtr(high) + tnp.log(-tnp.expm1(sp.log_ndtr(low) - sp.log_ndtr(high)))
 
@@ -101,7 +101,7 @@ def _deviance(count: Tracer, mean: Tracer) -> Tracer:
 
 
 def _binomial(hits: Tracer, misses: Tracer, p: Tracer) -> Tracer:
-    """The probability of so many of each, in any order.
+    """The probability of so many `hits` and `misses` in any order, if a hit has the probability `p`.
 
     The logarithms of large factorials would cancel, so this is Loader's saddle-point form, whose terms are small.
     Where `p` is 0 or 1 it is a product of powers, since a logarithm has no slope there.

@@ -47,17 +47,15 @@ def _expm(A: ArrayLike) -> Tracer:
         return cast(tnp.exp(a), dtype)
     count = _halvings(a)
     a = a * tnp.exp2(-count)
-    powers = [
-        cast(iota(a.shape[-1], 0, 2) == iota(a.shape[-1], 1, 2), a.dtype),
-        second := a @ a,
-        fourth := second @ second,
-    ]
-    powers.append(sixth := fourth @ second)
+    identity = cast(iota(a.shape[-1], 0, 2) == iota(a.shape[-1], 1, 2), a.dtype)
+    second = a @ a
+    fourth = second @ second
+    sixth = fourth @ second
 
     def polynomial(c: list[float]) -> Tracer:
-        """In the square of `a`."""
-        low = sum((x * factor for x, factor in zip(powers[1:], c[1:4])), powers[0] * c[0])
-        return low + sixth @ sum((x * factor for x, factor in zip(powers[2:], c[5:])), powers[1] * c[4])
+        """`c[0] + c[1] * a**2 + ... + c[6] * a**12`, with one more product."""
+        low = identity * c[0] + second * c[1] + fourth * c[2] + sixth * c[3]
+        return low + sixth @ (second * c[4] + fourth * c[5] + sixth * c[6])
 
     even, odd = polynomial(_COEFFICIENTS[::2]), a @ polynomial(_COEFFICIENTS[1::2])
     (result,) = factorize("solve_or_nan", even - odd, even + odd)

@@ -72,7 +72,7 @@ def _turned(x: Tracer, eighths: Tracer, size: SizeLike) -> Tracer:
 
 
 def _cosine(x: Tracer, kind: int) -> Tracer:
-    """Along the last axis, with no scaling."""
+    """The cosine transform of type `kind` along the last axis, with no scaling."""
     size = x.shape[-1]
     k = iota(size)
     if kind == 1:

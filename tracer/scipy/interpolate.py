@@ -20,17 +20,17 @@ HOLDERS.extend([scipy.interpolate.PPoly, scipy.interpolate.BSpline, scipy.interp
 
 
 def _interval(knots: Tracer, x: Tracer) -> Tracer:
-    """The number of the one that each point is in, or of the nearest."""
+    """The index of the interval between `knots` that each point is in, or of the nearest."""
     return tnp.searchsorted(knots[1:-1], each(elementwise.stop_gradient, x), side="right")
 
 
 def _widened(x: Tracer, values: Tracer) -> Tracer:
-    """With an axis of 1 for each that a value of the spline has."""
+    """`x`, with trailing axes of size 1, so that it broadcasts with the spline's `values` at those points."""
     return x.reshape((*x.shape, *[1] * (values.ndim - x.ndim)))
 
 
 def _placed(values: Tracer, x: Tracer, axis: int) -> Tracer:
-    """With the axes of the points where the interpolated one was."""
+    """`values`, with the axes of the points `x` moved from the front to the place of the interpolated `axis`."""
     return copied(tnp.moveaxis(values, list(range(x.ndim)), list(range(axis, axis + x.ndim))))
 
 

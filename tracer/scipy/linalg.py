@@ -51,6 +51,7 @@ def _shaped_like(x: Tracer, b: ArrayLike) -> Tracer:
 
 
 def _substitute(a: Tracer, b: Tracer, is_lower: bool, is_unit: bool = False) -> Tracer:
+    """Solve with one triangle of `a`, whose diagonal counts as ones if it `is_unit`."""
     return factorize(next(name for name, kind in TRIANGULAR.items() if kind == (is_lower, is_unit)), a, b)[0]
 
 
@@ -63,7 +64,7 @@ def _lower_factor(a: Tracer, lower: bool) -> Tracer:
     return factorize("cholesky", a if plain(lower) else adjoint(a))[0]
 
 
-def _with_factor(lower: Tracer, b: Tracer) -> Tracer:
+def _solve_cholesky(lower: Tracer, b: Tracer) -> Tracer:
     return _substitute(adjoint(lower), _substitute(lower, b, True), False)
 
 
@@ -80,13 +81,11 @@ def _structured(a: Tracer, b: Tracer, assume_a: str | None, lower: bool, transpo
         a = tnp.where(abs(above) <= (kind == "tri"), a, 0)
     if kind == "pos":
         factor = _lower_factor(a, lower)
-        return _with_factor(factor.conj() if transposed else factor, b)
+        return _solve_cholesky(factor.conj() if transposed else factor, b)
     a = a.mT if transposed else a
-    return (
-        _checked_substitute(a, b, (kind == "low") != transposed)
-        if kind in ("upp", "low")
-        else factorize("solve", a, b)[0]
-    )
+    if kind in ("upp", "low"):
+        return _checked_substitute(a, b, (kind == "low") != transposed)
+    return factorize("solve", a, b)[0]
 
 
 @implements_scipy("linalg.solve")
@@ -168,7 +167,7 @@ def _cho_solve(
     c_and_lower: tuple[ArrayLike, bool], b: ArrayLike, overwrite_b: bool = False, check_finite: bool = True
 ) -> Tracer:
     factor, sides = _system(square(c_and_lower[0]), b, check_finite)
-    return _shaped_like(_with_factor(factor if plain(c_and_lower[1]) else adjoint(factor), sides), b)
+    return _shaped_like(_solve_cholesky(factor if plain(c_and_lower[1]) else adjoint(factor), sides), b)
 
 
 def _matrices(a: ArrayLike, check_finite: bool) -> Tracer:

@@ -24,7 +24,7 @@ def _basis(fraction: Tracer, order: int) -> list[Tracer]:
 
 
 def _coefficients(x: Tracer, order: int, padding: str) -> Tracer:
-    """Those of the spline through `x`. The border makes that periodic, so a division of spectra finds them."""
+    """The coefficients of the spline through `x`. Padding makes `x` periodic, so a division of spectra finds them."""
     at_samples = _basis(lift(0.5 * (order % 2 == 0)), order)
     for axis in range(x.ndim):
         size = int(x.shape[axis])
@@ -79,12 +79,9 @@ def _map_coordinates(
         taps.append(folded(cast(tnp.clip(start, -(2.0**60), 2.0**60), INT64) + offsets, size, padding).reshape(shape))
         weight = weight * tnp.stack(_basis(point - start, order)).reshape(shape)
         is_outside = is_outside | (points[axis] < 0) | (points[axis] > size - 1) if mode == "constant" else is_outside
-    result, dtype = (
-        tnp.where(is_outside, cval, (x[tuple(taps)] * weight).sum(tuple(range(x.ndim)))),
-        output_dtype(output, given),
-    )
-    if dtype.kind in "iu":
-        result = tnp.clip(
-            tnp.trunc(result + tnp.copysign(0.5, result)), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
-        )
+    result = tnp.where(is_outside, cval, (x[tuple(taps)] * weight).sum(tuple(range(x.ndim))))
+    dtype = output_dtype(output, given)
+    if dtype.kind in "iu":  # unlike the filters, this rounds away from zero and saturates
+        limits = np.iinfo(dtype)
+        result = tnp.clip(tnp.trunc(result + tnp.copysign(0.5, result)), float(limits.min), float(limits.max))
     return stored(result, dtype, output)

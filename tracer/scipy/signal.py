@@ -45,7 +45,7 @@ def _larger_first(a: Tracer, b: Tracer, axes: Sequence[int]) -> tuple[Tracer, Tr
 def _direct(
     a: Tracer, b: Tracer, mode: str, boundary: str = "constant", value: ArrayLike = 0, is_late: bool = False
 ) -> Tracer:
-    """The middle of a kernel of even length is the earlier of two elements, unless it `is_late`."""
+    """The convolution as sums of products. In the mode "same", `is_late` centres an even kernel one element later."""
     dtype = result_type(a, b)
     a, b = _larger_first(a, b, range(a.ndim)) if mode == "valid" else (a, b)
     extras = [int(size) - 1 for size in b.shape]
@@ -124,9 +124,8 @@ def _step(b: Tracer, a: Tracer, delays: Sequence[Tracer], x: Tracer) -> tuple[li
 def _long_step(b: Tracer, a: Tracer, delays: Tracer, x: Tracer) -> tuple[Tracer, Tracer]:
     """The same, with the delays along a last axis."""
     y = delays[..., 0] + b[0] * x
-    return padded(delays[..., 1:], [*[(0, 0)] * x.ndim, (0, 1)], "constant") + x[..., None] * b[1:] - y[..., None] * a[
-        1:
-    ], y
+    shifted = padded(delays[..., 1:], [*[(0, 0)] * x.ndim, (0, 1)], "constant")
+    return shifted + x[..., None] * b[1:] - y[..., None] * a[1:], y
 
 
 def _filter_dtype(*xs: ArrayLike | None) -> np.dtype[np.generic]:

@@ -129,10 +129,10 @@ def _transposed(a: Sparse) -> Sparse:
 
 def _transpose(self: Sparse, axes: None = None, copy: bool = False) -> object:
     only("axes", axes, [None])
-    return _transposed(_changed(self, Tracer.copy) if copy else self)
+    return _transposed(_map_data(self, Tracer.copy) if copy else self)
 
 
-def _changed(a: Sparse, change: Callable[[Tracer], Tracer]) -> Sparse:
+def _map_data(a: Sparse, change: Callable[[Tracer], Tracer]) -> Sparse:
     a = a if a.format in FORMATS else assemble(entries_of(a), "csr", is_array(a))
     return with_data(a, change(field(a, "data")))
 
@@ -143,7 +143,7 @@ def _is_number(x: object) -> bool:
 
 def _multiply(self: Sparse, other: ArrayLike) -> object:
     if _is_number(other):
-        return _changed(self, lambda data: data * lift_unless_number(other))
+        return _map_data(self, lambda data: data * lift_unless_number(other))
     if is_sparse(other):
         raise UnsupportedError("of two sparse matrices")
     mine = entries_of(self)
@@ -163,7 +163,7 @@ def _divide(self: Sparse, other: ArrayLike) -> object:
     if not _is_number(other):
         raise UnsupportedError("by anything but a number")
     dtype = np.result_type(self.dtype, FLOAT64) if self.dtype.kind != "c" else self.dtype
-    return _changed(self, lambda data: cast(data, dtype) * (1 / lift_unless_number(other)))
+    return _map_data(self, lambda data: cast(data, dtype) * (1 / lift_unless_number(other)))
 
 
 def _toarray(self: Sparse, order: None = None, out: None = None) -> Tracer:
@@ -175,10 +175,10 @@ def _toarray(self: Sparse, order: None = None, out: None = None) -> Tracer:
     return result
 
 
-def _sum_of(a: Sparse, other: ArrayLike, own_sign: int, other_sign: int) -> object:
+def _add(a: Sparse, other: ArrayLike, own_sign: int, other_sign: int) -> object:
     if (b := _sparse(other)) is None:
         if type(other) is int and other == 0:  # which `sum` starts with
-            return _changed(a, lambda data: data * own_sign)
+            return _map_data(a, lambda data: data * own_sign)
         if _is_number(other) or not is_array(a):
             raise UnsupportedError("with a number, or where it gives an np.matrix")
         return _toarray(a) * own_sign + lift(other) * other_sign
@@ -211,7 +211,7 @@ def _sum(self: Sparse, axis: int | None = None) -> object:
 
 def _in_format(a: Sparse, format: str | None, copy: bool = False) -> Sparse:
     if format in (None, a.format):
-        return _changed(a, Tracer.copy) if copy else a
+        return _map_data(a, Tracer.copy) if copy else a
     return assemble(entries_of(a), str(format), is_array(a))
 
 
@@ -225,7 +225,7 @@ def _construct(
 
     if (source := _sparse(arg1)) is not None:
         made = _in_format(source, self.format, copy)
-        made = made if dtype is None else _changed(made, converted)
+        made = made if dtype is None else _map_data(made, converted)
     elif isinstance(arg1, tuple) and tnp.ndim(arg1[0]):
         # Converted before repeated entries are summed, so that ones of `bool` can be counted as `int`.
         made = _from_arrays(self, converted(lift(arg1[0])), arg1[1:], plain(shape), copy)
@@ -251,13 +251,13 @@ def _from_arrays(
     return with_data(pattern, data.copy() if copy else data)
 
 
-def _diagonals(
+def _from_diagonals(
     diagonals: ArrayLike,
     offsets: object,
     shape: Sequence[int] | None,
     format: str | None,
     dtype: DTypeLike | None,
-    is_array: bool,
+    as_array: bool,
 ) -> Sparse:
     is_single = not np.ndim(plain(offsets))
     lines = [lift(x) for x in ([diagonals] if is_single else diagonals)]  # type: ignore[union-attr]
@@ -269,7 +269,7 @@ def _diagonals(
     data = tnp.concatenate([tnp.broadcast_to(x.ravel()[:n], n) for x, n in zip(lines, lengths)])
     starts = [np.concatenate([np.arange(n) + max(sign * k, 0) for k, n in zip(places, lengths)]) for sign in (-1, 1)]
     data = cast(data, np.result_type(data.dtype, 1.0) if dtype is None else supported(dtype))
-    return assemble(Entries(data, starts[0], starts[1], (rows, columns)), format or "dia", is_array)
+    return assemble(Entries(data, starts[0], starts[1], (rows, columns)), format or "dia", as_array)
 
 
 @implements_scipy("sparse.diags")
@@ -280,7 +280,7 @@ def _diags(
     format: str | None = None,
     dtype: DTypeLike | None = None,
 ) -> Sparse:
-    return _diagonals(diagonals, offsets, shape, format, dtype, is_array=False)
+    return _from_diagonals(diagonals, offsets, shape, format, dtype, as_array=False)
 
 
 @implements_scipy("sparse.diags_array")
@@ -293,7 +293,7 @@ def _diags_array(
     format: str | None = None,
     dtype: DTypeLike | None = None,
 ) -> Sparse:
-    return _diagonals(diagonals, offsets, shape, format, dtype, is_array=True)
+    return _from_diagonals(diagonals, offsets, shape, format, dtype, as_array=True)
 
 
 @implements_scipy("sparse.kron")
@@ -358,13 +358,13 @@ METHODS: dict[str, Callable[..., object]] = {
     "sum_duplicates": _canonicalize,
     "sort_indices": _canonicalize,
     "toarray": _toarray,
-    "__add__": lambda self, other: _sum_of(self, other, 1, 1),
-    "__radd__": lambda self, other: _sum_of(self, other, 1, 1),
-    "__sub__": lambda self, other: _sum_of(self, other, 1, -1),
-    "__rsub__": lambda self, other: _sum_of(self, other, -1, 1),
-    "__neg__": lambda self: _changed(self, Tracer.__neg__),
-    "copy": lambda self: _changed(self, Tracer.copy),
-    "astype": lambda self, dtype: _changed(self, lambda data: data.astype(dtype)),
+    "__add__": lambda self, other: _add(self, other, 1, 1),
+    "__radd__": lambda self, other: _add(self, other, 1, 1),
+    "__sub__": lambda self, other: _add(self, other, 1, -1),
+    "__rsub__": lambda self, other: _add(self, other, -1, 1),
+    "__neg__": lambda self: _map_data(self, Tracer.__neg__),
+    "copy": lambda self: _map_data(self, Tracer.copy),
+    "astype": lambda self, dtype: _map_data(self, lambda data: data.astype(dtype)),
     "asformat": lambda self, format, copy=False: _in_format(self, format, copy),
     "tocsr": lambda self, copy=False: _in_format(self, "csr", copy),
     "tocsc": lambda self, copy=False: _in_format(self, "csc", copy),

@@ -30,7 +30,7 @@ class Sparse(Protocol):
 
 
 class Entries(NamedTuple):
-    """Those of a matrix, in any order and perhaps repeated, at places that are known."""
+    """The entries of a matrix, in any order and perhaps repeated, at places that are known."""
 
     data: Tracer
     rows: Array
@@ -55,7 +55,7 @@ def class_of(format: str, is_array: bool) -> type:
 
 
 def known(indices: ArrayLike) -> Array:
-    """Their values, on which the trace then rests."""
+    """The values of `indices`, on which the trace then rests."""
     advice = "Let the function read the matrix or its indices from a global or a closure, and pass only the values."
     return np.asarray(lift(indices).value("the pattern of a new sparse matrix", advice), INT64)
 
@@ -85,7 +85,7 @@ def traced_coordinates(a: Sparse) -> tuple[Tracer, Tracer, Tracer]:
 
 
 def entries_of(a: Sparse) -> Entries:
-    """Those that are stored."""
+    """The entries that `a` stores. This needs the values of its indices."""
     fields = _fields(a)
     data = lift(fields["data"])
     if a.format == "coo":
@@ -101,8 +101,8 @@ def entries_of(a: Sparse) -> Entries:
     return Entries(data[: int(starts[-1])], rows, columns, a.shape)
 
 
-def summed(data: Tracer, places: Array, count: int) -> Tracer:
-    """The total of the data at each of so many places."""
+def _summed(data: Tracer, places: Array, count: int) -> Tracer:
+    """A vector of `count` totals, to which each element of `data` is added at its place."""
     if len(places) == count == len(np.unique(places)):
         return data[np.argsort(places)]
     totals = tnp.zeros_like(data, shape=count)
@@ -119,14 +119,14 @@ def assemble(entries: Entries, format: str, is_array: bool) -> Sparse:
     if format == "dia":
         offsets, diagonal = np.unique(columns - rows, return_inverse=True)
         result = cls((np.zeros((len(offsets), shape[1])), offsets), shape)
-        result.data = summed(data, diagonal * shape[1] + columns, result.data.size).reshape(result.data.shape)
+        result.data = _summed(data, diagonal * shape[1] + columns, result.data.size).reshape(result.data.shape)
         return result  # type: ignore[no-any-return]
     result = cls((np.ones(len(rows)), (rows, columns)), shape)
     if format != "coo":
         keys, places = np.unique(
             rows * shape[1] + columns if format == "csr" else columns * shape[0] + rows, return_inverse=True
         )
-        data = summed(data, places, len(keys))
+        data = _summed(data, places, len(keys))
     result.data = data.copy()
     return result  # type: ignore[no-any-return]
 

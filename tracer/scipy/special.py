@@ -26,7 +26,7 @@ from fusetrace.tracer.scipy.validation import in_double
 
 
 class _Ufuncs:
-    """SciPy's, typed for traced arguments."""
+    """SciPy's ufuncs, typed for traced arguments as `tnp` is."""
 
     def __getattr__(self, name: str) -> Ufunc:
         ufunc: Ufunc = getattr(scipy.special._ufuncs, name)

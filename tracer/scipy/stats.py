@@ -151,7 +151,7 @@ def normal_parameters(mean: ArrayLike | None, cov: ArrayLike) -> tuple[Tracer, T
 
 
 def _factor(cov: Tracer) -> Tracer:
-    """Cholesky's, of a covariance that SciPy does not call singular."""
+    """The Cholesky factor of a covariance, which raises for one that SciPy calls singular."""
     (spectrum,) = factorize("eigvalsh", each(elementwise.stop_gradient, cov))
     is_regular = spectrum[0] > 1e6 * np.finfo(FLOAT64).eps * spectrum[-1]
     check(is_regular, np.linalg.LinAlgError, "the covariance must be symmetric positive definite")

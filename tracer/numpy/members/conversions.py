@@ -39,14 +39,16 @@ _BRANCH_ADVICE = (
     "Loops that must stay as they are can be compiled with ft.kernel."
 )
 _INDEX_ADVICE = (
-    "Index an array and not a list, or pass it as a Python int, whose value tracing can read. For a loop whose length "
-    "depends on data, use `for` in your own code, ft.fori_loop or ft.kernel."
+    "Pass it as a Python int, whose value tracing can read. One that depends on data can index or slice an array "
+    "anywhere, but a list or a `range` only in your own code, where its source can be found. Elsewhere, loop with "
+    "ft.fori_loop or ft.kernel."
 )
-_NUMBER_ADVICE = (
-    "Keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or return it and convert it outside. "
-    "An argument can be passed as a Python number."
+_NUMBER_ADVICE = "An argument can be passed as a Python number."
+_CONVERSION_ADVICE = (
+    f"{_ONLY_IN_SOURCE} Elsewhere, keep it an array and use NumPy's functions (np.sqrt, not math.sqrt), or return it "
+    f"and convert it outside. {_NUMBER_ADVICE}"
 )
-_CONVERSION_ADVICE = f"{_ONLY_IN_SOURCE} {_NUMBER_ADVICE}"
+_HASH_ADVICE = f"In place of a set or a dict with such keys, use an array that it indexes. {_NUMBER_ADVICE}"
 _PRINT_ADVICE = "; ft.callback(print, out=None)(x) shows values"
 _TEXT_ADVICE = (
     "The text of a traced array can only be printed, logged or raised, and is then a placeholder. "
@@ -158,7 +160,7 @@ def _as_ndarray(x: Tracer, dtype: DType | None = None, copy: bool | None = None)
 def _hash(x: Tracer) -> int:
     if x.form == "array":
         raise TypeError("unhashable type: 'numpy.ndarray'")
-    return hash(_python_value(x, "hashing", _NUMBER_ADVICE, as_int=True))
+    return hash(_python_value(x, "hashing", _HASH_ADVICE, as_int=True))
 
 
 def _is_captured_integer(x: Tracer) -> bool:

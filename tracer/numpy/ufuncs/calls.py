@@ -89,9 +89,8 @@ def call_ufunc(
     if ufunc in _COMPARISONS:
         inputs = _comparable(*inputs)
     dtypes = _loop(ufunc, tuple(map(_kind, inputs)), None if dtype is None else np.dtype(dtype), casting)
-    if (
-        ufunc is np.power and where is not True and dtypes[1].kind == "i"
-    ):  # a negative exponent raises, but not where it is masked
+    # A negative exponent raises, but not where it is masked.
+    if ufunc is np.power and where is not True and dtypes[1].kind == "i":
         inputs[1] = tnp.where(where, inputs[1], 0)
     results = _formula(ufunc, dtypes)(*map(cast, inputs, dtypes))
     if isinstance(results, tuple):

@@ -26,12 +26,14 @@ _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 
 
 def _special(name: str, in_float64: bool = False) -> Callable[[Callable[..., Tracer]], Callable[..., Tracer]]:
-    """Register a formula."""
+    """Register a formula, whose result gets the dtype of its operands even if it is computed `in_float64`."""
 
     def register(function: Callable[..., Tracer]) -> Callable[..., Tracer]:
-        FORMULAS[name] = lambda *xs: cast(function(*[cast(x, FLOAT64) if in_float64 else x for x in xs]), xs[0].dtype)[
-            ()
-        ]
+        def formula(*xs: Tracer) -> Tracer:
+            result = function(*[cast(x, FLOAT64) if in_float64 else x for x in xs])
+            return cast(result, xs[0].dtype)[()]
+
+        FORMULAS[name] = formula
         return function
 
     return register

@@ -65,7 +65,7 @@ def _sides(a: Tracer) -> tuple[Size, Size]:
 
 
 def shorter_side(a: Tracer) -> Size:
-    """Of the matrices."""
+    """The smaller of the last two sizes of `a`."""
     return _sides(a)[0]
 
 
@@ -161,7 +161,7 @@ implements(np.linalg.eigvals)(lambda a: factorize("eigvals", _finite_matrices(a)
 def _qr(a: ArrayLike, mode: str = "reduced") -> Tracer | tuple[Tracer, ...]:
     only("mode", mode, ["reduced", "complete", "r"])
     a = _matrices(a)
-    q, r = factorize("qr_complete" if mode == "complete" and _sides(a)[0] != a.shape[-2] else "qr", a)
+    q, r = factorize("qr_complete" if mode == "complete" and shorter_side(a) != a.shape[-2] else "qr", a)
     return r if mode == "r" else _QRResult(q, r)
 
 

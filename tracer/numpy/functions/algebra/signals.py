@@ -174,15 +174,11 @@ def fit_columns(
 ) -> tuple[Tracer, Tracer, Tracer]:
     """The least-squares weights of the columns of `basis`, which are scaled to a length of 1 first, as in NumPy.
 
-    Also returns the weighted problem.
+    Also returns `basis` and `y` with each row multiplied by its `w`, and with `y` as a matrix.
     """
     y = lift(y) + 0.0
-    if (
-        basis.ndim != 2
-        or y.ndim not in (1, 2)
-        or basis.shape[0] != y.shape[0]
-        or (w is not None and lift(w).shape != y.shape[:1])
-    ):
+    rows = [y.shape[:1], *([] if w is None else [lift(w).shape])]
+    if basis.ndim != 2 or y.ndim not in (1, 2) or not all(same_shape(shape, basis.shape[:1]) for shape in rows):
         raise TypeError("expected vectors x and w, and y with one or two axes, all of one length")
     cutoff = basis.shape[0] * lift(np.finfo(basis.dtype).eps) if rcond is None else rcond
     sides = y[:, None] if y.ndim == 1 else y

@@ -324,10 +324,10 @@ def arange(
     _on_cpu(device)
     given: tuple[Any, ...] = (0, start_or_stop, step) if stop is None else (start_or_stop, stop, step)
     if not all(is_integer(x) and x.dtype != UINT64 for x in map(lift, given)):
-        raise UnsupportedError("with bounds that are traced")
+        raise UnsupportedError("with traced bounds that are not integers")
     (first, end), stride = map(known_integer, given[:2]), operator.index(plain(given[2]))
     if type(first) is int and type(end) is int:
-        raise UnsupportedError("with bounds that are traced")
+        raise UnsupportedError  # so NumPy gets the values, and makes a concrete array
     sign = 1 if stride > 0 else -1
     if isinstance(first, Tracer) or isinstance(end, Tracer):
         distance = size_from_data((saturated(end) - saturated(first)) * sign)

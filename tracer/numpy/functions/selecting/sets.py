@@ -27,7 +27,7 @@ _MOST_UNROLLED_KEYS = 4
 
 
 def _of_data(function: F) -> F:
-    """A rule that leaves arguments whose values are known to NumPy."""
+    """Make a rule step aside if the values of all its arguments are known, so that NumPy computes the result now."""
 
     @functools.wraps(function)
     def rule(*args: object, **kwargs: object) -> object:
@@ -64,7 +64,10 @@ def _order_of_rows(rows: Tracer) -> Tracer:
 
 
 class _Runs:
-    """The runs of equal entries along the first axis of `entries`. Of its methods, only those that are used cost."""
+    """The runs of equal entries along the first axis of `entries`. What no method uses is dead code.
+
+    Unless it `needs_order`, a vector is sorted directly, which is faster than through the positions that sort it.
+    """
 
     def __init__(self, entries: Tracer, equal_nan: bool, needs_order: bool = True) -> None:
         if entries.ndim == 1:

@@ -134,7 +134,7 @@ class _Bins:
 
 
 def _samples(a: ArrayLike, weights: ArrayLike | None) -> tuple[Tracer, Tracer | None]:
-    """They keep their axes, since a flattened `x[rows]` could not be predicated."""
+    """The values and weights. They keep their axes, since predication cannot see through a flattened `x[mask]`."""
     a = lift_real(a)
     a = cast(a, UINT8 if a.dtype == BOOL else a.dtype)
     if weights is None:

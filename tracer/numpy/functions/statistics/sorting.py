@@ -34,7 +34,7 @@ from fusetrace.tracer.sizes import at_least, is_local
 from fusetrace.tracer.trace import current
 
 SortKind: TypeAlias = Literal["quicksort", "mergesort", "heapsort", "stable"] | None
-_MOST_RANKS = 16
+_MOST_RANKS = 16  # that `np.partition` selects; for more, it sorts
 
 
 def lift_real(x: ArrayLike) -> Tracer:
