@@ -97,6 +97,42 @@ def test_what_a_mask_does_not_hide_from_numpy_is_not_hidden(name, which, value, 
     check(ALL[name], *args, **TOLERANCE)
 
 
+@pytest.mark.parametrize(("subscripts", "rest"), [("abij,ij->abi", ()), ("abij,ijd->abid", (4,))])
+def test_a_factor_with_rows_and_columns_counts_where_the_mask_is_zero(subscripts, rest, small_blocks):
+    def f(q, k, weights):
+        return np.einsum(subscripts, np.tril(q @ k.mT), weights)
+
+    weights = np.ones((101, 101, *rest))
+    assert "bind_size" in Plan(f, Q, K, weights).primitives
+    check(f, Q, K, weights, **TOLERANCE)
+    weights[2, 99] = np.inf
+    assert np.isnan(ft.jit(f)(Q, K, weights)[:, :, 2]).all()
+    check(f, Q, K, weights, **TOLERANCE)
+
+
+def test_an_infinite_factor_that_comes_of_a_rows_own_sum_reaches_every_column(small_blocks):
+    def f(q, k):
+        s = np.tril(q @ k.mT)
+        return np.einsum("abij,abi->abj", s, 1 / s.sum(-1))
+
+    q = abs(Q)
+    assert "bind_size" in Plan(f, q, K).primitives
+    check(f, q, abs(K), **TOLERANCE)
+    q[0, 0, 3] = 0
+    assert np.isnan(ft.jit(f)(q, abs(K))[0, 0]).all()
+    check(f, q, abs(K), **TOLERANCE)
+
+
+def test_a_float32_that_overflows_is_not_hidden_by_a_factor_of_zero(small_blocks):
+    def f(q, k):
+        return (np.exp(np.tanh(q @ k.mT) * 100) * np.tri(101, dtype=np.float32)).sum(-1)
+
+    q, k = np.zeros((2, *Q.shape), np.float32)
+    q[..., 2, :] = k[..., 99, :] = 9
+    assert np.isnan(ft.jit(f)(q, k)[..., 2]).all()
+    check(f, q, k)
+
+
 def left_padded(q, k):
     return softmax(np.where(seen(101) & (k[..., None, :, 0] < 50), q @ k.mT, -np.inf))
 

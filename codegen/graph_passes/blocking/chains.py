@@ -26,6 +26,7 @@ class Sink(NamedTuple):
 
     op: Op
     member: Operand
+    side: int  # which operand is the member, or a transpose of it
     operands: list[Axes]
     result: Axes
 
@@ -161,10 +162,11 @@ def _in_example(size: Size) -> int:
 
 def _sink(op: Op, x: Operand, member: Operand, axes: Axes) -> Sink | None:
     if op.primitive is reduce:
-        sink = Sink(op, member, [axes], tuple(a for n, a in enumerate(axes) if n not in ReduceParams.of(op).axes))
+        sink = Sink(op, member, 0, [axes], tuple(a for n, a in enumerate(axes) if n not in ReduceParams.of(op).axes))
     elif op.primitive is contract and op.operands[0] is not op.operands[1]:
-        *operands, result = by_label(op, dict(zip(ContractParams.of(op).labels[op.operands.index(x)], axes)))
-        sink = Sink(op, member, operands, result)
+        side = op.operands.index(x)
+        *operands, result = by_label(op, dict(zip(ContractParams.of(op).labels[side], axes)))
+        sink = Sink(op, member, side, operands, result)
     else:
         return None
     return sink if _dwarfs(member, op.results) else None

@@ -38,6 +38,7 @@ from fusetrace.ir.types import BOOL, FLOAT32, FLOAT64, INT64, Array
 LARGEST, LARGEST_SHARED = 1024.0, 1e15  # the square of either fits a float32
 _ANY = Range(-math.inf, math.inf)  # the only range whose values may be NaN
 _ZERO, _LOWEST = Range(0, 0), Range(-math.inf, -math.inf)
+_LARGEST_FLOAT32 = float(np.finfo(FLOAT32).max)
 _LONGEST_PROOF = 160  # operations between a sink and the mask
 _ROW, _COLUMN = Symbol("row"), Symbol("column")
 
@@ -102,9 +103,9 @@ class _Proof:
         if sink.combine == "maximum":
             is_below_edge = hidden.high <= self.of_member(sink, is_hidden=False).low and hidden.high < math.inf
             return hidden == _LOWEST or (is_below_edge and self.chain.columns not in sink.result)
-        for x, axes in zip(sink.op.operands, sink.operands):
-            is_factor = not {self.chain.rows, self.chain.columns} <= set(axes)
-            if is_factor and not self.bound(x) and self.chain.columns in axes:
+        if sink.op.primitive is contract:  # a hidden 0 adds nothing only if its other factor is finite
+            factor, axes = sink.op.operands[1 - sink.side], sink.operands[1 - sink.side]
+            if not (self.bound(factor) or self.share(factor, axes, divides=False)):
                 return False
         return sink.combine == "add" and hidden == _ZERO
 
@@ -119,6 +120,7 @@ class _Proof:
         if (key := (x, axes, is_hidden)) not in self.known:
             self.depth += 1
             found = self.compute(*key) if self.depth < _LONGEST_PROOF else _ANY
+            found = _overflowed(found) if x.dtype == FLOAT32 else found
             self.known[key] = EITHER if found == _ANY and x.dtype == BOOL else found
             self.depth -= 1
         return self.known[key]
@@ -154,13 +156,17 @@ class _Proof:
         return found if is_exact and found.low <= found.high else _ANY
 
     def assume(self, x: Operand, axes: Axes, divides: bool) -> bool:
-        """Assume that `x` is an ordinary number, if each row shares it, so that testing that is cheap."""
+        """Assume that `x` is an ordinary number, if it is broadcast along each row, so that testing that is cheap."""
         op = self.chain.producers.get(x)
         if op is None or op.primitive is not movement.broadcast:
             return False
-        if self.chain.columns in (own := operand_axes(op, axes)[0]):
+        return self.share(op.operands[0], operand_axes(op, axes)[0], divides)
+
+    def share(self, x: Operand, axes: Axes, divides: bool) -> bool:
+        """Have each step test its block of `x`, unless that would need the columns that the step skips."""
+        if self.chain.columns in axes:
             return False
-        self.shared[Shared(op.operands[0], own, divides)] = None
+        self.shared[Shared(x, axes, divides)] = None
         return True
 
     def of_constant(self, array: Array, axes: Axes, is_hidden: bool) -> Range:
@@ -201,6 +207,11 @@ class _Proof:
         if first is None or not others:
             return first
         return None if others[0] is None else first + others[0] * (1 if op.primitive is elementwise.add else -1)
+
+
+def _overflowed(a: Range) -> Range:
+    """The range of a float32, given one that was worked out in float64."""
+    return Range(*[end * math.inf if abs(end) > _LARGEST_FLOAT32 else end for end in a])
 
 
 def _corners(combine: Callable[[float, float], float]) -> Callable[[Range, Range], Range]:
