@@ -71,7 +71,7 @@ def join(*ranges: Range | None) -> Range | None:
 
 
 def _outermost(choose: Callable[[Sequence[float]], float], bounds: Sequence[float]) -> float:
-    """A value that may really lie near an `Unreached` bound is no counter."""
+    """The least or the greatest of `bounds`. It stays `Unreached` only if no other value may really lie near it."""
     bound = choose(bounds)
     if isinstance(bound, Unreached) and any(abs(x) > COUNTER_START and not isinstance(x, Unreached) for x in bounds):
         return int(bound)
@@ -90,7 +90,7 @@ def meet(a: Range, b: Range) -> Range:
 
 def unwrapped(name: str, dtype: DType, xs: Sequence[Range]) -> Range | None:
     """The range of the elementwise primitive `name`. None if it has no rule, or its result may wrap or be infinite."""
-    rule = (_OF_BOOLS if dtype.kind == "b" else _OF_INTEGERS if dtype.kind in "iu" else _OF_NUMBERS).get(name)
+    rule = (OF_BOOLS if dtype.kind == "b" else _OF_INTEGERS if dtype.kind in "iu" else _OF_NUMBERS).get(name)
     if rule is None or dtype.kind == "c" or (is_float(dtype) and dtype != FLOAT64):
         return None
     if dtype == FLOAT64:  # rounding is monotonic, so the ends are those that floats give
@@ -110,7 +110,8 @@ def _add(a: Range, b: Range) -> Range:
     return Range(end(a.low, b.low), end(a.high, b.high))
 
 
-def _negative(a: Range) -> Range:
+def negative(a: Range) -> Range:
+    """The range of `-a`."""
     return Range(-a.high, -a.low)
 
 
@@ -144,8 +145,8 @@ def _not(a: Range) -> Range:
 _Rules = dict[str, Callable[..., Range | None]]
 _OF_NUMBERS: _Rules = {
     "add": _add,
-    "subtract": lambda a, b: _add(a, _negative(b)),
-    "negative": _negative,
+    "subtract": lambda a, b: _add(a, negative(b)),
+    "negative": negative,
     "multiply": _multiply,
     "absolute": lambda a: Range(max(a.low + 0, -a.high, 0), a.magnitude + 0),
     "convert": lambda a: a,
@@ -159,7 +160,7 @@ _OF_INTEGERS: _Rules = _OF_NUMBERS | {
     "bitwise_and": _and,
     "right_shift": lambda a, b: Range(0, int(a.high) >> int(b.low)) if a.low >= 0 and 0 <= b.low < 64 else None,
 }
-_OF_BOOLS: _Rules = {
+OF_BOOLS: _Rules = {
     "less": _less,
     "less_equal": lambda a, b: _not(_less(b, a)),
     "equal": _equal,

@@ -14,19 +14,20 @@ The proof makes assumptions, which the program tests. If one fails, it takes all
 - A row that is masked whole has the maximum -inf, and then NaN in every column. So what a row shares must be at most
   `LARGEST_SHARED`, and not 0 if it divides. That is tested in each step.
 
-The rules here are for floats that may be infinite, which those of `intervals.py` leave out.
+`intervals.py` gives a float a range only if it is finite, and a mask is often -inf. So arithmetic has rules of its own
+here, which allow infinite ends and give up where the result may be NaN.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from fusetrace.codegen.graph_passes.axes import Axes, can_follow, operand_axes
 from fusetrace.codegen.graph_passes.blocking.chains import Sink, Sweep
-from fusetrace.codegen.graph_passes.intervals import EITHER, FALSE, TRUE, Range
+from fusetrace.codegen.graph_passes.intervals import EITHER, FALSE, OF_BOOLS, TRUE, Range, join, negative
 from fusetrace.codegen.lower.inlining import summed_size
 from fusetrace.ir.graph import Constant, Op, Operand
 from fusetrace.ir.ops import elementwise, movement
@@ -44,7 +45,7 @@ _ROW, _COLUMN = Symbol("row"), Symbol("column")
 
 
 class Shared(NamedTuple):
-    """A value with one element for each row."""
+    """A value that is the same in all columns of a row."""
 
     value: Operand
     axes: Axes
@@ -73,7 +74,7 @@ def find_diagonal(sweep: Sweep) -> Diagonal | None:
     """The diagonal past which all is hidden from the sinks of `sweep`."""
     chain = sweep.chain
     sinks = [sink for sink in chain.sinks if sink in sweep.sinks or chain.is_repeated(sink)]
-    survey = _Proof(sweep, 0)
+    survey = _Proof(sweep, 0)  # only collects the offsets that are worth a try
     for sink in sinks:
         survey.of_member(sink, is_hidden=True)
     for offset in sorted(survey.offsets, key=lambda offset: bounds_of(offset)[0]):
@@ -152,8 +153,8 @@ class _Proof:
             if low < high and max(-low, high) == math.inf and self.assume(*operands[n], divides=False):
                 ranges[n] = Range(max(low, -LARGEST_SHARED), min(high, LARGEST_SHARED))
         found = _RULES[op.primitive.name](*ranges) if op.primitive.name in _RULES else _ANY
-        is_exact = op.primitive is not elementwise.convert or x.dtype != BOOL
-        return found if is_exact and found.low <= found.high else _ANY
+        is_truth_test = op.primitive is elementwise.convert and x.dtype == BOOL  # which changes the value
+        return found if found and not is_truth_test and found.low <= found.high else _ANY
 
     def assume(self, x: Operand, axes: Axes, divides: bool) -> bool:
         """Assume that `x` is an ordinary number, if it is broadcast along each row, so that testing that is cheap."""
@@ -231,31 +232,26 @@ def _divide(a: Range, b: Range) -> Range:
     return _multiply(a, Range(1 / b.high, 1 / b.low)) if b.low > 0 or b.high < 0 else _ANY
 
 
-def _select(condition: Range, a: Range, b: Range) -> Range:
-    return a if condition == TRUE else b if condition == FALSE else Range(min(a.low, b.low), max(a.high, b.high))
+def _select(condition: Range, a: Range, b: Range) -> Range | None:
+    return a if condition == TRUE else b if condition == FALSE else join(a, b)
 
 
-def _equal(a: Range, b: Range) -> Range:
-    return FALSE if a.high < b.low or b.high < a.low else TRUE if len({*a, *b}) == 1 else EITHER
+def _exp(a: Range) -> Range:
+    return _ANY if a == _ANY else Range(*[math.exp(end) if end < 700 else math.inf for end in a])
 
 
-def _powers(a: Range) -> Iterator[float]:
-    return (math.exp(end) if end < 700 else math.inf for end in a)
-
-
-_RULES: dict[str, Callable[..., Range]] = {
+_RULES: dict[str, Callable[..., Range | None]] = {
     "add": _corners(lambda p, q: p + q),
     "subtract": _corners(lambda p, q: p - q),
     "multiply": _multiply,
-    "product": lambda a, b: _ZERO if _ZERO in (a, b) else _multiply(a, b),  # a derivative's, in which a zero prevails
+    # Here it comes of a derivative's `scale`, which is zero where either factor is.
+    "product": lambda a, b: _ZERO if _ZERO in (a, b) else _multiply(a, b),
     "divide": _divide,
-    "negative": lambda a: Range(-a.high, -a.low),
-    "exp": lambda a: _ANY if a == _ANY else Range(*_powers(a)),
+    "negative": negative,
+    "exp": _exp,
     "tanh": lambda a: _ANY if a == _ANY else Range(-1, 1),
     "convert": lambda a: a,
     "select": _select,
-    "equal": _equal,
-    "invert": lambda a: Range(1 - a.high, 1 - a.low),
-    "bitwise_and": lambda a, b: Range(min(a.low, b.low), min(a.high, b.high)),
-    "bitwise_or": lambda a, b: Range(max(a.low, b.low), max(a.high, b.high)),
+    # The orderings are left out, since their rules take no account of NaN.
+    **{name: OF_BOOLS[name] for name in ("equal", "invert", "bitwise_and", "bitwise_or")},
 }
