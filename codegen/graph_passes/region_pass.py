@@ -1,11 +1,23 @@
-"""The frame of a pass that rewrites one kind of loop or branch."""
+"""What the passes that look into loops and branches share. Each returns the graph itself if it changes nothing."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Graph, Primitive
+from fusetrace.ir.graph import Graph, Primitive, map_regions
+
+
+def in_regions(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """`graph` with `change` applied to the regions of its own operations, or `graph` itself if all stay as they are."""
+    ops = [
+        replace(op, params=params) if op.regions and (params := map_regions(op.params, change)) != op.params else op
+        for op in graph.ops
+    ]
+    return graph if all(new is old for new, old in zip(ops, graph.ops)) else replace(graph, ops=tuple(ops))
 
 
 class RegionPass(Builder):
-    """A subclass overrides `apply`, and sets `has_changed` when it rewrites a use of `primitive`."""
+    """A pass on one kind of loop or branch, `primitive`. Its `apply` sets `has_changed` when it rewrites one."""
 
     def __init__(self, primitive: Primitive) -> None:
         super().__init__()

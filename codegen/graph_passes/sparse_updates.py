@@ -17,9 +17,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusetrace.codegen.graph_passes.axes import can_follow, on_blocks, operand_axes
+from fusetrace.codegen.graph_passes.region_pass import in_regions
 from fusetrace.codegen.loop_ir.costs import estimate
 from fusetrace.ir.builder import Builder, build, types_of
-from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, is_literal, map_regions
+from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, is_literal
 from fusetrace.ir.ops import elementwise, indexing, movement, reduction, sorting
 from fusetrace.ir.ops.contraction import contract
 from fusetrace.ir.ops.elementwise import Elementwise
@@ -38,22 +39,11 @@ def sparsify_updates(graph: Graph) -> Graph:
     """`graph` with such updates, or `graph` itself if it has none."""
     if not any(op.primitive is indexing.scatter and _is_sparse(op) for op in graph.walk()):
         return graph
-    regions = _InRegions()
-    changed = regions.rebuild(graph)
-    graph = changed if regions.has_changed else graph
+    graph = in_regions(graph, sparsify_updates)
     for op in graph.ops:
         if op.primitive is indexing.scatter and _is_sparse(op) and (update := _Update(graph, op)).is_possible():
             return sparsify_updates(update.rewritten())
     return graph
-
-
-class _InRegions(Builder):
-    has_changed = False
-
-    def replay(self, op: Op, operands: Operands) -> Operands:
-        params = map_regions(op.params, sparsify_updates)
-        self.has_changed |= params != op.params
-        return self.apply(op.primitive, operands, params)
 
 
 def _is_sparse(op: Op) -> bool:

@@ -14,14 +14,14 @@ import math
 
 import numpy as np
 
+from fusetrace.codegen.legalize.expansion import Expansion
 from fusetrace.codegen.routines import fft as routine
 from fusetrace.codegen.routines.calling import call
 from fusetrace.codegen.routines.fft import Point, butterfly, radices_of, roots_of_unity
 from fusetrace.codegen.routines.ufunc_loops import generalized_ufunc
 from fusetrace.codegen.target import Target
-from fusetrace.ir.builder import Builder
 from fusetrace.ir.foreign.fft import FFTParams
-from fusetrace.ir.graph import Constant, Graph, Op, Operands, map_regions
+from fusetrace.ir.graph import Constant, Graph, Op, Operands
 from fusetrace.ir.ops import indexing, movement
 from fusetrace.ir.ops.elementwise import Term, cast
 from fusetrace.ir.ops.indexing import Span
@@ -36,27 +36,19 @@ _BLOCK_BYTES = 128  # of the columns that are transformed together
 
 def expand_ffts(graph: Graph, target: Target) -> Graph:
     """`graph`, without those `fft` operations that `target` has a way for."""
-    return _Expander(target).rebuild(graph) if any(_has_way(op, target) for op in graph.walk()) else graph
+    return _Expander(target).run(graph)
 
 
-def _has_way(op: Op, target: Target) -> bool:
-    if not isinstance(op.params, FFTParams):
-        return False
-    size = op.params.size
-    return (not target.is_gpu or size <= _LONGEST_ON_GPU) if isinstance(size, int) else target.has_numpy
-
-
-class _Expander(Builder):
+class _Expander(Expansion):
     """Each array here has three axes, and is transformed along the middle one."""
 
-    def __init__(self, target: Target) -> None:
-        super().__init__()
-        self.target = target
+    def takes(self, op: Op) -> bool:
+        if not isinstance(op.params, FFTParams):
+            return False
+        size, target = op.params.size, self.target
+        return (not target.is_gpu or size <= _LONGEST_ON_GPU) if isinstance(size, int) else target.has_numpy
 
-    def replay(self, op: Op, operands: Operands) -> Operands:
-        if not _has_way(op, self.target):
-            params = map_regions(op.params, lambda region: expand_ffts(region, self.target))
-            return self.apply(op.primitive, operands, params)
+    def expand(self, op: Op, operands: Operands) -> Operands:
         (x,), (old,), params = operands, op.results, FFTParams.of(op)
         if 0 in old.shape:
             return [movement.full(self, old.type, 0)]

@@ -6,12 +6,12 @@
 On a GPU it becomes a gather and a scatter, which has atomics there.
 """
 
+from fusetrace.codegen.legalize.expansion import Expansion
 from fusetrace.codegen.loop_ir.costs import PARALLEL_COST, TASK_COST, estimate
 from fusetrace.codegen.routines import sparse as routines
 from fusetrace.codegen.routines.calling import call
 from fusetrace.codegen.target import Target
-from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Constant, Graph, Operand, Operands, Params, Primitive, map_regions
+from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands
 from fusetrace.ir.ops import movement, reduction
 from fusetrace.ir.ops.sparse import SparseParams, by_scatter, sparse_product
 from fusetrace.ir.sizes import bounds_of
@@ -23,17 +23,15 @@ _ENTRY_COST = 12  # of an entry, apart from its columns
 
 def expand_sparse(graph: Graph, target: Target) -> Graph:
     """`graph` without `sparse_product`."""
-    return _Expander(target).rebuild(graph) if any(op.primitive is sparse_product for op in graph.walk()) else graph
+    return _Expander(target).run(graph)
 
 
-class _Expander(Builder):
-    def __init__(self, target: Target) -> None:
-        super().__init__()
-        self.target = target
+class _Expander(Expansion):
+    def takes(self, op: Op) -> bool:
+        return op.primitive is sparse_product
 
-    def apply(self, primitive: Primitive, operands: Operands, params: Params) -> Operands:
-        if not isinstance(params, SparseParams):
-            return super().apply(primitive, operands, map_regions(params, lambda x: expand_sparse(x, self.target)))
+    def expand(self, op: Op, operands: Operands) -> Operands:
+        params = SparseParams.of(op)
         data, x, size = operands[0], operands[3], params.size
         if 0 in (size, *x.shape, *data.shape):
             return [movement.full(self, ArrayType(x.dtype, (size, x.shape[1])), 0)]

@@ -21,13 +21,13 @@ get a second loop, which computes its blocks of the scores again. The words here
 """
 
 import collections
-from dataclasses import replace
 
 from fusetrace.codegen.graph_passes.blocking.chains import Sweep, find_chains, schedule
 from fusetrace.codegen.graph_passes.blocking.sweeps import emit_sweep
+from fusetrace.codegen.graph_passes.region_pass import in_regions
 from fusetrace.codegen.target import Target
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Graph, Operand, map_regions
+from fusetrace.ir.graph import Graph, Operand
 
 _MOST_SWEEPS = 3  # over one chain; each computes it again, so with more it is better stored
 _BLOCK_BYTES = 2**22  # two such blocks stay in a CPU's last cache
@@ -37,14 +37,7 @@ _GPU_BLOCK_BYTES = 2**27  # a smaller one would leave a GPU idle
 def block_products(graph: Graph, target: Target) -> Graph:
     """`graph` with such loops, or `graph` itself if it has no chain that is larger than a block."""
     block_bytes = _GPU_BLOCK_BYTES if target.is_gpu else _BLOCK_BYTES
-    ops = [
-        replace(op, params=params)
-        if op.regions and (params := map_regions(op.params, lambda region: block_products(region, target))) != op.params
-        else op
-        for op in graph.ops
-    ]
-    if any(new is not old for new, old in zip(ops, graph.ops)):
-        graph = replace(graph, ops=tuple(ops))
+    graph = in_regions(graph, lambda region: block_products(region, target))
     chains = find_chains(graph, block_bytes)
     while chains:
         steps = schedule(graph, chains)

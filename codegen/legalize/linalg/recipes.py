@@ -5,51 +5,49 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fusetrace.codegen.legalize.expansion import Expansion
 from fusetrace.codegen.legalize.linalg.steps import Steps
 from fusetrace.codegen.legalize.linalg.written_out import LARGEST, WrittenOut
 from fusetrace.codegen.target import Target
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.foreign.linalg import TRIANGULAR, LinalgParams
 from fusetrace.ir.foreign.matrices import Matrix
-from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands, map_regions
+from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands
 from fusetrace.ir.ops import checks, elementwise, movement, reduction
 from fusetrace.ir.ops.checks import CheckParams
 from fusetrace.ir.ops.elementwise import Term, cast
+from fusetrace.ir.ops.movement import TransposeParams
 from fusetrace.ir.sizes import bounds_of, proved_negative
 from fusetrace.ir.types import COMPLEX128, FLOAT64, INT64, dtype_kind
 
 _MOST_ON_GPU = 32  # rows or columns, since one thread does the whole of a matrix
+_SOLVES = ("solve", "solve_or_nan")  # which look at where their matrix comes from, and so are not among `_RECIPES`
 
 
 def expand_linalg(graph: Graph, target: Target) -> Graph:
     """`graph`, without those `linalg` operations that `target` has a recipe for."""
-    return _Expander(target).rebuild(graph) if any(_has_recipe(op, target) for op in graph.walk()) else graph
+    return _Expander(target).run(graph)
 
 
-def _has_recipe(op: Op, target: Target) -> bool:
-    if not (isinstance(op.params, LinalgParams) and op.params.name in _RECIPES):
-        return False
-    if op.params.name in ("eig", "eigvals", "svd_of_numpy") and not target.has_numpy:
-        return False
-    return not target.is_gpu or all(bounds_of(side)[1] <= _MOST_ON_GPU for side in op.operands[0].shape[-2:])
-
-
-class _Expander(Builder):
+class _Expander(Expansion):
     def __init__(self, target: Target) -> None:
-        super().__init__()
-        self.target = target
+        super().__init__(target)
         self.known: dict[Operand, _Recipes] = {}  # by their matrices
         self.origins: dict[Operand, str] = {}  # the function that each result is of
 
-    def replay(self, op: Op, operands: Operands) -> Operands:
-        if not _has_recipe(op, self.target):
-            params = map_regions(op.params, lambda region: expand_linalg(region, self.target))
-            return self.apply(op.primitive, operands, params)
+    def takes(self, op: Op) -> bool:
+        if not (isinstance(op.params, LinalgParams) and op.params.name in (*_SOLVES, *_RECIPES)):
+            return False
+        if op.params.name in ("eig", "eigvals", "svd_of_numpy") and not self.target.has_numpy:
+            return False
+        return not self.target.is_gpu or all(bounds_of(side)[1] <= _MOST_ON_GPU for side in op.operands[0].shape[-2:])
+
+    def expand(self, op: Op, operands: Operands) -> Operands:
         params, (a, *others) = LinalgParams.of(op), operands
         if params.size == 0:
             return _of_nothing(self, op)
         name = params.name
-        if name in ("solve", "solve_or_nan"):
+        if name in _SOLVES:
             results = self._solve(a, _widened(self, others[0]), params, raises=name == "solve")
         else:
             results = _RECIPES[name](self._recipes(a, params), *[_widened(self, x) for x in others])
@@ -65,9 +63,9 @@ class _Expander(Builder):
         return self.known[a]
 
     def _solve(self, a: Operand, sides: Operand, params: LinalgParams, raises: bool) -> Operands:
-        """A derivative solves with the transpose, and many programs with a Cholesky factor. Neither is factored."""
+        """A transpose, as in a derivative, shares the factors of its original. A Cholesky factor needs none."""
         rank, op = len(a.shape), self.made_by(a, movement.transpose)
-        is_transposed = op is not None and vars(op.params)["axes"] == (*range(rank - 2), rank - 1, rank - 2)
+        is_transposed = op is not None and TransposeParams.of(op).axes == (*range(rank - 2), rank - 1, rank - 2)
         original = op.operands[0] if op and is_transposed else a
         recipes = self._recipes(original, params)
         if self.origins.get(original) == "cholesky":
@@ -214,7 +212,6 @@ def _substitute(recipes: _Recipes, x: Operand, is_lower: bool, is_unit: bool) ->
 
 
 _RECIPES: dict[str, Callable[..., Operands]] = {
-    **dict.fromkeys(["solve", "solve_or_nan"], _Recipes.solve),
     **{name: functools.partial(_substitute, is_lower=x[0], is_unit=x[1]) for name, x in TRIANGULAR.items()},
     "solve_banded": lambda r, x: r.solve_banded(x, raises=True),
     "solve_banded_or_nan": lambda r, x: r.solve_banded(x, raises=False),
