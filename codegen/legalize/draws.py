@@ -60,6 +60,6 @@ class _Expander(Builder):
         results = [*[x.type for x in operands[:used]], ArrayType(params.dtype, (count,))]
         given, cost = [*operands[:used], *parameters], _COST * estimate(count)
         *states, values = call(
-            self, routine, given, results, cost, 0, (), None, False, advance_state, kind=params.kind, **options
+            self, routine, given, results, cost, options={"kind": params.kind, **options}, primitive=advance_state
         )
         return [*states, *operands[used : params.states], movement.reshape_to(self, values, params.shape)]

@@ -115,9 +115,7 @@ class _Expander(Expansion):
             run_cost=size * width * size.bit_length() * dtype.itemsize,
             scratch=[ArrayType(dtype, (4, size * width + 24))],  # padded, so that the rows do not share cache sets
             tasks=outer * -(-inner // width),
-            size=size,
-            columns=inner,
-            width=width,
+            options={"size": size, "columns": inner, "width": width},
         )
         return Point(*[self.reshaped(Term(self, part), (outer, size, inner)) for part in results])
 
@@ -185,7 +183,9 @@ class _Expander(Expansion):
         factor = movement.broadcast_to(self, count.power(-power).value, lead)
         results = [ArrayType(INT64, lead), ArrayType(real if name == "irfft" else rows.dtype, (*lead, size))]
         ufunc = "numpy.fft._pocketfft_umath." + ("fft" if name == "rfft" else name)
-        _, y = call(self, generalized_ufunc, [rows, factor], results, run_cost=2**16, stacked=2, ufunc=ufunc)
+        _, y = call(
+            self, generalized_ufunc, [rows, factor], results, run_cost=2**16, options={"ufunc": ufunc}, stacked=2
+        )
         y = indexing.take_span(self, y, 2, Span(0, size // 2 + 1)) if name == "rfft" else y
         return Term(self, movement.move_axis(self, y, 2, 1))
 

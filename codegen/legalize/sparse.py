@@ -46,13 +46,11 @@ class _Expander(Expansion):
         # A part is cleared and added as a whole, so it must get a few entries for each of its rows.
         most = _MOST_TASKS if name == "csr" else min(_MOST_PARTS, entries // (2 * estimate(size)))
         tasks = max(min(cost // TASK_COST, most), 1) if cost >= PARALLEL_COST else 1
-        given, is_vector = [*operands, Constant(tasks, INT64)], columns == 1
+        given, options = [*operands, Constant(tasks, INT64)], {"is_vector": columns == 1}
         if name == "csr":
             result = ArrayType(x.dtype, (size, columns))
-            return call(self, routines.gather_rows, given, [result], cost // tasks, tasks=tasks, is_vector=is_vector)[0]
-        result, scatter = ArrayType(x.dtype, (tasks * size, columns)), routines.scatter_entries
-        (parts,) = call(
-            self, scatter, given, [result], cost // tasks, tasks=tasks, is_coo=name == "coo", is_vector=is_vector
-        )
+            return call(self, routines.gather_rows, given, [result], cost // tasks, options=options, tasks=tasks)[0]
+        result, options = ArrayType(x.dtype, (tasks * size, columns)), {"is_coo": name == "coo", **options}
+        (parts,) = call(self, routines.scatter_entries, given, [result], cost // tasks, options=options, tasks=tasks)
         stacked = movement.reshape_to(self, parts, (tasks, size, columns))
         return self.emit(reduction.reduce, stacked, combine="add", axes=(0,))

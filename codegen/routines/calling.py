@@ -1,13 +1,13 @@
 """The operation by which a graph calls a routine that is written in `language/`. Only the back end makes these.
 
-    lu, swaps = call(b, factor_lu, [a], [a.type, swaps_type], run_cost=n**3, stacked=1)
+    lu, swaps = call(b, factor_lu, [a], [a.type, swaps_type], run_cost=n**3, options={}, stacked=1)
 
 calls `factor_lu(lu[i], swaps[i], a[i])` for each `i`, with a `Matrix` or a `Vector` for each array.
 """
 
 import inspect
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusetrace.codegen.llvm.builder import I64, PTR, VOID, Module, Val
@@ -21,12 +21,12 @@ from fusetrace.ir.types import ArrayType, DType, dtype_name
 
 @dataclass(frozen=True, repr=False)
 class ArrayRoutine:
-    """`function(*results, *scratch, *operands, **options)`. It also gets `task` and `threads`, if it is to."""
+    """`function(*results, *scratch, *operands, **options, **extras)`, for arrays of given dtypes and ranks."""
 
     function: Callable[..., None]
     arrays: tuple[tuple[DType, int], ...]  # the dtype and the number of axes of each
-    options: tuple[tuple[str, Hashable], ...]
-    extras: tuple[str, ...]
+    options: tuple[tuple[str, Hashable], ...]  # known while compiling
+    extras: tuple[str, ...]  # which of `task` and `threads` it is passed when it runs
 
     def __repr__(self) -> str:
         dtypes = dict.fromkeys(dtype_name(dtype) for dtype, _ in self.arrays)
@@ -97,18 +97,19 @@ def call(
     function: Callable[..., None],
     operands: Operands,
     results: Sequence[ArrayType],
-    /,
     run_cost: int,
+    *,
+    options: Mapping[str, Hashable],
     stacked: int = 0,
     scratch: Sequence[ArrayType] = (),
     tasks: Size | None = None,
     is_large: bool = False,
     primitive: RunRoutine = run_routine,
-    **options: Hashable,
 ) -> Operands:
     """Emit a call. `run_cost` is that of one task, or of one matrix of the stack.
 
-    A function with a parameter `threads` gets those if the work `is_large`, and otherwise needs no code for it.
+    `options` are further keywords for `function`, which is compiled for each set of them. If it has a parameter
+    `threads`, it gets that only if the work `is_large`, so a small call has no code for sharing work.
     """
     unstacked = [ArrayType(x.dtype, x.shape[stacked:]) for x in (*results, *types_of(operands))]
     seen = [*unstacked[: len(results)], *scratch, *unstacked[len(results) :]]

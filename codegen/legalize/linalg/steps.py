@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 
 from fusetrace.codegen.loop_ir.costs import estimate
-from fusetrace.codegen.routines.calling import call, run_routine
+from fusetrace.codegen.routines.calling import call
 from fusetrace.codegen.routines.linalg import eigenvalues, elimination, reflections, singular_values
 from fusetrace.codegen.routines.ufunc_loops import generalized_ufunc
 from fusetrace.codegen.target import Target
@@ -49,7 +49,17 @@ class Steps:
         """The product of `work` is about the number of multiply-adds."""
         cost = 500 + math.prod(map(estimate, work)) * self.dtype.itemsize // 4
         stacked, is_large = len(self.lead), self.is_large
-        return call(self.b, function, operands, results, cost, stacked, scratch, None, is_large, run_routine, **options)
+        return call(
+            self.b,
+            function,
+            operands,
+            results,
+            cost,
+            options=options,
+            stacked=stacked,
+            scratch=scratch,
+            is_large=is_large,
+        )
 
     def transposed(self, a: Operand) -> Operand:
         """Each matrix."""
