@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fusetrace.codegen.llvm.abi import FOREIGN_TABLE, Status
 from fusetrace.codegen.llvm.builder import I32, I64, PTR, VOID, Module, Val
+from fusetrace.codegen.llvm.ufunc_loops import words_on_stack
 from fusetrace.codegen.loop_ir.costs import PARALLEL_COST
 from fusetrace.codegen.routines.plan import RoutinePlan
 from fusetrace.ir.foreign import draws, fft, linalg, sparse_solve, user
@@ -35,9 +36,7 @@ class _Caller(NamedTuple):
             module.define(FOREIGN_TABLE, "external global ptr")
             f = module.function(name, I32, [PTR] * self.pointers + [I64] * (self.sizes + 1))
             *given, position = f.params
-            words = f.stack(8 * max(len(given), 1))
-            for n, word in enumerate(given):
-                words.at(n, I64).store(word)
+            words = words_on_stack(f, given or [0])
             entry = f.symbol(FOREIGN_TABLE).at(position, PTR).load(PTR)
             failed = f.call(entry, I32, words).ne(0) if self.is_native else _call_python(entry, words, len(given))
             f.ret(failed.select(Status.INTERRUPTED, f.constant(I32, Status.OK)))

@@ -20,7 +20,8 @@ from fusetrace.ir.types import INT64, ArrayType, DType, float_limits, is_float
 
 _SHORT = 24  # insertion is faster for this many keys
 _LANES = 8
-_SAMPLES = 128
+_SAMPLES = 128  # from which a long table's pivot is chosen
+_MOST_DEPTH = 128  # of a quickselect, after which it sorts what is left
 _MOST_BITS = 10  # of one round, whose counts are on the stack
 _ELEMENT_COST = 100  # the run cost of sorting, for each element
 
@@ -52,7 +53,7 @@ class RowSort:
     def _arrange(self, f: Function, types: Sequence[Type], n: Val, *pointers: Val) -> None:
         if self.is_partial:
             ranks, _, count = f.params[-3:]
-            f.call(_selector(f.module, types), VOID, n, 0, 2 * 64, ranks, count, *pointers)
+            f.call(_selector(f.module, types), VOID, n, 0, _MOST_DEPTH, ranks, count, *pointers)
         else:
             f.call(_sorter(f.module, types), VOID, n, *pointers)
 
@@ -135,6 +136,11 @@ class _Table:
     def store(self, i: Val, entry: Sequence[Val]) -> None:
         for pointer, value in zip(self.at(i), entry):
             pointer.store(value)
+
+    def exchange(self, i: Val, entry: Sequence[Val], j: Val) -> None:
+        """Swap the `entry` at `i` with that at `j`."""
+        self.store(i, self.load(j))
+        self.store(j, entry)
 
 
 def _sorter(module: Module, types: Sequence[Type]) -> str:
@@ -233,9 +239,7 @@ def _gather_few(f: Function, table: _Table, n: Val, pivot: Val, at_back: bool) -
     count, key, test = f.variable(n.like(0)), table.types[0], "uge" if at_back else "ult"
 
     def move(i: Val) -> None:
-        entry, end = table.load(i), n - 1 - count.get() if at_back else count.get()
-        table.store(i, table.load(end))
-        table.store(end, entry)
+        table.exchange(i, table.load(i), n - 1 - count.get() if at_back else count.get())
         count.set(count.get() + 1)
 
     with f.count(0, n & -64, 64) as step:
@@ -260,8 +264,7 @@ def _gather(f: Function, table: _Table, n: Val, is_chosen: Callable[[Val], Val])
     count = f.variable(n.like(0))
     with f.count(0, n) as i:
         entry, end = table.load(i), count.get()
-        table.store(i, table.load(end))
-        table.store(end, entry)
+        table.exchange(i, entry, end)
         count.set(end + is_chosen(entry[0].resize(I64)).resize(I64))
     return count.get()
 

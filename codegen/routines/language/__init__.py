@@ -3,7 +3,7 @@
     @subroutine
     def scale_rows(a: Matrix, weights: Vector) -> None:
         for i in span(0, a.rows):                 # a loop of the native code; Python runs its body once
-            with when(weights[i].ne(1)):
+            with when(~(weights[i] - 1).is_zero()):
                 for j, lanes in chunks(a[i]):     # the body is written once for each width of vector
                     a[i].store(j, a[i].load(j, lanes) * weights[i])
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import overload
+from dataclasses import dataclass, field, replace
+from typing import Self, overload
 
 from fusetrace.codegen.llvm.builder import Function, Type, Val
 from fusetrace.codegen.llvm.math.conversions import memory_type
@@ -20,19 +20,29 @@ def target_of(f: Function) -> Target:
 
 
 @dataclass(frozen=True)
-class Vector:
-    """`length` elements, `stride` elements apart. Those of one that `is_conjugated` are read as their conjugates."""
+class _View:
+    """Memory with elements of `dtype`. Those of a view that `is_conjugated` are read as their conjugates."""
 
     pointer: Val
     dtype: DType
-    length: Val
-    stride: Count = 1
-    is_conjugated: bool = False
+    is_conjugated: bool = field(default=False, kw_only=True)
 
     @property
     def f(self) -> Function:
         """The function that it is in."""
         return self.pointer.f
+
+    def conj(self) -> Self:
+        """The same memory, to be read as its conjugate."""
+        return replace(self, is_conjugated=self.dtype.kind == "c" and not self.is_conjugated)
+
+
+@dataclass(frozen=True)
+class Vector(_View):
+    """`length` elements, `stride` elements apart."""
+
+    length: Val
+    stride: Count = 1
 
     @property
     def lanes(self) -> int:
@@ -49,10 +59,6 @@ class Vector:
     @property
     def _part(self) -> Type:
         return memory_type(part_dtype(self.dtype))
-
-    def conj(self) -> Vector:
-        """The same memory, to be read as its conjugate."""
-        return replace(self, is_conjugated=self.dtype.kind == "c" and not self.is_conjugated)
 
     def address(self, i: Count) -> Val:
         """Of an element."""
@@ -91,32 +97,24 @@ class Vector:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class Matrix(_View):
     """`a[i]` is a row, `a[i, j]` an element, and `a[i:j, k:]` a block."""
 
-    pointer: Val
-    dtype: DType
     rows: Val
     columns: Val
     row_stride: Count
     column_stride: Count = 1
-    is_conjugated: bool = False
-
-    @property
-    def f(self) -> Function:
-        """The function that it is in."""
-        return self.pointer.f
 
     @property
     def T(self) -> Matrix:
         """The transpose, in the same memory."""
         sizes = self.columns, self.rows, self.column_stride, self.row_stride
-        return Matrix(self.pointer, self.dtype, *sizes, self.is_conjugated)
+        return Matrix(self.pointer, self.dtype, *sizes, is_conjugated=self.is_conjugated)
 
     @property
     def H(self) -> Matrix:
         """The conjugate transpose, in the same memory."""
-        return replace(self.T, is_conjugated=self.dtype.kind == "c" and not self.is_conjugated)
+        return self.T.conj()
 
     def column(self, j: Count) -> Vector:
         """`a[:, j]`."""
@@ -131,7 +129,7 @@ class Matrix:
     def __getitem__(self, at: Count | tuple[Count, Count] | tuple[slice, slice]) -> Vector | Number | Matrix:
         if not isinstance(at, tuple):
             start = Vector(self.pointer, self.dtype, self.rows, self.row_stride).address(at)
-            return Vector(start, self.dtype, self.columns, self.column_stride, self.is_conjugated)
+            return Vector(start, self.dtype, self.columns, self.column_stride, is_conjugated=self.is_conjugated)
         i, j = at
         if isinstance(i, slice) and isinstance(j, slice):
             (top, rows), (left, columns) = _bounds(i, self.rows), _bounds(j, self.columns)

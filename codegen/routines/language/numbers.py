@@ -183,6 +183,11 @@ def least(x: Val, y: Count) -> Val:
     return x.intrinsic("smin", y)
 
 
+def count_blocks(size: Val, block: int) -> Val:
+    """How many blocks of this length cover `size` elements."""
+    return (size + (block - 1)).binary("udiv", block)
+
+
 def span(start: Count, stop: Val, step: int = 1) -> Iterator[Val]:
     """`for i in range(start, stop, step)`."""
     with stop.f.count(start, stop, step) as i:

@@ -7,7 +7,17 @@ from collections.abc import Iterator
 
 from fusetrace.codegen.llvm.builder import I1, Val
 from fusetrace.codegen.routines.language.arrays import Matrix, Vector
-from fusetrace.codegen.routines.language.numbers import Cell, Number, backwards, choose, finishing_if, least, span, when
+from fusetrace.codegen.routines.language.numbers import (
+    Cell,
+    Number,
+    backwards,
+    choose,
+    count_blocks,
+    finishing_if,
+    least,
+    span,
+    when,
+)
 from fusetrace.codegen.routines.language.subroutines import on_threads, subroutine
 from fusetrace.codegen.routines.linalg import vectors
 from fusetrace.codegen.routines.linalg.products import subtract_product
@@ -47,7 +57,7 @@ def _substitute_in_place(x: Matrix, a: Matrix, is_lower: bool, is_unit: bool, th
     if threads is None:
         _by_rows(x, a, is_lower, is_unit)
         return
-    tasks = (x.columns + (_TASK_COLUMNS - 1)).binary("udiv", _TASK_COLUMNS)
+    tasks = count_blocks(x.columns, _TASK_COLUMNS)
     on_threads((a.rows > _SMALL).select(threads, 1), tasks, _some_columns, x, a, is_lower, is_unit, threads)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from fusetrace.codegen.llvm.builder import VOID, Val
 from fusetrace.codegen.routines.language.arrays import Matrix, Vector, target_of
-from fusetrace.codegen.routines.language.numbers import Number, as_value, least, span, when
+from fusetrace.codegen.routines.language.numbers import Number, as_value, count_blocks, least, span, when
 from fusetrace.codegen.routines.language.subroutines import on_threads, subroutine
 from fusetrace.codegen.routines.linalg.vectors import clear, subtract_multiple
 from fusetrace.codegen.routines.microkernel import Tile
@@ -25,20 +25,16 @@ _LEAST_SHARED = 2**18  # multiply-adds
 @subroutine
 def subtract_product(c: Matrix, a: Matrix, b: Matrix, threads: Val, is_upper: Val) -> None:
     """Only `b` may be transposed. If `c` `is_upper`, what lies below its diagonal may or may not be changed."""
-    tasks = _blocks(c.rows, _TASK_ROWS) * _blocks(c.columns, _TASK_COLUMNS)
+    tasks = count_blocks(c.rows, _TASK_ROWS) * count_blocks(c.columns, _TASK_COLUMNS)
     is_small = c.rows * c.columns * a.columns < _LEAST_SHARED
     on_threads(is_small.select(1, threads), tasks, _block_of_product, c, a, b, is_upper)
-
-
-def _blocks(size: Val, block: int) -> Val:
-    return (size + (block - 1)).binary("udiv", block)
 
 
 def _block_of_product(task: Val, c: Matrix, a: Matrix, b: Matrix, is_upper: Val) -> None:
     f, parts = task.f, 2 if c.dtype.kind == "c" else 1
     tile = Tile.fitting(FLOAT64, _TASK_ROWS, _TASK_COLUMNS, target_of(f))
     width, depth = tile.columns // parts, _PANEL_WORDS // tile.columns // parts
-    across = _blocks(c.columns, _TASK_COLUMNS)
+    across = count_blocks(c.columns, _TASK_COLUMNS)
     top, left = task.binary("udiv", across) * _TASK_ROWS, task.binary("urem", across) * _TASK_COLUMNS
     panel = Matrix(f.stack(8 * _PANEL_WORDS), c.dtype, as_value(f, parts * depth), as_value(f, width), width)
     edge = Matrix(f.stack(8 * tile.rows * tile.columns), c.dtype, as_value(f, tile.rows), panel.columns, width)

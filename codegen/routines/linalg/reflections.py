@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fusetrace.codegen.llvm.builder import I1, Val
 from fusetrace.codegen.routines.language.arrays import Matrix, Vector
-from fusetrace.codegen.routines.language.numbers import Cell, Number, backwards, choose, least, span, when
+from fusetrace.codegen.routines.language.numbers import Cell, Number, backwards, choose, count_blocks, least, span, when
 from fusetrace.codegen.routines.language.subroutines import subroutine, with_result
 from fusetrace.codegen.routines.linalg import vectors
 from fusetrace.codegen.routines.linalg.products import subtract_product
@@ -71,7 +71,7 @@ def factor_qr(
             panel = columns[start:stop, start:]
             _triangulate(panel, taus[start:stop])
             _reflect_block(columns[stop:, start:], panel, taus[start:stop], room, threads, threads.f.constant(I1, 1))
-        for block in backwards(0, (taus.length + (BLOCK - 1)).binary("udiv", BLOCK)):
+        for block in backwards(0, count_blocks(taus.length, BLOCK)):
             part = slice(block * BLOCK, least(taus.length, block * BLOCK + BLOCK))
             later = slice(part.start, None)
             _reflect_block(
