@@ -111,12 +111,11 @@ class CallPlan:
         return [words[field] for field in sorted(words)]
 
     def _result(self, n: int, type: ArrayType) -> list[int]:
+        shape = self._sizing.shape(type.shape) if self._sizing.rows else self._address(map(self._word, type.shape))
         words = {
             ResultWord.DTYPE: self._object(type.dtype),
             ResultWord.NDIM: type.ndim,
-            ResultWord.SHAPE: self._sizing.run(type.shape)
-            if self._sizing.rows
-            else self._address(map(self._word, type.shape)),
+            ResultWord.SHAPE: shape,
             ResultWord.BYTES: self._word(type.nbytes),
             ResultWord.IS_SCALAR: n in self.mapping.scalar_results,
         }

@@ -43,7 +43,8 @@ class Compiled:
     def __init__(self, graph: Graph, stages: Stages) -> None:
         self.inputs = [x.type for x in graph.params]
         count = len(graph.outputs) - len(stages.written)
-        # By position, the results whose shape depends on data. In `results`, each has the type of its receipt.
+        # By position, the results whose shape depends on data. The program allocates each, and returns a *receipt*:
+        # words with the block's address and then the shape. In `results`, each has the type of that.
         self.handed = {n: x.type for n, x in enumerate(graph.outputs[:count]) if locals_in(x.shape)}
         self.results = [
             ArrayType(INT64, (1 + len(legal.shape),)) if n in self.handed else x.type

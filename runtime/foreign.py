@@ -58,7 +58,8 @@ class _Server:
             with np.errstate(all="ignore"):
                 results = self.call(types, words)
         except Error as error:
-            if "\n" in str(error) or isinstance(self.primitive, UserCall):
+            has_source = "\n" in str(error)
+            if has_source or isinstance(self.primitive, UserCall):
                 raise
             raise type(error)(str(error), self.op.source) from None
         for result, type_, address in zip(results, types, words):
@@ -68,13 +69,13 @@ class _Server:
         """The results. NumPy reads the program's memory where it lies, which no traceback may then refer to."""
         count = len(self.op.results)
         arrays = list(map(_view, types[count:], words[count:]))
-        if isinstance(self.op.primitive, UserCall):
+        if isinstance(self.primitive, UserCall):
             arrays = [view.copy() for view in arrays]
         handled = sys.exception()
         try:
             return self.primitive.call(arrays, types[:count], self.op.params)
         except BaseException as error:
-            if isinstance(self.op.primitive, UserCall):
+            if isinstance(self.primitive, UserCall):
                 raise
             del arrays
             link: BaseException | None = error

@@ -9,6 +9,8 @@ The total is made in Python's order, so this holds for anything that scalars car
 best value so far with its position.
 """
 
+from collections.abc import Sequence
+
 from fusetrace.codegen.graph_passes.region_pass import RegionPass
 from fusetrace.ir.accesses import accesses_to, origins_of, symbols_in
 from fusetrace.ir.builder import merge, pick
@@ -25,6 +27,7 @@ _FEWEST_STEPS = 32
 _MOST_BYTES = 2**26  # of the terms, unless the arrays that the loop reads are larger still
 _MOST_IN_ORDER = 64  # operations
 _LEAST_COST = 24  # of the independent part of a step, in cheap instructions
+_UNKNOWN_STEPS = 8  # how often the regions of a `while` or a branch are taken to run
 
 
 def distribute_loops(graph: Graph) -> Graph:
@@ -38,6 +41,11 @@ class _Distributor(RegionPass):
         return super().apply(primitive, operands, map_regions(params, self.region)) if results is None else results
 
     def split(self, operands: Operands, params: ScanParams) -> Operands | None:
+        """Emit the two loops, if that is legal and pays.
+
+        The operations `in_order` depend on a scalar carry, and the others are `apart`. The `terms` pass from the second
+        kind to the first, and are stacked between the loops.
+        """
         body, given = params.body, params.inputs(operands)
         constants, carries, xs = params.inputs(body.params)
         ends, ys = params.outputs(body.outputs)
@@ -48,9 +56,9 @@ class _Distributor(RegionPass):
             if not running.isdisjoint(op.operands):
                 in_order.append(op)
                 running.update(op.results)
-        if not in_order or not running.isdisjoint([*pick(ends, is_total, False), *ys]):
+        if not 0 < len(in_order) < _MOST_IN_ORDER or not running.isdisjoint([*pick(ends, is_total, False), *ys]):
             return None
-        apart = [op for op in body.ops if op not in set(in_order)] if len(in_order) < _MOST_IN_ORDER else []
+        apart = [op for op in body.ops if running.isdisjoint(op.operands)]
         read = [*[x for op in in_order for x in op.operands], *pick(ends, is_total)]
         terms = [x for x in dict.fromkeys(read) if isinstance(x, Value) and x not in running]
         if not (_can_part(in_order, apart, terms) and _pays(params, operands, in_order, apart, terms)):
@@ -98,12 +106,15 @@ def _has_own_rows(params: ScanParams, position: int) -> bool:
     )
 
 
-def _cost(ops: list[Op]) -> float:
+def _cost(ops: Sequence[Op]) -> float:
+    """About how many cheap instructions `ops` execute."""
     total: float = 0
     for op in ops:
-        steps = typical(op.params.length) if isinstance(op.params, ScanParams) else 8 if op.regions else 0
-        size = max((typical(x.type.size) for x in op.results), default=1) if not op.primitive.writes_in_place else 1
-        total += (
-            steps * sum(_cost(list(region.ops)) for region in op.regions) if op.regions else op.primitive.cost * size
-        )
+        if op.regions:
+            steps = typical(op.params.length) if isinstance(op.params, ScanParams) else _UNKNOWN_STEPS
+            total += steps * sum(_cost(region.ops) for region in op.regions)
+        elif op.primitive.writes_in_place:
+            total += op.primitive.cost
+        else:
+            total += op.primitive.cost * max((typical(x.type.size) for x in op.results), default=1)
     return total

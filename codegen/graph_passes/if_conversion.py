@@ -37,10 +37,11 @@ def _is_small(params: CondParams) -> bool:
     ops = [op for side in params.branches for op in side.ops]
     if not all(map(_can_always_run, ops)) or sum(op.primitive.cost for op in ops) > _MOST_COST:
         return False
+    # Only scalars are selected. An array must be the same parameter on both sides, passed on unchanged.
     first, second = (
         [side.params.index(x) if x in side.params else None for x in side.outputs] for side in params.branches
     )
-    return all(not x.shape or a == b is not None for x, a, b in zip(params.if_true.outputs, first, second))
+    return all(not x.shape or (a is not None and a == b) for x, a, b in zip(params.if_true.outputs, first, second))
 
 
 def _can_always_run(op: Op) -> bool:

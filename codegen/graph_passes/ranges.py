@@ -30,6 +30,7 @@ from fusetrace.ir.types import INT64
 
 Ranges = Sequence[Range | None]
 _VISITS = 12  # of each operation on average; after that, loops stop looking for a fixed point
+_WIDENINGS = 4  # walks of a loop's body, after which nothing is assumed of its carries
 _INDEX = 2**40  # more than any index, and yet far from overflowing in arithmetic
 _DEPTH = 6  # of the operations behind a condition that it narrows
 _ORDERS = elementwise.less, elementwise.less_equal
@@ -233,8 +234,8 @@ class _Walk(_Facts):
             return body, list(map(join, entry, at_head(body, body.graph.outputs[: len(starts)])))
 
         heads = entry = at_head(self, starts)
-        for tries in range(4, -1, -1):
-            if not tries or self.budget.visits < 0:
+        for attempt in range(_WIDENINGS + 1):
+            if attempt == _WIDENINGS or self.budget.visits < 0:
                 heads = [widest(x.dtype) for x in starts]
             body, ends = step(heads)
             widened = [_widened(old, new) for old, new in zip(heads, ends)]

@@ -32,7 +32,7 @@ from fusetrace.codegen.lower.blocks import Block
 from fusetrace.codegen.lower.counters import row_at, step_counter, without_indices
 from fusetrace.codegen.lower.elements import Elements, picked_index, product_term, window_index
 from fusetrace.codegen.lower.inlining import Overwrite, can_inline, choose_stored, overwrites
-from fusetrace.codegen.lower.rotation import plan_rotation
+from fusetrace.codegen.lower.rotation import buffer_cycles, plan_rotation
 from fusetrace.codegen.routines import ROUTINES
 from fusetrace.codegen.routines.calling import RunRoutine
 from fusetrace.ir.errors import Source
@@ -313,18 +313,11 @@ class _Lowering:
         return Control(op, bodies, live, predicate, over, extent)
 
     def loop(self, op: Op) -> None:
-        """A `scan` or a `while`."""
+        """A `scan` or a `while`. Carries that trade their memory run in copies, which then go back to their `homes`."""
         params, plan = LoopParams.of(op), plan_rotation(op) if self.context.is_cpu else {}
         homes = {op.results[n]: self.buffers[op.results[n]] for n in plan}
         self.buffers |= {x: self.copy(x) for x in homes}
-        rotation = {
-            self.buffers[op.results[n]]: Buffer(op.results[n].type) if home is None else self.buffers[op.results[home]]
-            for n, home in plan.items()
-        }
-        left = [buffer for buffer in rotation if buffer not in rotation.values()]
-        for spare in [buffer for buffer in rotation.values() if buffer not in rotation]:
-            rotation[spare] = next(buffer for buffer in left if buffer.type == spare.type)
-            left.remove(rotation[spare])
+        rotation = buffer_cycles(plan, [self.buffers[x] for x in op.results])
         if isinstance(params, ScanParams):
             step = step_counter(params, self.depth)
             block = blocks.of_loop(op, self.buffers, rotation, row_at(step, params))
@@ -362,6 +355,7 @@ class _Lowering:
         self.steps.append(self.control(op, branches, predicate=self.buffers[op.operands[0]]))
 
     def check(self, op: Op) -> None:
+        """A `Check`. If it is about to fail, the written arguments that are not in place are stored first."""
         commits = checks.commits_of(op)
         scalars = op.operands[: len(op.operands) - len(commits)]
         homes = self.context.arguments
@@ -374,7 +368,7 @@ class _Lowering:
         self.finish(e, counters, op)
 
     def store_unless(self, ok: Buffer, moves: Mapping[Buffer, Operand], op: Op) -> None:
-        """A branch that stores values into buffers. One may be read from another's buffer, as after a swap."""
+        """A branch that stores values into buffers if `ok` is false. One may lie in another's, as after a swap."""
         outside, self.steps = self.steps, []
         for buffer, x in zip(moves, [self.snapshot(x) if len(moves) > 1 else x for x in moves.values()]):
             self.write(x, buffer, lambda index: index, None)

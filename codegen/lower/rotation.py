@@ -7,7 +7,10 @@ The same saves the copy in `u = u + laplacian(u)`, whose new value cannot be wri
 on buffers of its own, since the caller expects its results where it put them.
 """
 
+from collections.abc import Mapping, Sequence
+
 from fusetrace.codegen.loop_ir.costs import estimate
+from fusetrace.codegen.loop_ir.loops import Buffer
 from fusetrace.ir.accesses import origins_of
 from fusetrace.ir.graph import Op
 from fusetrace.ir.ops import indexing
@@ -37,7 +40,20 @@ def plan_rotation(op: Op) -> dict[int, int | None]:
         return sum(x.primitive is indexing.slice_ and x.operands[0] is carries[n] for x in params.body.ops) > 1
 
     plan = {n: home for n, home in homes.items() if home != n and (home is not None or n in taken or is_stencil(n))}
-    reads_neighbours = any(x.primitive is indexing.slice_ and x.result.shape for x in params.body.walk())
     # Without neighbours the steps may fuse into one pass over the arrays, which beats any trading.
+    reads_neighbours = any(x.primitive is indexing.slice_ and x.result.shape for x in params.body.walk())
     is_closed = all(home is None or home in plan for home in plan.values())
     return plan if reads_neighbours and is_closed else {}
+
+
+def buffer_cycles(plan: Mapping[int, int | None], buffers: Sequence[Buffer]) -> dict[Buffer, Buffer]:
+    """The permutation that follows each step: for each buffer, the one whose memory it takes.
+
+    `buffers` are those of the carries. A new spare closes its cycle with one that no carry takes.
+    """
+    rotation = {buffers[n]: Buffer(buffers[n].type) if home is None else buffers[home] for n, home in plan.items()}
+    unclaimed = [buffer for buffer in rotation if buffer not in rotation.values()]
+    for spare in [buffer for buffer in rotation.values() if buffer not in rotation]:
+        rotation[spare] = next(buffer for buffer in unclaimed if buffer.type == spare.type)
+        unclaimed.remove(rotation[spare])
+    return rotation

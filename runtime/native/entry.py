@@ -66,9 +66,7 @@ class PlanWord(IntEnum):
     RESULTS = 14
     CONSTANTS = 16  # the rest of the frame
     EXPOSED = 18  # the registers whose objects `FINISH` needs, such as a `self` that is returned
-    SIZING = (
-        20  # the table of a shapeless trace. Any number of bytes, shape or size here may stand for one of its values
-    )
+    SIZING = 20  # a shapeless trace's table (`sizing.py`), to whose values any size or shape in the plan may refer
     WORKSPACE = 22  # the words that a call needs: a register for each guard, those values, and a frame or some objects
     SIZE = 23
 
@@ -244,16 +242,8 @@ def _compute(f: Function) -> None:
         objects = _after_registers(plan, registers)
         with f.count(0, leaves) as n:
             objects.set(n, registers.get(_record(plan, PlanWord.LEAVES, n, InputWord.SIZE).get(InputWord.REGISTER)))
-        f.ret(
-            f.call(
-                "PyObject_Vectorcall",
-                PTR,
-                plan.get(PlanWord.IRREGULAR, PTR),
-                objects.address,
-                leaves,
-                f.constant(PTR, 0),
-            )
-        )
+        irregular = plan.get(PlanWord.IRREGULAR, PTR)
+        f.ret(f.call("PyObject_Vectorcall", PTR, irregular, objects.address, leaves, f.constant(PTR, 0)))
 
     arrays = f.call("PyTuple_New", PTR, results)
 

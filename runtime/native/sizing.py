@@ -94,10 +94,10 @@ class Table:
         least = functools.reduce(functools.partial(self._row, _Kind.MINIMUM), [self._value(-size) for size in sizes])
         return FIRST_VALUE - self._row(_Kind.MULTIPLY, least, self._value(-1))
 
-    def run(self, sizes: Sequence[Size]) -> int:
-        """What stands for the first of these sizes, which lie side by side among the values."""
+    def shape(self, sizes: Sequence[Size]) -> int:
+        """What stands for the first of these sizes, which are copied so that they lie side by side among the values."""
         values = [self._value(size) for size in sizes]
-        self.rows += [(_Kind.MINIMUM, value, value) for value in values]
+        self.rows += [(_Kind.MINIMUM, value, value) for value in values]  # `min(x, x)` is a copy
         return FIRST_VALUE - (len(self.rows) - len(values))
 
     def _require(self, conditions: Iterable[Size]) -> None:

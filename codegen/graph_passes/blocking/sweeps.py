@@ -162,7 +162,7 @@ class _Step(Builder):
         return self.emit(indexing.slice_, self.whole(x), window=self.window(x, axes)) if x.shape else self.whole(x)
 
     def is_better_repeated(self, op: Op, axes: Axes) -> bool:
-        """Whether `op` is free, is as large as a member (as a mask is), or works on what each sweep computes itself."""
+        """Whether each step does `op` on its own blocks: a view is free, and a mask would be as large as a member."""
         if not can_follow(op) or op.primitive in (contract, reduction.reduce):
             return False
         return op.primitive.is_view or {self.chain.rows, self.chain.columns} <= set(axes)
