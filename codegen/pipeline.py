@@ -67,7 +67,7 @@ from fusetrace.ir.passes import hooks
 from fusetrace.ir.passes.dead_code import remove_dead_code
 from fusetrace.ir.passes.simplify import simplify
 from fusetrace.ir.passes.writes import order_writes
-from fusetrace.ir.progress import enter_phase
+from fusetrace.ir.phases import enter_phase
 from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Size, substitute
 from fusetrace.ir.types import INT64, ArrayType

@@ -28,6 +28,7 @@ from fusetrace.ir.types import UINT64, Array
 from fusetrace.tracer.array import Tracer, new, wrap_concrete
 from fusetrace.tracer.capture.call_trace import captured
 from fusetrace.tracer.numpy import base
+from fusetrace.tracer.numpy.creation import stand_in
 from fusetrace.tracer.numpy.dispatch import guarded
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active, current
@@ -140,27 +141,28 @@ class Generator(Distributions):
         """Elements of `a` along `axis`, or of `np.arange(a)`, each with the probability in `p` or else equally."""
         a, shape = _population(a), shape_of(size)
         count, wanted = a.shape[axis], math.prod(shape)
-        if (wanted and not count) or (wanted > count and not replace):
-            raise InvalidValueError(
-                f"cannot take {wanted} of {count} elements{'' if replace else ' without replacement'}", user_source()
-            )
+        least = np.minimum(wanted, 1) if replace else wanted
+        sizes = f"{wanted} of {count}" if type(count) is type(wanted) is int else "that many"
+        require(
+            np.greater_equal(count, least), f"cannot take {sizes} elements{'' if replace else ' without replacement'}"
+        )
         if p is not None:
             chosen = self._weighted(as_array(p).astype(np.float64), count, wanted, replace)
         else:
-            chosen = self.integers(max(count, 1), size=wanted) if replace else self._order(count, wanted)
+            chosen = self.integers(np.maximum(count, 1), size=wanted) if replace else self._order(count, wanted)
         return np.take(a, chosen.reshape(shape), axis)
 
     def _order(self, count: int, wanted: int) -> Any:
         """The first `wanted` of a shuffle of `count` positions, by Fisher and Yates's swaps."""
-        partners = self.integers(np.arange(wanted), max(count, 1), wanted)
+        partners = self.integers(_positions(wanted), np.maximum(count, 1), wanted)
 
         def swap(i: Any, order: Any) -> Any:
             j = partners[i]
             order[i], order[j] = order[j], order[i]
             return order
 
-        if active() and wanted:
-            return fori_loop(0, wanted, swap, np.arange(count))[:wanted]
+        if active() and (isinstance(wanted, Tracer) or wanted):
+            return fori_loop(0, wanted, swap, _positions(count))[_positions(wanted)]
         order = np.arange(count)
         for i in range(wanted):
             swap(i, order)
@@ -223,6 +225,12 @@ def _traced_words(state: Any, shape: tuple[int, ...], maps: int) -> tuple[Any, A
 
 def _population(x: Any) -> Any:
     return _indexable(as_array(x) if np.ndim(x) else np.arange(operator.index(x)))
+
+
+def _positions(count: int) -> Array:
+    """`np.arange(count)`, which NumPy would not hand to the trace if `count` depends on data."""
+    positions: Array = (stand_in(np.arange) if isinstance(count, Tracer) else np.arange)(count)
+    return positions
 
 
 def _indexable(x: Any) -> Any:

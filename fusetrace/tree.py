@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from fusetrace.ir.errors import InvalidValueError
+from fusetrace.tracer.control_flow.frame import converted as _converted
 from fusetrace.tracer.trees import containers as _containers
 from fusetrace.tracer.trees import structure as _tree
 from fusetrace.tracer.trees.structure import Structure
@@ -55,7 +56,8 @@ def map(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: Callable
         if structure.count != len(first):
             first = _tree.flatten_like(structure, tree, "the tree", lenient=True)
     columns = [first, *[_tree.flatten_like(structure, other, "the tree", may_be_gradient=True) for other in others]]
-    return structure.build(function(*row) for row in zip(*columns))
+    callee = _converted(function)
+    return structure.build(callee(*row) for row in zip(*columns))
 
 
 def paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:

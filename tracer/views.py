@@ -22,7 +22,7 @@ from fusetrace.ir.ops import complex_parts, elementwise, indexing, movement, red
 from fusetrace.ir.ops.indexing import Span, Window
 from fusetrace.ir.ops.windows import windows
 from fusetrace.ir.sizes import Shape, Size
-from fusetrace.ir.types import INT64, Array, ArrayType, DType, part_dtype
+from fusetrace.ir.types import Array, ArrayType, DType, part_dtype
 from fusetrace.ir.varying import sizes_in
 from fusetrace.tracer.lengths import broadcast
 from fusetrace.tracer.sizes import surely_at_least
@@ -321,21 +321,21 @@ def _picked(indices: Mapping[int, Index]) -> Picked:
 def _positions_picked(window: Window, indices: Mapping[int, Index]) -> tuple[Picked, Window]:
     """`indices` and the single positions of `window` as one view, and the spans that are left for the other axes."""
     every = {
-        axis: functools.partial(_number, entry) for axis, entry in enumerate(window) if not isinstance(entry, Span)
+        axis: lambda entry=entry: movement.size_operand(current(), entry)
+        for axis, entry in enumerate(window)
+        if not isinstance(entry, Span)
     }
     rest = tuple(entry for axis, entry in enumerate(window) if axis not in every and axis not in indices)
     return _picked({**every, **indices}), rest
 
 
-def _number(size: Size) -> Operand:
-    return Constant(size, INT64) if isinstance(size, int) else current().emit(movement.count, size=size)
-
-
 def _within(span: Span, index: Index) -> Operand:
     """Where an index into `span` lies on the whole axis."""
     trace = current()
-    offset = index() if span.step == 1 else trace.emit(elementwise.multiply, index(), _number(span.step))
-    return offset if span.start == 0 else trace.emit(elementwise.add, offset, _number(span.start))
+    offset = index()
+    if span.step != 1:
+        offset = trace.emit(elementwise.multiply, offset, movement.size_operand(trace, span.step))
+    return offset if span.start == 0 else trace.emit(elementwise.add, offset, movement.size_operand(trace, span.start))
 
 
 def extend(views: Sequence[View], view: View) -> tuple[View, ...]:

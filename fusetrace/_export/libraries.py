@@ -15,6 +15,7 @@ from fusetrace._export.freeze import Frozen, binds, freeze
 from fusetrace._export.header import KEYWORDS, header
 from fusetrace._export.loaded import VERSION, symbol_of
 from fusetrace._export.signature import Signature
+from fusetrace._io.progress import showing_progress
 from fusetrace._io.saving import replacing
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.ir.files.sizes import encode_symbols
@@ -22,7 +23,6 @@ from fusetrace.ir.files.writer import Writer
 from fusetrace.ir.graph import Op
 from fusetrace.ir.ops.checks import CheckParams
 from fusetrace.ir.passes.optimize import optimize
-from fusetrace.ir.progress import showing_progress
 from fusetrace.ir.varying import safety_conditions
 from fusetrace.runtime.library import linking
 from fusetrace.tracer.sources import user_source

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from fusetrace._io.progress import showing_progress
 from fusetrace._io.saving import replacing
 from fusetrace._jit.jitted import device_of, trace
 from fusetrace._jit.tracing import explaining_depth
@@ -13,7 +14,6 @@ from fusetrace.ir.graph import Graph
 from fusetrace.ir.passes.hooks import Dump, collecting_dumps
 from fusetrace.ir.passes.optimize import optimize
 from fusetrace.ir.printer import format_graph
-from fusetrace.ir.progress import showing_progress
 from fusetrace.tracer.results import Traced
 from fusetrace.tracer.sources import recording_calls
 from fusetrace.tracer.trace import Snapshot, Unrolled

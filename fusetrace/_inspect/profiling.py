@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fusetrace._inspect.lowered import Lowered, lowered_call, save_text
+from fusetrace._io.progress import showing_progress
 from fusetrace._jit.jitted import device_of
 from fusetrace.ir.errors import InvalidValueError
-from fusetrace.ir.progress import showing_progress
 from fusetrace.ir.types import Array
 from fusetrace.ir.varying import sizes_in_call
 from fusetrace.tracer.results import Traced

@@ -1,1 +1,1 @@
-"""Reading and writing the user's files."""
+"""Reading and writing the user's files, and writing to the terminal."""

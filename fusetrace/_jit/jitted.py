@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
+from fusetrace._io.progress import showing_progress
 from fusetrace._jit.modes import DEBUG_NANS, DISABLE_JIT
 from fusetrace._jit.tracing import check_function, checked_trace, explaining_depth, importable_name
 from fusetrace.ir.errors import Error, InvalidTypeError, InvalidValueError, TracingError
 from fusetrace.ir.forking import cached_property, postponing_forks, releasing_on_ctrl_c
-from fusetrace.ir.progress import showing_progress
 from fusetrace.runtime.cuda.arrays import view_of
 from fusetrace.tracer.capture.call_trace import captured, name_of
 from fusetrace.tracer.capture.lessons import Lessons

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from fusetrace._io.progress import showing_progress
 from fusetrace._jit.modes import DEBUG_NANS
 from fusetrace._jit.nans import NanCheck, arguments_of
 from fusetrace.ir.builder import cut
@@ -16,7 +17,6 @@ from fusetrace.ir.errors import InvalidTypeError, InvalidValueError, NestingErro
 from fusetrace.ir.forking import releasing_on_ctrl_c
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.passes.optimize import optimize
-from fusetrace.ir.progress import showing_progress
 from fusetrace.runtime import activity
 from fusetrace.runtime.overlap import find_overlap
 from fusetrace.tracer.capture.call_trace import name_of

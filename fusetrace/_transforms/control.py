@@ -37,7 +37,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
 
 @in_trace
 def fori_loop(lo: Any, hi: Any, body: Callable[[Any, Any], Any], init: Any) -> Any:
-    """`carry = body(i, carry)` for `i` in `range(lo, hi)`. With Python ints as bounds it has a reverse mode.
+    """`carry = body(i, carry)` for `i` in `range(lo, hi)`. The bounds may be traced.
 
     >>> fori_loop(1, 5, lambda i, product: product * i, 1)
     24
@@ -51,7 +51,7 @@ def while_loop(
 ) -> Any:
     """`carry = body(carry)` while `cond(carry)`.
 
-    With `max_steps` it has a reverse mode, which keeps memory for that many, and needing more raises.
+    Needing more than `max_steps` raises `ValueError`. Reverse mode works with or without that bound.
 
     >>> while_loop(lambda x: x < 100, lambda x: x * 3, 1)
     243

@@ -9,6 +9,7 @@ from fusetrace._parameters import paths
 from fusetrace._parameters.state import live
 from fusetrace._transforms import derivatives
 from fusetrace.nn._module import Module
+from fusetrace.tracer.control_flow.frame import converted
 
 
 def value_and_grad(model: Module, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,7 +32,7 @@ def value_and_grad(model: Module, fn: Callable[..., Any]) -> Callable[..., Any]:
         def loss(variables: list[Any]) -> tuple[Any, Any]:
             paths.replace_arrays(live(model), dict(zip(map(id, arrays), variables)))
             try:
-                value = fn(*args, **kwargs)
+                value = converted(fn)(*args, **kwargs)
             finally:
                 paths.replace_arrays(live(model), dict(zip(map(id, variables), arrays)))
             return (value[0], value) if isinstance(value, tuple | list) else (value, value)

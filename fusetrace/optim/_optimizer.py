@@ -15,6 +15,7 @@ from fusetrace.optim._checks import number
 from fusetrace.optim._pairs import Pair, pairs_of
 from fusetrace.optim._schedules import Schedule
 from fusetrace.optim._store import Arrays, Store
+from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.function import parameter_names
 from fusetrace.tracer.refusals.advice import missing_attribute
 from fusetrace.tracer.sources import user_source
@@ -75,7 +76,7 @@ class Optimizer:
     def lr(self) -> Any:
         """The rate of the next update. Assign a number, or a schedule: any function of `step`."""
         schedule = live(self)._schedule
-        rate = np.asarray(self._store.counters()["lr"] if schedule is None else schedule(self.step))
+        rate = np.asarray(self._store.counters()["lr"] if schedule is None else converted(schedule)(self.step))
         if rate.shape or dtype_kind(rate.dtype) not in "fiu":
             message = f"a schedule must return one number, not {rate.dtype}{list(rate.shape)}"
             raise InvalidTypeError(message, user_source())
@@ -139,7 +140,7 @@ class Optimizer:
         dtype, entries = _working_dtype(pair.parameter), dict(state)
         parameter, grad = (x.astype(dtype, copy=False) for x in (pair.parameter, pair.grad))
         entries["step"] = state["step"] + 1
-        new = self.apply(parameter, grad, entries, np.asarray(lr).astype(dtype)[()])
+        new = converted(self.apply)(parameter, grad, entries, np.asarray(lr).astype(dtype)[()])
         if new is None or entries.keys() != state.keys():
             duty = "return the parameter's new value, and keep to the entries that `initial_state` names"
             raise InvalidTypeError(f"{type(self).__name__}.apply must {duty}", user_source())

@@ -9,6 +9,7 @@ import numpy as np
 
 from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.optim._checks import number
+from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.sources import user_source
 
 Schedule = Callable[[Any], Any]
@@ -74,5 +75,5 @@ def _stepped(init: float, rate: float, size: float, step: Any) -> Any:
 def _joined(parts: Sequence[Schedule | float], boundaries: Sequence[int], step: Any) -> Any:
     rate: Any = 0.0
     for part, start in zip(parts, (0, *boundaries)):
-        rate = np.where(step >= start, part(np.maximum(step - start, 0)) if callable(part) else part, rate)
+        rate = np.where(step >= start, converted(part)(np.maximum(step - start, 0)) if callable(part) else part, rate)
     return rate[()]

@@ -192,6 +192,11 @@ def full(b: Builder, type: ArrayType, value: float) -> Operand:
     return broadcast_to(b, Constant(value, type.dtype), type.shape)
 
 
+def size_operand(b: Builder, size: Size) -> Operand:
+    """`size` as an int64 scalar."""
+    return Constant(size, INT64) if isinstance(size, int) else b.emit(count, size=size)
+
+
 def or_zeros(b: Builder, x: Operand | None, type: ArrayType) -> Operand:
     """`x`, or zeros in place of None."""
     return full(b, type, 0) if x is None else x

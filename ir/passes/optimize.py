@@ -12,7 +12,7 @@ from fusetrace.ir.passes.folding import fold_weights
 from fusetrace.ir.passes.hooks import observe
 from fusetrace.ir.passes.simplify import simplify
 from fusetrace.ir.passes.writes import order_writes
-from fusetrace.ir.progress import enter_phase
+from fusetrace.ir.phases import enter_phase
 from fusetrace.ir.resize import with_fresh_locals
 from fusetrace.ir.scopes import has_locals
 

@@ -15,14 +15,13 @@ When few elements are written, it is cheaper to work out where they lie in the a
 """
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.graph import Constant, Graph, Op, Operand, Operands
+from fusetrace.ir.graph import Graph, Op, Operand, Operands
 from fusetrace.ir.ops import elementwise, movement
 from fusetrace.ir.ops.indexing import GatherParams, ScatterParams, SliceParams, gather, scatter, slice_, update
 from fusetrace.ir.ops.movement import reshape
 from fusetrace.ir.passes.dead_code import remove_dead_code
 from fusetrace.ir.region import in_place_pairs
 from fusetrace.ir.sizes import Shape, Size, bounds_of
-from fusetrace.ir.types import INT64
 
 _READS, _WRITES = (slice_, gather), (update, scatter)
 _ELEMENT_COST = 32  # so many elements can be copied in the time that it takes to locate one
@@ -92,7 +91,7 @@ def _unravel(b: Builder, positions: Operand, shape: Shape) -> list[Operand]:
     """For each axis of `shape`, the indices of these positions in C order."""
     indices: list[Operand] = []
     for size in reversed(shape[1:]):
-        count = Constant(size, INT64) if isinstance(size, int) else b.emit(movement.count, size=size)
+        count = movement.size_operand(b, size)
         divisor = movement.broadcast_to(b, count, positions.shape)
         indices.insert(0, b.emit(elementwise.remainder, positions, divisor))
         positions = b.emit(elementwise.floor_divide, positions, divisor)

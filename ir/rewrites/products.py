@@ -109,10 +109,13 @@ def sum_of_products(b: Rewriter, _: Primitive, x: Operand, combine: str, axes: t
 
 @reordering(contract)
 def late_normalization(b: Rewriter, _: Primitive, x: Operand, y: Operand, labels: Labels) -> Operand | None:
-    """`(np.exp(s) / total[:, None]) @ v` is `np.exp(s) @ v / total[:, None]`, if that divides far fewer elements."""
+    """`(e / total[:, None]) @ v` is `e @ v / total[:, None]`, if that divides far fewer elements.
+
+    `e` must be a softmax's `np.exp(s - s.max(...))`. With other powers, `e @ v` may overflow or underflow.
+    """
     quotient = b.only_made_for(x, elementwise.divide)
     spread = quotient and b.made_by(quotient.operands[1], movement.broadcast)
-    if not (quotient and spread and b.made_by(quotient.operands[0], elementwise.exp)):
+    if not (quotient and spread and _is_power_below_peak(b, quotient.operands[0])):
         return None
     if x.dtype not in (FLOAT32, FLOAT64):
         return None
@@ -124,3 +127,24 @@ def late_normalization(b: Rewriter, _: Primitive, x: Operand, y: Operand, labels
         return None
     sums = b.emit(contract, quotient.operands[0], y, labels=labels)
     return b.emit(elementwise.divide, sums, b.emit(movement.broadcast, spread.operands[0], shape=shape, axes=axes))
+
+
+def _is_power_below_peak(b: Rewriter, x: Operand) -> bool:
+    """Whether `x` is `exp(s - peak)`, where `peak` is a maximum of `s`, but for rows that a `where` sets apart."""
+    power = b.made_by(x, elementwise.exp)
+    difference = power and b.made_by(power.operands[0], elementwise.subtract)
+    if not difference:
+        return False
+    scores, peak = difference.operands
+    while op := b.producers.get(peak):
+        if op.primitive is reduction.reduce:
+            source = op.operands[0]
+            held = b.made_by(source, elementwise.stop_gradient)
+            return reduction.ReduceParams.of(op).combine == "maximum" and scores in (source, held and held.operands[0])
+        if op.primitive is elementwise.select:
+            peak = op.operands[2] if _comes_from_constants(b, op.operands[1]) else op.operands[1]
+        elif op.primitive in (movement.broadcast, movement.reshape, elementwise.stop_gradient):
+            peak = op.operands[0]
+        else:
+            break
+    return False

@@ -30,7 +30,7 @@ from fusetrace.ir.foreign.base import what_needs_python
 from fusetrace.ir.graph import Graph, Op
 from fusetrace.ir.ops import checks
 from fusetrace.ir.ops.checks import CheckParams
-from fusetrace.ir.progress import enter_phase
+from fusetrace.ir.phases import enter_phase
 from fusetrace.ir.scopes import locals_in
 from fusetrace.ir.sizes import Atom, Binary, Size, Symbol, terms_of
 from fusetrace.ir.types import LARGEST, Array, ArrayType

@@ -81,3 +81,31 @@ def test_an_instances_number_does_not_become_a_leaf():
         return sum(np.sum(x) for x in ft.tree.leaves(clock))
 
     assert traces_for(total, [(Clock(np.ones(2), t),) for t in (1.0, 2.0, 3.0)]) == 3
+
+
+def test_an_if_on_a_captured_array_that_keeps_changing():
+    level = np.zeros(3)
+
+    def f(x):
+        return x if level.sum() < 10 else -x
+
+    compiled = ft.jit(f)
+    for _ in range(8):
+        level += 1
+        assert compiled(2.0) == f(2.0)
+    assert compiled.cache_info().traces == 3
+
+
+def test_a_changing_array_stays_a_constant_if_its_value_is_needed():
+    sizes = np.zeros(1, int)
+
+    def reshaped(x):
+        return x.reshape(sizes[0], -1)
+
+    def either(x):
+        return x[:2] if sizes[0] > 2 else "short"
+
+    for f in (reshaped, either):
+        compiled = ft.jit(f)
+        for sizes[0] in (1, 2, 3, 4, 2, 6, 1):
+            np.testing.assert_array_equal(compiled(np.arange(12.0)), f(np.arange(12.0)), strict=True)

@@ -251,3 +251,34 @@ def test_an_int_that_changes_stays_constant_where_only_python_can_be_right():
         compiled = ft.jit(function)
         for k in (1, 2, 3, 4):
             np.testing.assert_array_equal(compiled(X, k), function(X, k))
+
+
+class Quiet:
+    def __enter__(self):
+        return 3.0
+
+    def __exit__(self, kind, error, traceback):
+        return kind is KeyError
+
+
+def test_a_manager_of_the_users_that_suppresses():
+    def f(x, table):
+        y = x[2]
+        if x[0] > 0:
+            y = x[1]
+        with Quiet() as factor:
+            y = factor * table["key"]
+        return y
+
+    assert ft.jit(f)(np.arange(3.0), {"key": 2.0}) == 6
+    with pytest.raises(ft.TracingError, match="suppressed an exception before `y` was assigned"):
+        ft.jit(f)(np.arange(3.0), {})
+
+
+def test_a_range_with_a_bar_is_rolled():
+    def f(x):
+        for _ in tqdm.trange(1000, disable=True):
+            x = x / 2 + 1
+        return x
+
+    assert ft.lower(f, np.ones(3)).dump("traced").count("divide") == 1

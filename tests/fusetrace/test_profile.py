@@ -14,7 +14,7 @@ from oracle import assert_same
 import fusetrace as ft
 from fusetrace import nn
 from fusetrace._inspect.timings import Timings
-from fusetrace.ir import progress
+from fusetrace._io import progress
 
 X = np.ones((256, 256))
 LAYERS = [{"up": X.copy(), "down": X.copy()} for _ in range(30)]

@@ -115,3 +115,14 @@ def test_numpys_generator_draws_anew_without_jit():
     assert ft.grad(lambda x: x * rng.random())(1.0) == np.random.default_rng(0).random()
     _, draws = ft.scan(lambda c, _: (c, rng.random()), 0.0, length=2)
     assert draws.tolist() == np.random.default_rng(0).random(3)[1:].tolist()
+
+
+def test_a_population_whose_length_depends_on_data():
+    def draw(x, rng):
+        return rng.choice(x[x > 0], 2), rng.choice(x[x > 0], 2, replace=False), rng.permutation(x[x > 0])
+
+    compiled = ft.jit(draw)
+    for x in (np.array([1.0, -2, 3, 4, -1, 5]), np.arange(-3.0, 3)):
+        assert_same(compiled(x, ft.random.default_rng(0)), draw(x, ft.random.default_rng(0)))
+    with pytest.raises(ValueError, match="cannot take"):
+        compiled(np.arange(-4.0, 2), ft.random.default_rng(0))

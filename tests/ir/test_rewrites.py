@@ -101,7 +101,7 @@ PRODUCTS = {
     "part_of_product": [lambda a, b: (a @ b)[-1], lambda a, b: (a @ b)[2:9:3, 5], lambda a, b: (a.T @ b)[:, :4]],
     "diagonal_of_product": [lambda a, b: np.trace(a @ b), lambda a, b: np.diag(a @ b.T)],
     "cheaper_association": [lambda a, b: a @ b @ b[0], lambda a, b: a[0] @ (a @ b), lambda a, b: a @ b @ b[:, :2]],
-    "late_normalization": [lambda a, b: np.exp(a * 0) / 2.0 ** b[:, :1] @ b[:, :4]],
+    "late_normalization": [lambda a, b: np.exp((s := a * 0) - s.max(1, keepdims=True)) / 2.0 ** b[:, :1] @ b[:, :4]],
     "sum_of_products": [lambda a, b: (a[:, :, None] * b).sum(1), lambda a, b: (a[:, None] * b).sum(-1)],
 }
 
@@ -165,3 +165,13 @@ def test_operands_in_either_order_are_one_operation():
 def test_a_window_from_a_loop_index_is_a_slice():
     plan = Plan(lambda v: ft.fori_loop(0, 40, lambda k, t: t + v[k + np.arange(4)].sum(), 0.0), np.ones(50))
     assert not {"gather", "check"} & set(plan.primitives)
+
+
+@pytest.mark.parametrize(("score", "value"), [(83, 100), (-100, 0.001)])
+def test_powers_far_from_one_are_normalized_before_their_product(score, value):
+    def f(s, v):
+        e = np.exp(s)
+        return e / e.sum(1, keepdims=True) @ v
+
+    s, v = np.full((64, 64), score, np.float32), np.full((64, 4), value, np.float32)
+    np.testing.assert_allclose(ft.jit(f)(s, v), value, rtol=1e-5)

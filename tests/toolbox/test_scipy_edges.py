@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.interpolate
 import scipy.linalg
 import scipy.ndimage
 import scipy.sparse
@@ -44,3 +45,32 @@ def test_dot_of_a_sparse_matrix_and_a_number():
 
 def test_the_norm_of_an_empty_selection():
     check(lambda x: scipy.linalg.norm(x[x > 10]), IMAGE[0])
+
+
+@pytest.mark.parametrize("knots", [[0, 0, 0, 1, 2, 2, 2, 2], [0, 0, 0, 0, 1, 2, 2, 2]])
+@pytest.mark.parametrize("order", [0, 1])
+def test_a_spline_with_too_many_knots_at_an_end(knots, order):
+    spline = scipy.interpolate.BSpline(knots, np.arange(1.0, 6), 2)
+    points = np.array([-1, 0, 0.5, 2, 3])
+    check(lambda x: (spline(x, order), scipy.interpolate.splev(x, spline.tck, order)), points, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:.*poorly conditioned")
+def test_a_fit_through_selected_points():
+    def fit(x, y):
+        series = np.polynomial.polynomial.polyfit(x[x > 0], y[x > 0], 1)
+        return np.polyfit(x[x > 0], y[x > 0], 2, w=x[x > 0]), series
+
+    y = normal(6)
+    for x in ([1, -2, 3, 4, -1, 5], [1, 2, 3, 4, 5, 6], [-1, -1, 2, -1, -1, -1]):
+        check(fit, np.array(x, float), y, atol=1e-9)
+    with pytest.raises(TypeError, match="non-empty"):
+        ft.jit(fit)(-np.ones(6), y)
+
+
+def test_a_function_that_needs_a_fixed_shape_names_the_line():
+    def solve(a, b):
+        return np.linalg.svd(a[b > 0], compute_uv=False)
+
+    with pytest.raises(ft.TracingError, match=r"(?s)np.linalg.svd cannot be traced here.*a\[b > 0\]"):
+        ft.jit(solve)(normal(6, 2), normal(6))

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import json
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Reversible, Sequence, Sized
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -150,3 +151,25 @@ def test_a_higher_recursion_limit_lets_a_deep_chain_through():
         assert ft.jit(lambda x: x * head.next.value)(3.0) == 3.0
     finally:
         sys.setrecursionlimit(limit)
+
+
+def test_a_handler_does_not_hide_that_c_code_needs_the_container():
+    table = list(range(400))
+
+    def f(x):
+        try:
+            return x * len(json.dumps(table))
+        except TypeError:
+            return x
+
+    assert ft.jit(f)(1.0) == f(1.0) > 1
+
+
+@pytest.mark.parametrize("make", [list, tuple, set, frozenset, dict.fromkeys])
+def test_a_large_container_has_its_own_protocols(make):
+    table = make(range(400))
+
+    def f(x):
+        return x * np.array([isinstance(table, protocol) for protocol in (Hashable, Reversible, Sequence, Sized)])
+
+    assert ft.jit(f)(1.0).tolist() == f(1.0).tolist()

@@ -16,7 +16,7 @@ from fusetrace.tracer.capture.namespaces import ModuleStandIn, Namespace
 from fusetrace.tracer.process import ABSENT, Override
 from fusetrace.tracer.sources import is_standard, package_of
 from fusetrace.tracer.trees.containers import INSTANCES, Entries, Kind, is_pure_python, is_users, kind_of
-from fusetrace.tracer.trees.unopened import Unopened
+from fusetrace.tracer.trees.unopened import is_unopened
 
 MOST_ENTRIES = 256  # of a container that counts as small; guarding so many takes about 10 microseconds
 
@@ -229,15 +229,20 @@ _BY_TYPE: dict[type, Kind] = {
 }
 
 
+def is_dispatcher(obj: object) -> bool:
+    """Whether `obj` is a function that `functools.singledispatch` has made."""
+    return type(obj) is FunctionType and obj.__code__ is _DISPATCHER_CODE
+
+
 def any_kind_of(obj: Any) -> Kind | None:
     """The kind of anything that a walk looks into: a container, or the user's function, class or module."""
     cls = type(obj)
-    if cls is Unopened:
+    if is_unopened(obj):
         return None
     if cls is np.ndarray:
         return _OBJECT_ARRAYS if obj.dtype == object else None
     if cls is FunctionType:
-        if obj.__code__ is _DISPATCHER_CODE:
+        if is_dispatcher(obj):
             return _DISPATCHERS
         return FUNCTIONS if obj.__closure__ or is_users(obj.__globals__.get("__name__")) else None
     if cls is BuiltinMethodType and (obj.__self__ is None or isinstance(obj.__self__, ModuleType | type)):

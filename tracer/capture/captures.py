@@ -113,7 +113,9 @@ class Captures(Walk[Reached]):
             arrays = [x.param.type for x in self.inputs.all if x.tracer.form == "array"]
             self._array_types = tuple((x.dtype, *[n if type(n) is int else None for n in x.shape]) for x in arrays)
         guarded = [node.place for node in self.numbers if not self.guards.is_dropped(node.rows)]
-        return Sighting(self._array_types, {place.path: place.obj for place in guarded})
+        values = {place.path: place.obj for place in guarded}
+        values |= {x.place.path: hash(x.place.obj.tobytes()) for x in self.inputs.captured if x.is_revealed}
+        return Sighting(self._array_types, values)
 
     def original(self, obj: T) -> T:
         """The caller's object that `obj` stands in for."""
@@ -195,7 +197,10 @@ class Captures(Walk[Reached]):
             device_view = self.inputs.device_view if on_device else None
             place = self.guards.apply(place, device_view or import_array)
         if not (reason := why_untraceable(place.obj)):
-            return self.inputs.add(place, may_be_static=role is Role.CAPTURED and not on_device)
+            is_readable = role is Role.CAPTURED and not on_device
+            if is_readable and not self.in_static_argument:
+                return self.inputs.add_captured(place)
+            return self.inputs.add(place, may_be_static=is_readable)
         if role is Role.ARGUMENT and not isinstance(obj, str | bytes):
             raise InvalidTypeError(f"the argument `{place.path}` {reason}", user_source())
         return None

@@ -54,7 +54,8 @@ class Inputs:
         # If the program will run on a GPU, what gives a device array as an ndarray that must never be read.
         self.device_view: Callable[..., Array] | None = None
         self.all: list[Input] = []
-        self.changing: dict[Input, float | None] = {}  # the Python numbers among them, with an int's greatest magnitude
+        self.captured: list[Input] = []  # the arrays among them whose values tracing may read
+        self.changing: dict[Input, float | None] = {}  # those that keep changing, with an int's greatest magnitude
         self._by_memory: dict[object, Input] = {}
 
     def add_changing(self, place: Place) -> Tracer | None:
@@ -64,8 +65,18 @@ class Inputs:
             if (bits := bits_for(place.obj)) is None:
                 return None
             place, magnitude = self.guards.apply(place, functools.partial(as_int64, bits)), 2.0**bits
-        tracer = self.add(place, may_be_static=True, is_changing=True)
+        tracer = self.add(place, may_be_static=True, is_changing=True, form="python")
         self.changing[self.all[-1]] = magnitude
+        return tracer
+
+    def add_captured(self, place: Place) -> Tracer:
+        """The traced array for a captured one. If that keeps changing, an `if` on it is compiled, and not decided."""
+        count, is_changing = len(self.all), place.path in self.trace.settings.changing
+        tracer = self.add(place, may_be_static=True, is_changing=is_changing)
+        if len(self.all) > count:  # unless the array was met before
+            self.captured.append(self.all[-1])
+            if is_changing:
+                self.changing[self.all[-1]] = None
         return tracer
 
     def add_state(self, place: Place) -> Tracer:
@@ -75,11 +86,11 @@ class Inputs:
         origins[param] = origins[param] if self.all_known else Origin(f"a draw from `{place.path}`")
         return tracer
 
-    def add(self, place: Place, may_be_static: bool, is_changing: bool = False) -> Tracer:
+    def add(self, place: Place, may_be_static: bool, is_changing: bool = False, form: Form | None = None) -> Tracer:
         """The traced array for an ndarray, a NumPy scalar or a float. If it `may_be_static`, tracing can read it."""
         obj = place.obj
         self.guards.same_type(place)
-        form: Form = "python" if is_changing else _form_of(obj)
+        form = form or _form_of(obj)
         array = np.asarray(obj)
         type = ArrayType(canonical(array.dtype), array.shape)
         if form == "array":

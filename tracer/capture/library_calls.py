@@ -107,7 +107,8 @@ class LibraryCalls:
             is_stateless = package_of(type(owner).__module__) in STATELESS
             return None if is_stateless else functools.partial(self._of_opaque, opaque, name)
         is_free = kind is not type and (owner is None or isinstance(owner, ModuleType | type))
-        if is_free and is_third_party(package) and not is_users(package):
+        is_progress_bar = package == "tqdm"  # which a loop must recognize, to be rolled
+        if is_free and is_third_party(package) and not is_users(package) and not is_progress_bar:
             return functools.partial(self._of_function, f"{package}.{name}()")
         return None
 

@@ -5,6 +5,8 @@
     step(cache, pos=2)        which this call uses
 
 A number goes by its path from the arguments or the globals. It stays a constant if a trace turns out to need its value.
+
+A captured array whose value a trace has read, as for an `if`, counts as one such number: the hash of its bytes.
 """
 
 from collections.abc import Hashable, Mapping

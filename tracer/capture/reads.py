@@ -41,7 +41,7 @@ from fusetrace.tracer.process import ABSENT, hide_overrides, scoped
 from fusetrace.tracer.sources import user_frame, user_source
 from fusetrace.tracer.trace import active, restore_active_on_exit, suspended
 from fusetrace.tracer.trees.statics import ATOMS, KEYED
-from fusetrace.tracer.trees.unopened import Access, Unopened
+from fusetrace.tracer.trees.unopened import Access, unopened
 
 T = TypeVar("T")
 
@@ -285,7 +285,7 @@ class Reads(Captures):
 
         self.unopened.append(place.path)
         node.replace_by(
-            Unopened(Access(place.obj, follow, lambda: self.wanted_whole.append(place.path), self._is_own_read))
+            unopened(Access(place.obj, follow, lambda: self.wanted_whole.append(place.path), self._is_own_read))
         )
         self.reached[id(node.stand_in)] = node
         if type(place.obj) is not tuple:

@@ -3,6 +3,7 @@
 | The function | Is replaced by |
 |---|---|
 | the user's own, also as a method, a `partial` or under `numba.njit` | its converted version |
+| one that calls a function that it is given, such as `map` | one that converts that first |
 | a built-in that must return a real number, such as `float` | ours, from `tracer/python/` |
 | one of SciPy's that we have a version of | that, from `tracer/scipy/` |
 | a library's, whose result may be different in a later call | one that guards it, or notes the snapshot |
@@ -12,6 +13,7 @@ Runs and `OneOf`s are the *proxies* that a merge may leave in the user's objects
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
@@ -21,6 +23,7 @@ import numpy as np
 from fusetrace.ir.types import is_scalar_type
 from fusetrace.tracer.array import Tracer, as_number
 from fusetrace.tracer.capture.call_trace import adopted, captured, current_captures
+from fusetrace.tracer.capture.callables import is_dispatcher
 from fusetrace.tracer.capture.namespaces import ModuleStandIn
 from fusetrace.tracer.capture.walk import is_users_function
 from fusetrace.tracer.control_flow import sequences
@@ -41,12 +44,18 @@ from fusetrace.tracer.sources import package_of, user_frame
 from fusetrace.tracer.trace import active
 from fusetrace.tracer.trees.containers import is_users
 from fusetrace.tracer.trees.structure import flatten
-from fusetrace.tracer.trees.unopened import Unopened
+from fusetrace.tracer.trees.unopened import is_unopened
 
 F = TypeVar("F", bound=Callable[..., object])
 
 # These do the same with a list that has a run, or need not look at its items.
 _INDIFFERENT = ("append", "extend", "copy", "clear", "list", "print", "str", "repr", "isinstance", "id", "callable")
+# The functions that only call a function that they are given, by their ids, with the position of that argument.
+_CALLING_BACK = {
+    **dict.fromkeys(map(id, (map, filter, functools.reduce, itertools.starmap, np.fromfunction)), 0),
+    **dict.fromkeys(map(id, (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)), 0),
+    id(itertools.accumulate): 1,
+}
 _BACKWARDS = slice(None, None, -1)
 
 
@@ -61,7 +70,6 @@ class Converter:
             len: _len,
             type: _type,
             sum: self._sum,
-            **{f: functools.partial(self._with_callback, f) for f in (map, filter, functools.reduce)},
             **{f: functools.partial(self._with_key, f) for f in (min, max, sorted)},
         }
 
@@ -71,6 +79,11 @@ class Converter:
 
     def _replacement(self, function: Any, has_proxies: bool) -> Any:
         kind = type(function)
+        if id(creation.original_of(function)) in _CALLING_BACK:
+            chosen: Callable[..., object] = functools.partial(self._with_callback, function)
+            return functools.partial(self._without_proxies, function, chosen) if has_proxies else chosen
+        if is_dispatcher(function):
+            return functools.partial(self._dispatch, function)
         if kind is FunctionType:
             chosen = self.converted(function) if is_users_function(function) else routed(function)
         elif kind is BuiltinFunctionType or kind is type:
@@ -123,7 +136,13 @@ class Converter:
         return (self.callee(captured(dispatcher.py_func)) if is_traced else dispatcher)(*args, **kwargs)
 
     def _with_callback(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        return function(*map(self.callee, args[:1]), *args[1:], **kwargs)
+        position = _CALLING_BACK[id(creation.original_of(function))]
+        return function(*[self.callee(x) if n == position else x for n, x in enumerate(args)], **kwargs)
+
+    def _dispatch(self, dispatcher: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """A call of a function under `functools.singledispatch`."""
+        chosen = self.callee(vars(dispatcher)["dispatch"](args[0].__class__)) if args else dispatcher
+        return chosen(*args, **kwargs)
 
     def _with_key(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         return REPLACEMENTS.get(function, function)(*args, **self.with_converted_key(kwargs))
@@ -178,7 +197,7 @@ def _type(*args: Any, **kwargs: Any) -> object:
     if len(args) == 3 and (frame := user_frame()):  # a class takes the name of its module from the caller
         return type(args[0], args[1], {"__module__": frame.f_globals.get("__name__"), **args[2]}, **kwargs)
     x = args[0] if len(args) == 1 else None
-    is_stand_in = type(x) in (Unopened, ModuleStandIn) or (isinstance(x, Tracer) and x.form == "python")
+    is_stand_in = is_unopened(x) or type(x) is ModuleStandIn or (isinstance(x, Tracer) and x.form == "python")
     return x.__class__ if is_stand_in else type(*args, **kwargs)
 
 

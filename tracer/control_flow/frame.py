@@ -14,13 +14,16 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from fusetrace.ir.errors import TracingError
 from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.capture.call_trace import current_captures
+from fusetrace.tracer.capture.callables import CELLS
 from fusetrace.tracer.control_flow import comparisons, sequences
 from fusetrace.tracer.control_flow.branches import Truth, branch, decide, negate, select, truth
 from fusetrace.tracer.control_flow.calls import Converter
@@ -37,7 +40,7 @@ from fusetrace.tracer.control_flow.syntax.units import Unit, cells_of, function_
 from fusetrace.tracer.python import raising
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active
-from fusetrace.tracer.trees.unopened import Unopened, need
+from fusetrace.tracer.trees.unopened import is_unopened, need
 
 F = TypeVar("F", bound=Callable[..., object])
 S = TypeVar("S")
@@ -118,7 +121,7 @@ class Operators:
         """The subject of a `match` that Python runs. Its patterns would look at a proxy or a traced bool itself."""
         if type(subject) is OneOf:
             OneOf.refuse(subject, "`match`")
-        if type(subject) is Unopened:
+        if is_unopened(subject):
             need(subject)
         if isinstance(subject, Tracer) and (subject.form, subject.dtype.kind) == ("python", "b"):
             return bool(subject)
@@ -126,15 +129,6 @@ class Operators:
             items = list(map(self.single, sequences.expanded(subject)))
             return subject if all(map(operator.is_, items, subject)) else type(subject)(items)  # type: ignore[call-overload, call-arg]
         return subject
-
-    def entering(self, manager: object) -> object:
-        """What a `with` enters for `manager`. One that suppresses exceptions is a `try`."""
-        return self._suppressing(manager) if type(manager) is contextlib.suppress else manager
-
-    @contextlib.contextmanager
-    def _suppressing(self, manager: contextlib.suppress) -> Iterator[None]:
-        with manager, self.trying(lambda: vars(manager)["_exceptions"]):
-            yield
 
     def exception(self, make: Callable[[], object]) -> object:
         """What a `raise` raises. If that is left to the program, so is the text of its traced values."""
@@ -156,6 +150,10 @@ class Operators:
             yield
             if trace and trace.could_retrace:
                 refuse_handled_checks(trace.ops[first:])
+        except TypeError:
+            if trace:  # C code may have balked at an `Unopened`, and a handler would hide that
+                current_captures().wanted_whole.extend(current_captures().unopened)
+            raise
         finally:
             self.context.handlers.remove(caught)
 
@@ -192,6 +190,31 @@ class Frame(Operators):
             return test
         site = self._site(number, Site)
         return self._branch(site, test, functools.partial(self._run, site, 0), functools.partial(self._run, site, 1))
+
+    def entering(self, manager: AbstractContextManager[object], assigned: tuple[str, ...]) -> object:
+        """What a `with` enters for `manager`. Its body has `assigned` these variables, which are read after it."""
+        if type(manager) is contextlib.suppress:
+            manager = self._as_try(manager)
+        return self._watching_for_suppression(manager, assigned) if assigned else manager
+
+    @contextlib.contextmanager
+    def _as_try(self, manager: contextlib.suppress) -> Iterator[None]:
+        with manager, self.trying(lambda: vars(manager)["_exceptions"]):
+            yield
+
+    @contextlib.contextmanager
+    def _watching_for_suppression(
+        self, manager: AbstractContextManager[object], assigned: tuple[str, ...]
+    ) -> Iterator[object]:
+        """Liveness takes it that the body runs to its end, and so may have let earlier values of `assigned` go."""
+        with manager as value:
+            yield value
+            return
+        for name in assigned:
+            if name in self.cells and any(x is DEAD for x in CELLS.entries(self.cells[name]).values()):
+                message = f"this `with` has suppressed an exception before `{name}` was assigned, whose earlier value"
+                advice = "Use `try` and `except`, or `contextlib.suppress`."
+                raise TracingError(f"{message} came from a compiled branch or loop. {advice}", user_source())
 
     def proceeds(self, number: int) -> bool:
         """Whether Python is to run the rest of a block."""
@@ -356,8 +379,12 @@ _converter = Converter(Frame)
 
 
 def converted(function: F) -> F:
-    """What to call in a trace for `function`, which may be any callable."""
-    callee: F = _converter.callee(function)
+    """What to call for `function`, which may be any callable. Outside a trace, that is itself.
+
+    Only converted code converts what it calls. So wherever our own code calls the user's, as a layer calls its
+    activation, it must call `converted(function)`, or an `if` on data is refused there.
+    """
+    callee: F = _converter.callee(function) if active() else function
     return callee
 
 
@@ -365,6 +392,6 @@ def converted_later(function: FunctionType) -> Callable[..., object]:
     """For a method that Python calls by itself, such as `__add__`: one that converts `function` if it is called."""
 
     def method(*args: object, **kwargs: object) -> object:
-        return (converted(function) if active() else function)(*args, **kwargs)
+        return converted(function)(*args, **kwargs)
 
     return functools.update_wrapper(method, function)

@@ -297,7 +297,7 @@ class Rolling:
         if is_counted and self.index and (op := body.made_by(end, movement.count)):
             size = substitute(SizeParams.of(op).size, {self.index: self._length - 1})
             if not self.horizon.inner_symbols(size):
-                return Constant(size, INT64) if isinstance(size, int) else current().emit(movement.count, size=size)
+                return movement.size_operand(current(), size)
         return None
 
     def _judge(self, merger: Merger, body: Body, graph: Graph, is_counted: bool) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import FrameType, ModuleType, SimpleNamespace
+from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ _MAKERS = "array asarray asanyarray ascontiguousarray zeros ones empty full eye 
 MAKERS = {id(getattr(np, name)) for name in _MAKERS.split()} | INDEXERS.keys()
 _UNSET = {id(np.empty), id(np.ndarray), id(np.empty_like)}  # these leave the elements as they find them
 FUNCTION_TYPES: set[type] = {type(np.sum)}  # of those with rules that can be hashed; SciPy's are added
+_ORIGINAL = "stands_in_for"
 _attribute_of = ModuleType.__getattribute__
 
 
@@ -70,7 +71,13 @@ def _with_rule(function: Callable[..., object], rule: Rule | None, only_traced: 
         return call(_zeroed(function, args, kwargs) if id(function) in _UNSET else function, rule, args, kwargs)
 
     traced.__name__ = traced.__qualname__ = function.__name__
+    vars(traced)[_ORIGINAL] = function
     return traced
+
+
+def original_of(function: object) -> object:
+    """The function that `function` is the `stand_in` of, or else itself."""
+    return vars(function).get(_ORIGINAL, function) if type(function) is FunctionType else function
 
 
 def _zeroed(

@@ -19,10 +19,12 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from fusetrace.ir.errors import COUNTERPARTS, Error, InvalidTypeError, TracingError, counterpart
+from fusetrace.ir.sizes import UndecidableError
 from fusetrace.ir.types import Array, is_supported
 from fusetrace.tracer.array import Tracer, in_form, wrap_concrete
 from fusetrace.tracer.numpy.array_likes import array_likes_in, converted, own_override, uses_own_method
 from fusetrace.tracer.refusals.advice import CALLBACK, NUMPY_KEYWORDS
+from fusetrace.tracer.refusals.log import forgive
 from fusetrace.tracer.sources import user_source
 from fusetrace.tracer.trace import active, current, record_maybe_aliases
 from fusetrace.tracer.trees.containers import INSTANCES
@@ -162,6 +164,10 @@ def guarded(name: str, function: Callable[..., T], args: Sequence[object], kwarg
     outer, trace.source, trace.in_numpy = trace.in_numpy, user_source(), True
     try:
         return function(*args, **kwargs)
+    except UndecidableError as error:  # which is raised where the user's line is not known
+        forgive(error)
+        advice = "Give the array a fixed shape, as `np.where` does in place of a mask."
+        raise TracingError(f"{name} cannot be traced here: {error.message}. {advice}", trace.source) from None
     except tuple(COUNTERPARTS) as error:
         if isinstance(error, Error):
             raise

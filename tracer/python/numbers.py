@@ -14,9 +14,9 @@ from fusetrace.tracer.array import Tracer, VaryingSize, as_number
 from fusetrace.tracer.numpy.base import cast, check, each, lift
 from fusetrace.tracer.numpy.members import python_ints
 from fusetrace.tracer.numpy.members.conversions import as_python
-from fusetrace.tracer.numpy.members.exact_floats import two_product
 from fusetrace.tracer.numpy.typed import ArrayLike, tnp
 from fusetrace.tracer.numpy.ufuncs.complex_numbers import from_parts
+from fusetrace.tracer.python.exact_floats import two_product
 from fusetrace.tracer.python.replacing import REPLACEMENTS, integer, number, real, replaces
 
 _POWERS_OF_TEN = np.array([float(10**n) for n in range(309)])

@@ -13,9 +13,9 @@ from fusetrace.tracer.array import Tracer
 from fusetrace.tracer.numpy.base import cast, check, each, lift
 from fusetrace.tracer.numpy.dispatch import LOOPS
 from fusetrace.tracer.numpy.members.conversions import as_python
-from fusetrace.tracer.numpy.members.exact_floats import exact_sum, two_product, two_sum
 from fusetrace.tracer.numpy.typed import ArrayLike, tnp
 from fusetrace.tracer.numpy.ufuncs import special
+from fusetrace.tracer.python.exact_floats import exact_sum, two_product, two_sum
 from fusetrace.tracer.python.replacing import integer, real, replaces
 
 Formula = Callable[..., Tracer]

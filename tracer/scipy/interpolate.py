@@ -77,7 +77,11 @@ def _de_boor(knots: Tracer, coefficients: Tracer, degree: int, x: Tracer, nu: in
             )
             change = (points[j] - points[j - 1]) * share
             points[j] = change if done < nu else points[j - 1] + change
-    return points[degree] if nu <= degree else tnp.zeros_like(points[degree])
+    if nu > degree:
+        return tnp.zeros_like(points[degree])
+    # An end with too many equal knots has a piece of no length, on which SciPy takes every basis function for 0.
+    is_empty = _widened(knots[piece + degree] == knots[piece + degree + 1], points[degree])
+    return tnp.where(is_empty, 0, points[degree]) if degree else points[degree]
 
 
 @implements_scipy("interpolate.BSpline.__call__")

@@ -20,6 +20,7 @@ from fusetrace.ir.sizes import Size
 from fusetrace.ir.types import ArrayType, is_inexact
 from fusetrace.tracer.array import Tracer, VaryingSize
 from fusetrace.tracer.capture.reach import Record, as_they_were, reach
+from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.region_trace import Body
 from fusetrace.tracer.sizes import resolve, resolve_graph, same_shape
 from fusetrace.tracer.sources import user_source
@@ -145,7 +146,7 @@ class _RuleTracer:
 
     def jvp(self) -> Graph:
         def run(body: Body, what: str) -> Operands:
-            result = self.rules["jvp"](
+            result = converted(self.rules["jvp"])(
                 self.given(body, self.inputs), self.given(body, self.inputs, False), **self.kwargs
             )
             return _checked(self.outputs, result, what)
@@ -157,7 +158,7 @@ class _RuleTracer:
             primals, outputs = self.given(body, self.inputs), self.given(body, self.outputs)
             return _checked(
                 self.inputs,
-                self.rules["vjp"](primals, self.given(body, self.outputs, False), outputs, **self.kwargs),
+                converted(self.rules["vjp"])(primals, self.given(body, self.outputs, False), outputs, **self.kwargs),
                 what,
             )
 
@@ -180,7 +181,7 @@ class _RuleTracer:
                 body, self.inputs, types=[how.type(x.type, flag) for x, flag in zip(self.inputs.values, batched)]
             )
             axes = self.inputs.filled([0 if flag else None for flag in batched[: len(self.inputs.values)]], False)
-            result = self.rules["vmap"](inputs, axes, **self.kwargs)
+            result = converted(self.rules["vmap"])(inputs, axes, **self.kwargs)
             if not (isinstance(result, tuple | list) and len(result) == 2):
                 raise InvalidValueError(f"{what} must return a pair (outputs, out_axes)", user_source())
             kept, structure = list(map(bool, self.outputs.forms)), self.outputs.structure

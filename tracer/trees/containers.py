@@ -14,7 +14,7 @@ from fusetrace.ir.errors import InvalidTypeError
 from fusetrace.tracer.sources import is_library, is_standard, package_of
 from fusetrace.tracer.trace import active
 from fusetrace.tracer.trees.statics import ATOMS
-from fusetrace.tracer.trees.unopened import Unopened, need
+from fusetrace.tracer.trees.unopened import is_unopened, need
 
 Entries: TypeAlias = dict[Any, Any]  # what the keys and values are depends on the kind
 
@@ -201,7 +201,7 @@ def kind_of(obj: object) -> Kind | None:
     cls = type(obj)
     if cls in _LEAF_TYPES or cls in KINDS:
         return KINDS.get(cls)
-    if type(obj) is Unopened:
+    if is_unopened(obj):
         return kind_of(need(obj))
     for base in (tuple, list, dict):
         if issubclass(cls, base) and not hasattr(cls, "n_fields"):  # as `sys.version_info` has

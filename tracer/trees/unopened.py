@@ -12,8 +12,8 @@ The stand-in is no subclass of the container, since C code would read that witho
 
 import functools
 import operator
-from collections.abc import Callable, Collection
-from typing import NamedTuple, cast
+from collections.abc import Callable, Collection, Hashable, Reversible
+from typing import NamedTuple, TypeGuard, cast
 
 from fusetrace.tracer.trees.statics import ATOMS
 
@@ -68,6 +68,24 @@ class Unopened:
 
     def __bool__(self) -> bool:
         return bool(_read(self, bool, None, ".__bool__()"))
+
+
+def unopened(access: Access) -> Unopened:
+    """The stand-in for a container."""
+    return _class_for(type(access.container))(access)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _class_for(real_type: type) -> type[Unopened]:
+    """`isinstance(c, Hashable)` also asks the stand-in's own class, where None says that a method is missing."""
+    protocols = {"__hash__": Hashable, "__reversed__": Reversible}
+    lacking = [name for name, protocol in protocols.items() if not issubclass(real_type, protocol)]
+    return type("Unopened", (Unopened,), {"__slots__": (), **dict.fromkeys(lacking)})
+
+
+def is_unopened(obj: object) -> TypeGuard[Unopened]:
+    """Whether `obj` is such a stand-in. `isinstance` would also ask for its `__class__`."""
+    return issubclass(type(obj), Unopened)
 
 
 def can_stand_for(container: object) -> bool:

@@ -12,6 +12,7 @@ from fusetrace._parameters.paths import is_module
 from fusetrace.ir.errors import InvalidIndexError, InvalidTypeError, MissingKeyError
 from fusetrace.nn import _checks as checks
 from fusetrace.nn._module import Module
+from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.sources import user_source
 
 Block = Callable[..., Any]
@@ -100,7 +101,7 @@ class Sequential(_Blocks):
     def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
         """Further arguments, such as a mask, go to every block."""
         for block in self:
-            input = block(input, *args, **kwargs)
+            input = converted(block)(input, *args, **kwargs)
         return input
 
 
@@ -135,7 +136,7 @@ class Parallel(_Blocks):
         super().__init__(*branches)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (results := [branch(*args, **kwargs) for branch in self]):
+        if not (results := [converted(branch)(*args, **kwargs) for branch in self]):
             raise checks.refuse(self, "has no branches to call")
         if self.join == "sum":
             return _sum(self, results)
@@ -153,8 +154,8 @@ class Residual(Module):
         self.body, self.shortcut = _block(self, body), None if shortcut is None else _block(self, shortcut)
 
     def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
-        skipped = input if self.shortcut is None else self.shortcut(input)
-        return _sum(self, [skipped, self.body(input, *args, **kwargs)])
+        skipped = input if self.shortcut is None else converted(self.shortcut)(input)
+        return _sum(self, [skipped, converted(self.body)(input, *args, **kwargs)])
 
 
 class Lambda(Module):
@@ -168,4 +169,4 @@ class Lambda(Module):
         self.function = _block(self, function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return converted(self.function)(*args, **kwargs)

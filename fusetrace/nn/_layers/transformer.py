@@ -13,6 +13,7 @@ from fusetrace.nn._layers.attention import MultiheadAttention
 from fusetrace.nn._layers.basic import Dropout, Linear
 from fusetrace.nn._layers.normalization import LayerNorm
 from fusetrace.nn._module import Module
+from fusetrace.tracer.control_flow.frame import converted
 
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {"relu": relu, "gelu": gelu}
 
@@ -55,7 +56,7 @@ class _Layer(Module):
         self.activation, self.norm_first = activation, norm_first
 
     def _feed_forward(self, x: np.ndarray) -> np.ndarray:
-        y: np.ndarray = self.linear2(self.dropout(self.activation(self.linear1(x))))
+        y: np.ndarray = self.linear2(self.dropout(converted(self.activation)(self.linear1(x))))
         return y
 
     def _through(self, name: str, given: ArrayLike, *parts: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

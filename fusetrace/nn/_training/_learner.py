@@ -19,6 +19,7 @@ from fusetrace.nn._module import Module
 from fusetrace.nn._training._arguments import require, require_type
 from fusetrace.nn._training._data import Batch
 from fusetrace.nn._training._ranks import join
+from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.sources import recording_calls
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ class Learner:
 
         def judge(*args: Any, **kwargs: Any) -> Any:
             measured = _measured(objective.model, metrics, args, kwargs)
-            return _scores(objective.loss(objective.model, *args, **kwargs), measured)
+            return _scores(converted(objective.loss)(objective.model, *args, **kwargs), measured)
 
         def update(gradients: Any) -> None:
             descend(objective, gradients)
@@ -173,7 +174,7 @@ class Learner:
             if has_gradient:
                 value, gradients = gradients_of(objective, args, kwargs)
                 return _scores(value, {})["loss"], gradients
-            return _scores(objective.loss(objective.model, *args, **kwargs), {})["loss"]
+            return _scores(converted(objective.loss)(objective.model, *args, **kwargs), {})["loss"]
 
         if size:
             # It is only a hint, and must not hide the error that it belongs to.
@@ -244,7 +245,7 @@ def _measured(model: Module, metrics: Metrics, args: Any, kwargs: Any) -> dict[s
     if not metrics:
         return {}
     with model.eval_mode():
-        return {name: metric(model, *args, **kwargs) for name, metric in metrics.items()}
+        return {name: converted(metric)(model, *args, **kwargs) for name, metric in metrics.items()}
 
 
 def _scores(value: Any, measured: dict[str, Any]) -> dict[str, Any]:

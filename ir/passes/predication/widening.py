@@ -83,7 +83,7 @@ class _Widener(Builder):
     def size_value(self, size: Size) -> Operand:
         """A size, computed from the counts of the selections in it."""
         if self.selections.keys().isdisjoint(symbols_of(size)):
-            return Constant(size, INT64) if isinstance(size, int) else self.emit(movement.count, size=size)
+            return movement.size_operand(self, size)
         total = Term(self, Constant(0, INT64))
         for factors, coefficient in terms_of(size).items():
             term: Operand = Constant(coefficient, INT64)

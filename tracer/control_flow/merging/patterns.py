@@ -38,9 +38,7 @@ class Taken:
     def put_size(self, leaf: int, size: Size) -> None:
         """Give a leaf that is a length."""
         self.sizes[leaf] = size = resolve(size)
-        self.leaves[leaf] = (
-            Constant(size, INT64) if isinstance(size, int) else current().emit(movement.count, size=size)
-        )
+        self.leaves[leaf] = movement.size_operand(current(), size)
 
 
 @dataclass

@@ -25,7 +25,7 @@ from fusetrace.tracer.sources import package_of, user_source
 from fusetrace.tracer.trace import MergeError, current
 from fusetrace.tracer.trees.containers import DICTS, INSTANCES, LISTS, Entries, Kind
 from fusetrace.tracer.trees.statics import static_key
-from fusetrace.tracer.trees.unopened import Unopened
+from fusetrace.tracer.trees.unopened import is_unopened
 
 
 class _Mark:
@@ -240,7 +240,7 @@ class State(Reach):
             self._namespaces.setdefault(id(vars(node)), (vars(node), None))
 
     def meet_opaque(self, obj: object) -> None:
-        if type(obj) is Unopened:  # a change to what it holds is refused when the trace ends
+        if is_unopened(obj):  # a change to what it holds is refused when the trace ends
             return
         package = package_of(type(obj).__module__)
         if isinstance(obj, np.ndarray):

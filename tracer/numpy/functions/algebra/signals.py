@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from fusetrace.ir.ops.windows import windows
-from fusetrace.ir.sizes import Size
+from fusetrace.ir.sizes import Size, bounds_of
 from fusetrace.ir.types import FLOAT64
-from fusetrace.tracer.array import Tracer
+from fusetrace.tracer.array import Tracer, as_number
 from fusetrace.tracer.numpy.base import (
     along,
     apply,
     axes_argument,
     axis_argument,
     cast,
+    check,
     copied,
     iota,
     lift,
@@ -29,11 +31,12 @@ from fusetrace.tracer.numpy.base import (
 from fusetrace.tracer.numpy.dispatch import UnsupportedError, implements
 from fusetrace.tracer.numpy.functions.algebra.convolutions import correlate_groups
 from fusetrace.tracer.numpy.functions.algebra.linalg import factorize
+from fusetrace.tracer.numpy.functions.arrays.fitting import fitted
 from fusetrace.tracer.numpy.functions.arrays.joining import concatenate
 from fusetrace.tracer.numpy.functions.arrays.making import filled
 from fusetrace.tracer.numpy.typed import ArrayLike, Axes, Numeric, tnp
 from fusetrace.tracer.numpy.ufuncs.complex_numbers import conjugated
-from fusetrace.tracer.sizes import at_least, same_shape
+from fusetrace.tracer.sizes import at_least, is_local, same_shape
 
 
 @implements(np.gradient)
@@ -180,12 +183,16 @@ def fit_columns(
     rows = [y.shape[:1], *([] if w is None else [lift(w).shape])]
     if basis.ndim != 2 or y.ndim not in (1, 2) or not all(same_shape(shape, basis.shape[:1]) for shape in rows):
         raise TypeError("expected vectors x and w, and y with one or two axes, all of one length")
-    cutoff = basis.shape[0] * lift(np.finfo(basis.dtype).eps) if rcond is None else rcond
+    cutoff = as_number(basis.shape[0]) * lift(np.finfo(basis.dtype).eps) if rcond is None else rcond
     sides = y[:, None] if y.ndim == 1 else y
     basis, sides = (z if w is None else z * lift(w)[:, None] for z in (basis, sides))
     dtype, lengths = result_type(basis, sides), tnp.sqrt((basis * basis.conj()).real.sum(0))
     lengths, wide = tnp.where(lengths == 0, 1, lengths), np.result_type(dtype, FLOAT64)
-    (weights,) = factorize("lstsq", cast(basis / lengths, wide), cast(sides, wide), cast(cutoff, FLOAT64))
+    system = [cast(basis / lengths, wide), cast(sides, wide)]
+    if is_local(count := basis.shape[0]) and math.isfinite(most := bounds_of(count)[1]):
+        check(lift(as_number(count)) > 0, TypeError, "expected non-empty vector for x")
+        system = [fitted(z, 0, int(most)) for z in system]  # the solver needs a fixed shape, and zeros change no fit
+    (weights,) = factorize("lstsq", *system, cast(cutoff, FLOAT64))
     weights = cast(weights / lengths[:, None], dtype)
     return copied(weights[:, 0]) if y.ndim == 1 else weights, basis, sides
 
@@ -206,7 +213,7 @@ def _polyfit(
         raise ValueError("expected deg >= 0")
     wide = cast(x, np.result_type(x.dtype, FLOAT64))
     powers = itertools.accumulate([wide] * (order - 1), operator.mul, initial=tnp.zeros_like(wide) + 1)
-    cutoff = x.size * lift(np.finfo(x.dtype).eps) if rcond is None else rcond
+    cutoff = as_number(x.size) * lift(np.finfo(x.dtype).eps) if rcond is None else rcond
     weights, basis, sides = fit_columns(tnp.stack([*powers][::-1], -1), y, w, cutoff)
     if not cov:
         return weights

@@ -9,9 +9,10 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Iterator
 from typing import TextIO
+
+from fusetrace.ir.phases import Phase, watched_phase
 
 _DELAY, _INTERVAL = 2.0, 0.5  # seconds
 _LONGEST_NAME = 24  # so that the line fits 80 columns, as it must for a carriage return to find its start
@@ -20,14 +21,16 @@ _LONGEST_NAME = 24  # so that the line fits 80 columns, as it must for a carriag
 class _Line:
     def __init__(self, name: str, stream: TextIO) -> None:
         self.name, self.stream = "".join(filter(str.isprintable, name))[:_LONGEST_NAME], stream
-        self.phase: Callable[[], str] = lambda: "tracing"
+        self.phase = Phase()
         self.ended, self.width = threading.Event(), 0
 
     def run(self) -> None:
         start, pause = time.monotonic(), _DELAY
         with contextlib.suppress(OSError, ValueError):  # the terminal may have gone
             while not self.ended.wait(pause):
-                self.write(f"fusetrace: compiling {self.name}, {time.monotonic() - start:.0f} s: {self.phase()}")
+                self.write(
+                    f"fusetrace: compiling {self.name}, {time.monotonic() - start:.0f} s: {self.phase.describe()}"
+                )
                 pause = _INTERVAL
             if self.width:
                 self.write("", end="\r")
@@ -37,32 +40,24 @@ class _Line:
         self.width = max(self.width, len(text))
 
 
-_line: ContextVar[_Line | None] = ContextVar("line", default=None)
-
-
 @contextlib.contextmanager
 def showing_progress(name: str) -> Iterator[None]:
     """Around the compiling of the function `name`."""
-    if _line.get() or not _is_watched(sys.stderr):
+    if watched_phase.get() or not _is_watched(sys.stderr):
         yield
         return
     line = _Line(name, sys.stderr)
-    writer, token = threading.Thread(target=line.run, name="fusetrace progress", daemon=True), _line.set(line)
+    writer = threading.Thread(target=line.run, name="fusetrace progress", daemon=True)
+    token = watched_phase.set(line.phase)
     try:
         with contextlib.suppress(RuntimeError):  # no thread can be started, as when Python is shutting down
             writer.start()
         yield
     finally:
         line.ended.set()
-        _line.reset(token)
+        watched_phase.reset(token)
         if writer.is_alive():
             writer.join()
-
-
-def enter_phase(phase: str | Callable[[], str]) -> None:
-    """Say what this thread's compilation is doing now, or give a function that says so."""
-    if line := _line.get():
-        line.phase = phase if callable(phase) else lambda: phase
 
 
 def _is_watched(stream: TextIO | None) -> bool:
