@@ -80,6 +80,15 @@ def is_knowable(trace: Trace, x: Operand) -> bool:
     return x not in knowledge.unknowable
 
 
+def would_be_knowable(trace: Trace, x: Operand) -> bool:
+    """Whether `x` would have a value if the numbers and arrays that keep changing were constants."""
+    ops, params = _ancestors(trace, x)
+    return not any(mentioned_in(op.params) for op in ops) and all(
+        would_be_knowable(trace.parent, origin.outside) if origin.outside and trace.parent else origin.reveal
+        for origin in map(trace.knowledge.origins.__getitem__, params)
+    )
+
+
 def reveal_changing(trace: Trace, x: Operand) -> None:
     """Reveal the changing numbers that `x` comes from. The call is then traced again, with them as constants."""
     for param in _ancestors(trace, x)[1]:

@@ -50,7 +50,8 @@ def _takes_options(make: Callable[_P, _Init]) -> Callable[_P, _Init]:
         if args and isinstance(args[0], tuple):
             name = f"nn.init.{make.__name__}"
             raise InvalidTypeError(f"{name} takes options, not a shape. Call it first: init={name}()", user_source())
-        return make(*args, **kwargs)
+        fill = make(*args, **kwargs)
+        return lambda shape, dtype: fill(shape, as_dtype(dtype))
 
     return checked
 
@@ -64,7 +65,7 @@ _compiled_fill = jit(_fill, shapeless=True)
 
 def _drawn(is_normal: bool, first: float, second: float, shape: _Shape, dtype: Any) -> Any:
     """Compiled code draws the same bits, without NumPy's many passes over a large array."""
-    if (dtype := as_dtype(dtype)).kind in "biu":
+    if (dtype := np.dtype(dtype)).kind in "biu":
         raise InvalidTypeError(f"random weights need a float dtype, not {dtype}", user_source())
     out = np.zeros(shape, dtype)
     (_compiled_fill if out.size >= _WORTH_COMPILING else _fill)(out.reshape(-1), is_normal, float(first), float(second))

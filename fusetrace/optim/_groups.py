@@ -10,6 +10,7 @@ from fusetrace.ir.errors import InvalidTypeError, InvalidValueError
 from fusetrace.optim._optimizer import Optimizer
 from fusetrace.optim._pairs import pairs_of
 from fusetrace.optim._store import Arrays
+from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.sources import user_source
 
 Group = tuple[Matcher | None, Optimizer]
@@ -59,7 +60,7 @@ class MultiOptimizer(Optimizer):
     def update(self, model: Any, grads: Any) -> None:
         """Take one step of each group's optimizer, on its own parameters."""
         for optimizer, *share in self._shares(model, grads):
-            optimizer.update(*share)
+            converted(optimizer.update)(*share)
         self._store.counters()["step"][...] += 1
 
     def _written(self, model: Any, grads: Any) -> list[Any]:

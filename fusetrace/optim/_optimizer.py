@@ -15,6 +15,7 @@ from fusetrace.optim._checks import number
 from fusetrace.optim._pairs import Pair, pairs_of
 from fusetrace.optim._schedules import Schedule
 from fusetrace.optim._store import Arrays, Store
+from fusetrace.tracer.control_flow.context import allowing_promotion
 from fusetrace.tracer.control_flow.frame import converted
 from fusetrace.tracer.function import parameter_names
 from fusetrace.tracer.refusals.advice import missing_attribute
@@ -76,7 +77,8 @@ class Optimizer:
     def lr(self) -> Any:
         """The rate of the next update. Assign a number, or a schedule: any function of `step`."""
         schedule = live(self)._schedule
-        rate = np.asarray(self._store.counters()["lr"] if schedule is None else converted(schedule)(self.step))
+        with allowing_promotion():
+            rate = np.asarray(self._store.counters()["lr"] if schedule is None else converted(schedule)(self.step))
         if rate.shape or dtype_kind(rate.dtype) not in "fiu":
             message = f"a schedule must return one number, not {rate.dtype}{list(rate.shape)}"
             raise InvalidTypeError(message, user_source())

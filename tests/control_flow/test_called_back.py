@@ -1,5 +1,6 @@
 """The user's functions keep their `if` and `while` when it is fusetrace, or a rule for NumPy, that calls them."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -36,6 +37,21 @@ def dispatched(x):
     return fold(x)
 
 
+@np.errstate(all="ignore")
+def quiet(x):
+    return fold(x)
+
+
+@contextlib.contextmanager
+def folding(x):
+    yield fold(x)
+
+
+def managed(x):
+    with folding(x) as y:
+        return y + 1
+
+
 def agrees_for_either_sign(function):
     compiled = ft.jit(function)
     for x in (X, -X):
@@ -64,6 +80,9 @@ CALLS = {
     "piecewise": lambda x: np.piecewise(x, [abs(x) > 1], [fold]),
     "fromfunction": lambda x: np.fromfunction(lambda i: fold(x[0] * i), (4,)),
     "accumulate": lambda x: list(itertools.accumulate([x, -x, x], larger)),
+    "by keyword": lambda x: list(itertools.accumulate([x, -x, x], func=larger)),
+    "errstate": lambda x: quiet(x),
+    "contextmanager": managed,
     "starmap": lambda x: list(itertools.starmap(larger, [(x, -x)])),
     "singledispatch": lambda x: dispatched(x),
     "partialmethod": lambda x: Folding().bound(x),
@@ -161,3 +180,16 @@ def test_an_optimizer(make):
         plain(want, np.full(2, n / 2))
     assert_same(got, want, 1e-12)
     assert compiled.cache_info().traces <= 3  # the first two take the step's count as a constant
+
+
+def test_an_update_of_the_users_own():
+    class Timid(optim.SGD):
+        def update(self, model, grads):
+            if abs(grads["bias"][0]) < 1.5:
+                super().update(model, grads)
+
+    model = nn.Linear(4, 1, dtype=np.float64)
+    step, start = model.train_step(Timid(0.5), lambda model, k: k * model(X[0]).sum()), model.bias[0]
+    for k in (2.0, 1.0, 3.0):
+        step(np.float64(k))
+    assert model.bias[0] == pytest.approx(start - 0.5)

@@ -1,5 +1,6 @@
 """A Python number that keeps changing stops causing traces, and never changes a result."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -109,3 +110,41 @@ def test_a_changing_array_stays_a_constant_if_its_value_is_needed():
         compiled = ft.jit(f)
         for sizes[0] in (1, 2, 3, 4, 2, 6, 1):
             np.testing.assert_array_equal(compiled(np.arange(12.0)), f(np.arange(12.0)), strict=True)
+
+
+class Quiet:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, traceback):
+        return kind is ValueError
+
+
+def promoting(x, sign):
+    return x + (200 if sign > 0 else 0.5)
+
+
+def suppressing(x, sign):
+    with Quiet():
+        if sign > 0:
+            raise ValueError
+        x = x + 1
+    return x
+
+
+def stacking(x, sign):
+    y = x + 1
+    with contextlib.ExitStack() as stack:
+        if sign > 0:
+            stack.callback(y.fill, 0)
+    return y
+
+
+@pytest.mark.parametrize("f", [promoting, suppressing, stacking])
+def test_a_result_does_not_depend_on_the_calls_before_it(f):
+    x, level = np.array([100], np.uint8), np.zeros(1)
+    by_number, by_array = ft.jit(f), ft.jit(lambda x: f(x, level[0]))
+    for sign in (1, -1, 2, -2, 3, -3):
+        level[0] = sign
+        assert_same(by_number(x, sign), f(x, sign))
+        assert_same(by_array(x), f(x, sign))

@@ -271,7 +271,7 @@ def test_a_manager_of_the_users_that_suppresses():
         return y
 
     assert ft.jit(f)(np.arange(3.0), {"key": 2.0}) == 6
-    with pytest.raises(ft.TracingError, match="suppressed an exception before `y` was assigned"):
+    with pytest.raises(ft.TracingError, match="suppressed an exception, so `y` needs"):
         ft.jit(f)(np.arange(3.0), {})
 
 
@@ -282,3 +282,34 @@ def test_a_range_with_a_bar_is_rolled():
         return x
 
     assert ft.lower(f, np.ones(3)).dump("traced").count("divide") == 1
+
+
+def test_a_return_that_a_manager_suppresses():
+    def f(x):
+        y = x
+        if x.sum() > 0:
+            y = y + 1
+        with Quiet():
+            return {}["key"]
+        return y
+
+    with pytest.raises(ft.TracingError, match="suppressed an exception, so `y` needs"):
+        ft.jit(f)(np.arange(3.0))
+
+
+def test_an_exit_stack_in_a_branch_or_a_loop():
+    def in_loop(x):
+        y = x + 1
+        with contextlib.ExitStack() as stack:
+            for _ in range(100):
+                stack.callback(y.__iadd__, 1)
+        return y
+
+    def in_branch(x):
+        with contextlib.ExitStack() as stack:
+            if x.sum() < 0:
+                stack.callback(x.fill, 0)
+
+    assert ft.jit(in_loop)(np.zeros(2)).tolist() == [101, 101]
+    with pytest.raises(ft.TracingError, match="it changes what the ExitStack holds"):
+        ft.jit(in_branch)(np.ones(2))

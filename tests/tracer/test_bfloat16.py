@@ -154,6 +154,7 @@ def stored(tmp_path_factory):
         "(model := nn.PReLU(2)).load_weights('w.npz'); x = model.weight",
         "x = nn.PReLU(2, 1.5).astype('bfloat16').weight + [0, 1]",
         "x = nn.PReLU(2, 1.5, dtype='bfloat16').weight + [0, 1]",
+        "x = nn.init.constant(1.5)((2,), 'bfloat16') + [0, 1]",
         "x = np.array([1.5, 2.5], ft.Spec(2, 'bfloat16').dtype)",
     ],
 )

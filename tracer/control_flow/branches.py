@@ -16,7 +16,7 @@ from fusetrace.ir.errors import Source, TracingError
 from fusetrace.ir.graph import Operand, Operands
 from fusetrace.ir.regions.cond import cond
 from fusetrace.tracer.array import Tracer, VaryingSize, as_number
-from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable
+from fusetrace.tracer.concrete import NoValueError, evaluate, is_knowable, reveal_changing, would_be_knowable
 from fusetrace.tracer.control_flow.context import context
 from fusetrace.tracer.control_flow.merging.merger import Merger
 from fusetrace.tracer.control_flow.merging.one_of import OneOf, for_each
@@ -135,20 +135,34 @@ class _Branch:
 
     def record(self, sides: Sequence[Callable[[], object]]) -> bool | None:
         first = self.trace(self.bodies[0], sides[0])
+        second = None if first is None else self.trace(self.bodies[1], sides[1])
+        if second is None and context().open_managers:  # one of which might suppress what is raised
+            self.prefer_python()
         if first is None:
             self.emit([[], []], None)
             return False
-        second = self.trace(self.bodies[1], sides[1])
         if second is None:  # nothing is read after a raise, but the contents of a list cannot be `DEAD`
             second = dict.fromkeys(first, DEAD) | {slot: slot.before for slot in first if slot.key is ITEMS}
         context().branches += 1
         merger = Merger(self.horizon, [first, second], self.source)
+        if merger.has_promoted and not context().may_promote:
+            self.prefer_python()
         leaves = []
         for path, body in enumerate(self.bodies):
             with body.opened():
                 leaves.append(merger.take(path)[0])
         merger.install(Built(self.emit(leaves, merger)))
         return None
+
+    def prefer_python(self) -> None:
+        """Have the call traced again, if Python could decide the test with the values that keep changing as constants.
+
+        This is for a branch that differs from Python's when it is compiled. A function's result must not depend on
+        how often it has been called.
+        """
+        trace, test = current(), self.test.read()
+        if trace.settings.changing and not trace.in_rolled_loop and would_be_knowable(trace, test):
+            reveal_changing(trace, test)
 
     def trace(self, body: Body, side: Callable[[], object]) -> Changes | None:
         """What one side changes, or None if it raises."""

@@ -2,7 +2,7 @@
 
 | The function | Is replaced by |
 |---|---|
-| the user's own, also as a method, a `partial` or under `numba.njit` | its converted version |
+| the user's own, also as a method, a `partial`, or under `numba.njit` or `np.errstate` | its converted version |
 | one that calls a function that it is given, such as `map` | one that converts that first |
 | a built-in that must return a real number, such as `float` | ours, from `tracer/python/` |
 | one of SciPy's that we have a version of | that, from `tracer/scipy/` |
@@ -50,11 +50,11 @@ F = TypeVar("F", bound=Callable[..., object])
 
 # These do the same with a list that has a run, or need not look at its items.
 _INDIFFERENT = ("append", "extend", "copy", "clear", "list", "print", "str", "repr", "isinstance", "id", "callable")
-# The functions that only call a function that they are given, by their ids, with the position of that argument.
+# The functions that only call a function that they are given, by id, with the position and name of that argument.
 _CALLING_BACK = {
-    **dict.fromkeys(map(id, (map, filter, functools.reduce, itertools.starmap, np.fromfunction)), 0),
-    **dict.fromkeys(map(id, (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)), 0),
-    id(itertools.accumulate): 1,
+    **dict.fromkeys(map(id, (map, filter, functools.reduce, itertools.starmap, np.fromfunction)), (0, "function")),
+    **dict.fromkeys(map(id, (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)), (0, "")),
+    id(itertools.accumulate): (1, "func"),
 }
 _BACKWARDS = slice(None, None, -1)
 
@@ -84,6 +84,8 @@ class Converter:
             return functools.partial(self._without_proxies, function, chosen) if has_proxies else chosen
         if is_dispatcher(function):
             return functools.partial(self._dispatch, function)
+        if _is_transparent_wrapper(function):
+            return self._through_decorator(function)
         if kind is FunctionType:
             chosen = self.converted(function) if is_users_function(function) else routed(function)
         elif kind is BuiltinFunctionType or kind is type:
@@ -136,8 +138,15 @@ class Converter:
         return (self.callee(captured(dispatcher.py_func)) if is_traced else dispatcher)(*args, **kwargs)
 
     def _with_callback(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        position = _CALLING_BACK[id(creation.original_of(function))]
-        return function(*[self.callee(x) if n == position else x for n, x in enumerate(args)], **kwargs)
+        position, keyword = _CALLING_BACK[id(creation.original_of(function))]
+        given = [self.callee(x) if n == position else x for n, x in enumerate(args)]
+        return function(*given, **{name: self.callee(x) if name == keyword else x for name, x in kwargs.items()})
+
+    def _through_decorator(self, wrapper: FunctionType) -> FunctionType:
+        """A decorator's wrapper, around the converted version of what it has decorated."""
+        cells = cells_of(wrapper)
+        converted = {"func": CellType(self.callee(cells["func"].cell_contents))}
+        return function_of(wrapper.__code__, cells | converted, wrapper.__globals__)
 
     def _dispatch(self, dispatcher: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         """A call of a function under `functools.singledispatch`."""
@@ -199,6 +208,16 @@ def _type(*args: Any, **kwargs: Any) -> object:
     x = args[0] if len(args) == 1 else None
     is_stand_in = is_unopened(x) or type(x) is ModuleStandIn or (isinstance(x, Tracer) and x.form == "python")
     return x.__class__ if is_stand_in else type(*args, **kwargs)
+
+
+def _is_transparent_wrapper(function: object) -> bool:
+    """Whether `function` is what `contextmanager`, `np.errstate` or their like put around the function `func`."""
+    return (
+        type(function) is FunctionType
+        and "func" in function.__code__.co_freevars
+        and hasattr(function, "__wrapped__")
+        and package_of(function.__globals__.get("__name__")) in ("contextlib", "numpy")
+    )
 
 
 def _is_numbas(x: object, name: str) -> bool:

@@ -1,6 +1,7 @@
 """What the front end keeps track of while one call is traced."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
 
@@ -13,6 +14,8 @@ class Context:
     """That of the current call comes from `context()`."""
 
     handlers: list[Callable[[], tuple[object, ...]]] = field(default_factory=list)  # what each open `try` catches
+    open_managers: int = 0  # how many `with` statements are running
+    may_promote: bool = False  # see `allowing_promotion`
     open_regions: list[Source | None] = field(default_factory=list)  # the branches and loops that are being traced
     copies: int = 1  # how often the open loops that are being unrolled repeat what is traced now
     has_proxies: bool = False  # whether some object of the user's may be a `OneOf`, or hold a `Run`
@@ -38,3 +41,14 @@ def open_region() -> Source | None:
     trace = active()
     front_end = trace and trace.findings.front_end
     return next(iter(front_end.open_regions), None) if isinstance(front_end, Context) else None
+
+
+@contextlib.contextmanager
+def allowing_promotion() -> Iterator[None]:
+    """Around a function whose result becomes a float64 anyway, so that `0 if n < 9 else 1 / n` may be one too."""
+    state = context() if active() else Context()
+    outer, state.may_promote = state.may_promote, True
+    try:
+        yield
+    finally:
+        state.may_promote = outer

@@ -191,30 +191,28 @@ class Frame(Operators):
         site = self._site(number, Site)
         return self._branch(site, test, functools.partial(self._run, site, 0), functools.partial(self._run, site, 1))
 
-    def entering(self, manager: AbstractContextManager[object], assigned: tuple[str, ...]) -> object:
-        """What a `with` enters for `manager`. Its body has `assigned` these variables, which are read after it."""
-        if type(manager) is contextlib.suppress:
-            manager = self._as_try(manager)
-        return self._watching_for_suppression(manager, assigned) if assigned else manager
+    @contextlib.contextmanager
+    def entering(self, manager: AbstractContextManager[object], live: tuple[str, ...]) -> Iterator[object]:
+        """What a `with` enters for `manager`. The variables `live` are read after it.
+
+        Liveness takes it that no exception is suppressed, and so may have let go of a value that is then needed.
+        """
+        self.context.open_managers += 1
+        try:
+            with self._as_try(manager) if type(manager) is contextlib.suppress else manager as value:
+                yield value
+                return
+        finally:
+            self.context.open_managers -= 1
+        for name in live:
+            if name in self.cells and any(x is DEAD for x in CELLS.entries(self.cells[name]).values()):
+                message = f"this `with` has suppressed an exception, so `{name}` needs a value that a compiled"
+                raise TracingError(f"{message} branch or loop has not kept. Use `try` and `except`.", user_source())
 
     @contextlib.contextmanager
     def _as_try(self, manager: contextlib.suppress) -> Iterator[None]:
         with manager, self.trying(lambda: vars(manager)["_exceptions"]):
             yield
-
-    @contextlib.contextmanager
-    def _watching_for_suppression(
-        self, manager: AbstractContextManager[object], assigned: tuple[str, ...]
-    ) -> Iterator[object]:
-        """Liveness takes it that the body runs to its end, and so may have let earlier values of `assigned` go."""
-        with manager as value:
-            yield value
-            return
-        for name in assigned:
-            if name in self.cells and any(x is DEAD for x in CELLS.entries(self.cells[name]).values()):
-                message = f"this `with` has suppressed an exception before `{name}` was assigned, whose earlier value"
-                advice = "Use `try` and `except`, or `contextlib.suppress`."
-                raise TracingError(f"{message} came from a compiled branch or loop. {advice}", user_source())
 
     def proceeds(self, number: int) -> bool:
         """Whether Python is to run the rest of a block."""

@@ -63,7 +63,7 @@ def descend(objective: Objective, gradients: Any) -> None:
 
     if objective.clip_grad_norm is not None:
         gradients, _ = optim.clip_grad_norm(gradients, objective.clip_grad_norm)
-    objective.optimizer.update(objective.model, gradients)
+    converted(objective.optimizer.update)(objective.model, gradients)
 
 
 def compiled(function: Callable[..., Any], loss: Callable[..., Any], compile: bool) -> Callable[..., Any]:

@@ -80,6 +80,7 @@ class Merger:
         self.types: list[ArrayType] = []  # of the leaves
         self.unbounded: dict[Local, int] = {}  # the rooms that only running can tell, each with the leaf of its length
         self.lists: list[GrowingList] = []
+        self.has_promoted = False  # whether some number has another type after the merge than on one of the paths
         self.has_choice = False  # whether some slot is bound on all paths, but to values of several kinds
         self._origins: dict[int, Origins] = {}
         self._shared: dict[Hashable, object] = {}  # by the objects or sizes on each path
@@ -204,6 +205,7 @@ class Merger:
         if any(map(exceeds_int64, live)):
             self._refuse("is an int that needs more than the 64 bits that a compiled one has")
         dtype, form = promoted(live)
+        self.has_promoted |= len({x.__class__ for x in live}) > 1
         return Number(self._leaf(ArrayType(dtype, ())), dtype, form)
 
     def _array(self, values: Values) -> Array:

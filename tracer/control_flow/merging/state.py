@@ -5,7 +5,9 @@ Writes to traced arrays are not part of it: a nested trace records those itself.
 refused.
 """
 
+import collections
 import contextlib
+import functools
 import io
 import random
 import sys
@@ -257,6 +259,16 @@ class State(Reach):
                 self.pending.append(self.captures.capture(function, getattr(function, "__name__", "")))
         elif type(obj).__dictoffset__ and not (callable(obj) or isinstance(obj, ModuleType | io.IOBase)):
             self._outside.append(_attributes_of(obj, INSTANCES, f"a {type(obj).__name__} of {package}"))
+            self._outside += [  # such as the callbacks of an `ExitStack`, or the items of a `Queue`
+                _Outside(f"what the {type(obj).__name__} holds", x.__len__, functools.partial(_restore, x, x.copy()))
+                for x in vars(obj).values()
+                if type(x) is collections.deque
+            ]
+
+
+def _restore(queue: collections.deque[object], items: Iterable[object], _: object) -> None:
+    queue.clear()
+    queue.extend(items)
 
 
 def _refilling(obj: set[object]) -> Callable[[set[object]], None]:

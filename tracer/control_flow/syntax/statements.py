@@ -96,9 +96,8 @@ class Statements:
                 s.target, s.iter = e.of(s.target), hook("expanded", s, e.of(s.iter))
             case ast.With():
                 s.items = [e.visit(item) for item in s.items]
-                assigned = sorted(bound_names(s.body) & self.liveness.after[s])
                 for item in s.items:
-                    names = ast.Tuple([ast.Constant(name) for name in assigned], ast.Load())
+                    names = ast.Tuple([ast.Constant(name) for name in sorted(self.liveness.after[s])], ast.Load())
                     item.context_expr = hook("entering", s, item.context_expr, names)
             case ast.Assign(targets=targets) if any(isinstance(x, ast.Tuple | ast.List) for x in targets):
                 is_display = isinstance(s.value, ast.Tuple)

@@ -125,8 +125,10 @@ def _from_dlpack(x: ArrayLike, /, *, device: object = None, copy: bool | None = 
     return _asarray(x, device=device, copy=copy)
 
 
-def to_scalar_type(scalar_type: type[np.generic], x: ArrayLike, /) -> Tracer:
+def to_scalar_type(scalar_type: type[np.generic], x: ArrayLike, /, *others: object) -> Tracer:
     """The rule of every scalar type, as in `np.float32(x)`."""
+    if others:
+        raise UnsupportedError("with several arguments")
     result = _converted(x, scalar_type)
     return result if result.shape else new(result.read())
 
