@@ -145,6 +145,7 @@ def generate(step: Step, cache: Array, prompt: Sequence[int], choose: Callable[[
 
 def load() -> tuple[Model, Any]:
     """The published model and its tokenizer."""
+    import ml_dtypes  # noqa: F401 (it tells NumPy of bfloat16, which the file has)
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
