@@ -91,7 +91,7 @@ class Generator(Distributions):
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         """Uniform floats from `low` up to `high`, which may be arrays."""
         low, high = as_array(low), as_array(high)
-        return (low + (high - low) * self.random(shape_of(size, low, high)))[()]
+        return finished(low + (high - low) * self.random(shape_of(size, low, high)), size)
 
     def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
         """Normal floats with mean 0 and standard deviation 1."""
@@ -102,7 +102,7 @@ class Generator(Distributions):
         """Normal floats with mean `loc` and standard deviation `scale`, which may be arrays."""
         loc, scale = as_array(loc), as_array(scale)
         require(~(scale < 0), "scale < 0")
-        return (loc + scale * self.standard_normal(shape_of(size, loc, scale)))[()]
+        return finished(loc + scale * self.standard_normal(shape_of(size, loc, scale)), size)
 
     def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False

@@ -126,3 +126,10 @@ def test_a_population_whose_length_depends_on_data():
         assert_same(compiled(x, ft.random.default_rng(0)), draw(x, ft.random.default_rng(0)))
     with pytest.raises(ValueError, match="cannot take"):
         compiled(np.arange(-4.0, 2), ft.random.default_rng(0))
+
+
+@pytest.mark.parametrize("name", ["random", "uniform", "normal", "standard_normal", "exponential"])
+@pytest.mark.parametrize("size", [None, (), 2])
+def test_only_an_empty_size_gives_an_array_without_axes(name, size):
+    got, want = (getattr(rng, name)(size=size) for rng in (ft.random.default_rng(0), np.random.default_rng(0)))
+    assert (isinstance(got, np.ndarray), np.shape(got)) == (isinstance(want, np.ndarray), np.shape(want))
