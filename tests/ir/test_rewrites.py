@@ -96,12 +96,23 @@ CASES = {
     ),
     "regular_scatter": (NUMBERS, [scattered]),
 }
+
+
 # Each takes two arrays of 32 x 32.
+def below_a_guarded_peak(scores):
+    """As in the layers' attention."""
+    peak = ft.stop_gradient(scores).max(1, keepdims=True)
+    return np.exp(scores - np.where(peak == -np.inf, 0, peak))
+
+
 PRODUCTS = {
     "part_of_product": [lambda a, b: (a @ b)[-1], lambda a, b: (a @ b)[2:9:3, 5], lambda a, b: (a.T @ b)[:, :4]],
     "diagonal_of_product": [lambda a, b: np.trace(a @ b), lambda a, b: np.diag(a @ b.T)],
     "cheaper_association": [lambda a, b: a @ b @ b[0], lambda a, b: a[0] @ (a @ b), lambda a, b: a @ b @ b[:, :2]],
-    "late_normalization": [lambda a, b: np.exp((s := a * 0) - s.max(1, keepdims=True)) / 2.0 ** b[:, :1] @ b[:, :4]],
+    "late_normalization": [
+        lambda a, b: np.exp((s := a * 0) - s.max(1, keepdims=True)) / 2.0 ** b[:, :1] @ b[:, :4],
+        lambda a, b: below_a_guarded_peak(a * 0) / 2.0 ** b[:, :1] @ b[:, :4],
+    ],
     "sum_of_products": [lambda a, b: (a[:, :, None] * b).sum(1), lambda a, b: (a[:, None] * b).sum(-1)],
 }
 

@@ -137,3 +137,9 @@ def test_shards_without_their_index(shards):
     shards.unlink()
     with pytest.raises(IsADirectoryError, match="has both model-1"):
         nn.Linear(3, 2).load_weights(shards.parent)
+
+
+def test_from_linear_is_what_quantize_makes():
+    layer, x = nn.Linear(64, 8), np.linspace(-1, 1, 64, dtype=np.float32)
+    quantized = nn.QuantizedLinear.from_linear(layer, group_size=32, bits=4)
+    np.testing.assert_array_equal(quantized(x), nn.quantize(nn.Sequential(layer), bits=4, group_size=32)(x))

@@ -70,7 +70,10 @@ class Inputs:
         return tracer
 
     def add_captured(self, place: Place) -> Tracer:
-        """The traced array for a captured one. If that keeps changing, an `if` on it is compiled, and not decided."""
+        """The traced array for a captured array.
+
+        Tracing may read its values to decide an `if`. Once they are known to keep changing, the `if` is compiled.
+        """
         count, is_changing = len(self.all), place.path in self.trace.settings.changing
         tracer = self.add(place, may_be_static=True, is_changing=is_changing)
         if len(self.all) > count:  # unless the array was met before

@@ -155,10 +155,11 @@ class _Branch:
         return None
 
     def prefer_python(self) -> None:
-        """Have the call traced again, if Python could decide the test with the values that keep changing as constants.
+        """Leave this branch to Python after all, if it is compiled only because a number or an array keeps changing.
 
-        This is for a branch that differs from Python's when it is compiled. A function's result must not depend on
-        how often it has been called.
+        In `k = 200 if n > 0 else 0.5`, Python's `k` is an int or a float, while the compiled one is always a float.
+        The first trace takes `n` as a constant and so gets Python's result, and later calls must get the same. So
+        this reveals `n`, which starts the trace again with `n` as a constant.
         """
         trace, test = current(), self.test.read()
         if trace.settings.changing and not trace.in_rolled_loop and would_be_knowable(trace, test):

@@ -50,10 +50,11 @@ F = TypeVar("F", bound=Callable[..., object])
 
 # These do the same with a list that has a run, or need not look at its items.
 _INDIFFERENT = ("append", "extend", "copy", "clear", "list", "print", "str", "repr", "isinstance", "id", "callable")
-# The functions that only call a function that they are given, by id, with the position and name of that argument.
-_CALLING_BACK = {
+# The functions that call a function that they are given, by id, with the position and the keyword of that argument.
+_CALLING_BACK: dict[int, tuple[int | None, str | None]] = {
     **dict.fromkeys(map(id, (map, filter, functools.reduce, itertools.starmap, np.fromfunction)), (0, "function")),
-    **dict.fromkeys(map(id, (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)), (0, "")),
+    **dict.fromkeys(map(id, (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)), (0, None)),
+    **dict.fromkeys(map(id, (min, max, sorted)), (None, "key")),
     id(itertools.accumulate): (1, "func"),
 }
 _BACKWARDS = slice(None, None, -1)
@@ -70,7 +71,6 @@ class Converter:
             len: _len,
             type: _type,
             sum: self._sum,
-            **{f: functools.partial(self._with_key, f) for f in (min, max, sorted)},
         }
 
     def callee(self, function: Any, has_proxies: bool = False) -> Any:
@@ -138,9 +138,11 @@ class Converter:
         return (self.callee(captured(dispatcher.py_func)) if is_traced else dispatcher)(*args, **kwargs)
 
     def _with_callback(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Call one of the `_CALLING_BACK`, or our version of it, with the function that it is given converted."""
         position, keyword = _CALLING_BACK[id(creation.original_of(function))]
         given = [self.callee(x) if n == position else x for n, x in enumerate(args)]
-        return function(*given, **{name: self.callee(x) if name == keyword else x for name, x in kwargs.items()})
+        options = {name: self.callee(x) if name == keyword else x for name, x in kwargs.items()}
+        return REPLACEMENTS.get(function, function)(*given, **options)
 
     def _through_decorator(self, wrapper: FunctionType) -> FunctionType:
         """A decorator's wrapper, around the converted version of what it has decorated."""
@@ -152,9 +154,6 @@ class Converter:
         """A call of a function under `functools.singledispatch`."""
         chosen = self.callee(vars(dispatcher)["dispatch"](args[0].__class__)) if args else dispatcher
         return chosen(*args, **kwargs)
-
-    def _with_key(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        return REPLACEMENTS.get(function, function)(*args, **self.with_converted_key(kwargs))
 
     def _sum(self, *args: Any, **kwargs: Any) -> object:
         is_traced = args and isinstance(args[0], Tracer | TracedRange) and not getattr(args[0], "is_concrete", False)

@@ -45,7 +45,11 @@ def open_region() -> Source | None:
 
 @contextlib.contextmanager
 def allowing_promotion() -> Iterator[None]:
-    """Around a function whose result becomes a float64 anyway, so that `0 if n < 9 else 1 / n` may be one too."""
+    """Lets a branch on a changing number be compiled even if its sides give numbers of different types.
+
+    Elsewhere `0 if step < 9 else 1 / step` is left to Python, at the cost of a trace for each `step`. This is for a
+    function whose result is converted to float64 anyway, as a schedule's is.
+    """
     state = context() if active() else Context()
     outer, state.may_promote = state.may_promote, True
     try:
